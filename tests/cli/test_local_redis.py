@@ -79,7 +79,8 @@ def test_a_failed_start_quotes_the_log(tmp_path):
         LocalRedis(tmp_path, "--maxmemory", "plenty").start()
 
 
-def test_valkey_is_fetched_when_the_redis_on_path_is_too_old(tmp_path, monkeypatch):
+async def test_valkey_is_fetched_when_the_redis_on_path_is_too_old(tmp_path, monkeypatch):
+    """Async, because the demo and users' async tests start Redis from inside an event loop."""
     old = tmp_path / "redis-server"
     old.write_text("#!/bin/sh\necho Redis server v=6.0.16\n")
     old.chmod(0o755)

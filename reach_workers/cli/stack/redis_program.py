@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from reach_workers.cli.output import say
@@ -35,29 +36,38 @@ def _cached_valkey() -> Path:
     complete = prefix / "installed"  # written last, so that an interrupted download is started again
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with (cache / "valkey.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not complete.exists():
-                say(f"No Redis {OLDEST_VERSION} or newer here: fetching Valkey into {prefix}", stderr=True)
-                shutil.rmtree(prefix, ignore_errors=True)
-                with tempfile.TemporaryDirectory(dir=cache) as downloads:
-                    asyncio.run(_install(prefix, Path(downloads)))
-                complete.touch()
-    except Exception as error:  # rattler's errors share no base class
-        raise ConfigError(
-            f"Could not fetch Valkey from conda-forge: {str(error).strip()}\n"
-            f"Install redis-server ({OLDEST_VERSION} or newer) or valkey-server, or set REACH_REDIS_URL."
-        ) from error
+        lock = (cache / "valkey.lock").open("w")
+    except OSError as error:
+        raise _cannot_fetch(error) from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            say(f"No Redis {OLDEST_VERSION} or newer here: fetching Valkey into {prefix}", stderr=True)
+            shutil.rmtree(prefix, ignore_errors=True)
+            # The download gets its own thread because the caller's may already run an event loop.
+            with tempfile.TemporaryDirectory(dir=cache) as downloads, ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, _install(prefix, Path(downloads))).result()
+            complete.touch()
     return prefix / "bin" / "valkey-server"
 
 
 async def _install(prefix: Path, downloads: Path) -> None:
-    from rattler import Gateway, VirtualPackage, install, solve
+    from rattler import Gateway, VirtualPackage, exceptions, install, solve
 
-    records = await solve(
-        ["conda-forge"],
-        ["valkey-server"],
-        gateway=Gateway(cache_dir=downloads / "index"),
-        virtual_packages=VirtualPackage.detect(),
+    try:
+        records = await solve(
+            ["conda-forge"],
+            ["valkey-server"],
+            gateway=Gateway(cache_dir=downloads / "index"),
+            virtual_packages=VirtualPackage.detect(),
+        )
+        await install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
+    except (exceptions.GatewayError, exceptions.SolverError, exceptions.InstallerError) as error:
+        raise _cannot_fetch(error) from error
+
+
+def _cannot_fetch(error: Exception) -> ConfigError:
+    return ConfigError(
+        f"Could not fetch Valkey from conda-forge: {str(error).strip()}\n"
+        f"Install redis-server ({OLDEST_VERSION} or newer) or valkey-server, or set REACH_REDIS_URL."
     )
-    await install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
