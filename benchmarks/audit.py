@@ -20,8 +20,8 @@ from pathlib import Path
 
 import psutil
 
-from reach_workers.cli.stack.redis_server import LocalRedis
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.redis_server import LocalRedis
+from reach_workers.devstack.system import free_port
 from reach_workers.ledger.stream import STREAM
 from reach_workers.store import Filters
 from tests.keeper.support import REACH, Site, event

@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks.measure import measure_load
 from benchmarks.plain_http import Connection, order, post_head
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.mcp_server.support import BY_SDK, LEGACY, MODERN, request
 from tests.support.fleet import Fleet, eventually
 from tests.support.gateway import Gateway

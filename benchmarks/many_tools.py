@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks.measure import measure_load
 from benchmarks.plain_http import order
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.support.fleet import Fleet
 
 IN_FLIGHT = 32

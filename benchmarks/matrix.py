@@ -19,7 +19,7 @@ from celery import Celery
 from benchmarks.doors import HttpDoor, McpDoor, server
 from benchmarks.measure import Meter
 from benchmarks.plain_http import Connection
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.mcp_server.support import MODERN
 from tests.support.fleet import Fleet
 from tests.support.gateway import Gateway

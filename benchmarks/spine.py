@@ -10,7 +10,7 @@ import uvloop
 
 from benchmarks import stock_celery
 from benchmarks.measure import async_median_ms, measure_load, median_ms, pss_mb
-from reach_workers.cli.stack.redis_server import LocalRedis
+from reach_workers.devstack.redis_server import LocalRedis
 from tests.support.fleet import Fleet, eventually
 
 IN_FLIGHT = 32

@@ -20,12 +20,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reach_workers.catalog.sql import DEFAULT_ROWS, Database, quote
-from reach_workers.sandbox.connectors import Failed
-from reach_workers.sandbox.connectors.sql import read_schema
-from reach_workers.sandbox.connectors.sql.guard import check
-from reach_workers.sandbox.connectors.sql.rows import Rows
-from reach_workers.sandbox.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.guard import check
+from reach_workers.connectors.sql.rows import Rows
+from reach_workers.connectors.sql.runtime import read_schema
+from reach_workers.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.spec import DEFAULT_ROWS, Database, quote
+from reach_workers.sandbox.connector import Failed
 
 SETS = ("spider", "dail-gpt4")
 ROWS_PER_TABLE = 40

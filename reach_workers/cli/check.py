@@ -44,8 +44,8 @@ def contents(catalog: "Catalog", built_in: int = 0) -> str:
 
 
 def _linted(settings: Settings, ignored: list[str]) -> tuple["Catalog", list[str]]:
-    from reach_workers.catalog.registry.nodes import advice
     from reach_workers.cli.lint import RULES, lint
+    from reach_workers.registry.nodes import advice
     from reach_workers.worker.discovery import check_registry
 
     for rule in set(ignored) - RULES.keys():

@@ -14,7 +14,7 @@ from reach_workers.errors import ReachError
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.gateway.identity.key_admin import KeyAdmin
+    from reach_workers.gateway.auth.key_admin import KeyAdmin
     from reach_workers.store.keys import Kind
 
 app = typer.Typer(help="Make, list and revoke keys for the gateway.", no_args_is_help=True)
@@ -77,7 +77,7 @@ def revoke(
 
 
 def _admin(settings: Settings) -> "KeyAdmin":
-    from reach_workers.gateway.identity.key_admin import KeyAdmin
+    from reach_workers.gateway.auth.key_admin import KeyAdmin
 
     return KeyAdmin(settings, operator(), _warn)
 

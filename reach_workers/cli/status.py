@@ -80,7 +80,7 @@ def _urgency(tool: "ToolStatus") -> tuple[int, ...]:
 
 
 def _tool_row(tool: "ToolStatus") -> list[object]:
-    from reach_workers.catalog.rates import limits_text
+    from reach_workers.registry.rates import limits_text
 
     depths = [tool.awaiting_approval, tool.waiting, tool.released, tool.running]
     limits = Styled(limits_text(tool.limits, tool.override), "yellow" if tool.override else "")

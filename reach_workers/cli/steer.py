@@ -37,7 +37,7 @@ def set_limits(
     as_json: AsJson = False,
 ) -> None:
     """Override a tool's limits. An override lasts through deploys, until it is reset."""
-    from reach_workers.catalog.rates import limits_text
+    from reach_workers.registry.rates import limits_text
 
     if not (concurrency or rate_limit or user_rate_limit or reset):
         raise typer.BadParameter("Give --concurrency, --rate-limit, --user-rate-limit or --reset.")
@@ -64,7 +64,7 @@ def resume(tool: ToolName, as_json: AsJson = False) -> None:
 
 
 def _read_rates(option: str, texts: list[str] | None) -> tuple["Rate", ...] | None:
-    from reach_workers.catalog.rates import read_rate
+    from reach_workers.registry.rates import read_rate
 
     try:
         return tuple(rate for text in texts or () for rate in read_rate(text)) or None

@@ -13,11 +13,11 @@ from reach_workers.cli.demo import is_shop
 from reach_workers.cli.gateway import GATEWAY_PORT
 from reach_workers.cli.output import Styled, counted, say
 from reach_workers.cli.serve import METRICS_PORT, MetricsPort
-from reach_workers.cli.stack.log_lines import show, show_line
+from reach_workers.devstack.log_lines import show, show_line
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.cli.stack.local_stack import LocalStack
+    from reach_workers.devstack.local_stack import LocalStack
     from reach_workers.worker.discovery import Report
 
 
@@ -32,8 +32,8 @@ def up(
     metrics_port: MetricsPort = METRICS_PORT,
 ) -> None:
     """Run Redis, workers, the keeper and the gateway on this machine."""
-    from reach_workers.cli.stack.local_stack import LocalStack
-    from reach_workers.cli.stack.system import free_port
+    from reach_workers.devstack.local_stack import LocalStack
+    from reach_workers.devstack.system import free_port
 
     settings = Settings.load()
     report = checked_registry(settings)

@@ -7,9 +7,9 @@ from typing import Any, Self
 import msgspec
 
 from reach_workers.calls import DEFAULT_MAX_WAIT, OnProgress, Result
-from reach_workers.catalog.formats import read_tool_calls
 from reach_workers.client.doors import connector
 from reach_workers.client.following import follow, new_event
+from reach_workers.client.formats import read_tool_calls
 from reach_workers.client.requests import new_call_id
 from reach_workers.client.tool_calls import OnApproval, in_format, wants_to_wait
 from reach_workers.client.transport import PendingApproval, Transport, Undelivered

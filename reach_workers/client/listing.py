@@ -11,7 +11,7 @@ from reach_workers.client.transport import ToolInfo
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.routing.router import Match, Router
+    from reach_workers.search.router import Match, Router
 
 DEFAULT_K = 5
 
@@ -49,7 +49,7 @@ class _Search:
     """The index of one catalog version, and which part of it each recent caller may see."""
 
     def __init__(self, admission: Admission, settings: Settings | None) -> None:
-        from reach_workers.routing.indexing import Indexing
+        from reach_workers.search.indexing import Indexing
 
         self._admission: Admission = proxy(admission)  # a strong reference would keep every version alive
         tools = [tool for tool in admission.catalog.tools.values() if not tool.hidden]

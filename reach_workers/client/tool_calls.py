@@ -7,7 +7,7 @@ from typing import Any
 
 from reach_workers.calls import Result
 from reach_workers.catalog.definitions import Tool
-from reach_workers.catalog.formats import export
+from reach_workers.client.formats import export
 from reach_workers.client.transport import ToolInfo
 
 OnApproval = Callable[[Result], Any]

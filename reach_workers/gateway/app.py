@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from reach_workers.gateway import pages
+from reach_workers import console as pages
 from reach_workers.gateway.api import OPERATIONS, calls
 from reach_workers.gateway.api.openapi import document
 from reach_workers.gateway.api.operation import Operation

@@ -8,7 +8,7 @@ from reach_workers.client.session import Session
 from reach_workers.client.transport import PendingApproval
 from reach_workers.errors import Denied
 from reach_workers.events import Event
-from reach_workers.gateway.identity import Identity
+from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.problems import Problem
 from reach_workers.ledger import Parked
 from reach_workers.store.rows import iso_time

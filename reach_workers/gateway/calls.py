@@ -8,7 +8,7 @@ from reach_workers.client.listing import search_tools
 from reach_workers.client.session import Session
 from reach_workers.client.transport import ToolInfo, Undelivered
 from reach_workers.errors import Denied, Unavailable
-from reach_workers.gateway.identity import Identity
+from reach_workers.gateway.auth import Identity
 from reach_workers.ledger.entries import Owner
 from reach_workers.ledger.replies import not_found
 

@@ -3,7 +3,7 @@
 from reach_workers.calls import CallError, ErrorType, Result
 from reach_workers.client.transport import MAY_STILL_RUN, Undelivered
 from reach_workers.errors import Denied, ReachError
-from reach_workers.gateway.identity import Unauthenticated
+from reach_workers.gateway.auth import Unauthenticated
 
 # The real cause names hosts and files, which are for the gateway's log and not for its callers.
 _AWAY = "The gateway cannot reach the fleet, its database or the token issuer at the moment."

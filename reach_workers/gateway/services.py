@@ -12,11 +12,11 @@ from reach_workers.client.events import Events
 from reach_workers.client.session import Session
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.gateway.approvals import Approvals
+from reach_workers.gateway.auth import Authenticator, Identity
+from reach_workers.gateway.auth.code_flow import CodeFlow
+from reach_workers.gateway.auth.keys import KeyIndex
+from reach_workers.gateway.auth.tokens import Tokens
 from reach_workers.gateway.calls import Calls
-from reach_workers.gateway.identity import Authenticator, Identity
-from reach_workers.gateway.identity.code_flow import CodeFlow
-from reach_workers.gateway.identity.keys import KeyIndex
-from reach_workers.gateway.identity.tokens import Tokens
 from reach_workers.ledger.sign_ins import SignIns
 from reach_workers.logs import log
 from reach_workers.settings import Settings

@@ -10,7 +10,7 @@ import msgspec
 
 from reach_workers.sandbox import lifetime
 from reach_workers.sandbox.confinement import confine
-from reach_workers.sandbox.connectors import Sandbox, connector_for
+from reach_workers.sandbox.connector import Sandbox, connector_for
 from reach_workers.sandbox.failures import Explainer
 from reach_workers.sandbox.jobs import Jobs
 from reach_workers.sandbox.loop import Loop

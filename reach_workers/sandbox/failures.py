@@ -12,7 +12,7 @@ from reach_workers.calls import Outcome, failure
 from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.patterns import mask_tokens
 from reach_workers.sandbox.blocked import advice, causes
-from reach_workers.sandbox.connectors import Failed, Sandbox
+from reach_workers.sandbox.connector import Failed, Sandbox
 
 _MAX_MESSAGE_CHARS = 2000
 _BLOCKED_ON_IMPORT = (

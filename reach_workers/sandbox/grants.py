@@ -134,7 +134,7 @@ def _program_paths(setup: Setup) -> set[str]:
     """What the command of an MCP server needs in order to run."""
     if setup.spec.kind != "mcp" or "command" not in setup.spec.config:
         return set()
-    from reach_workers.sandbox.connectors.mcp.program import Program
+    from reach_workers.connectors.mcp.program import Program
 
     return Program(setup.spec.config["command"], setup.root).needs()
 

@@ -11,7 +11,7 @@ from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.bindings import Operation
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import lifetime, protocol
-from reach_workers.sandbox.connectors import Connector, Failed, Outgrown, Overdue, Sandbox
+from reach_workers.sandbox.connector import Connector, Failed, Outgrown, Overdue, Sandbox
 from reach_workers.sandbox.failures import Explainer
 from reach_workers.sandbox.protocol import Broken, Described, Done, Job, Late, Pipe, Ready, ToSandbox
 

@@ -12,9 +12,9 @@ from reach_workers.admission import Admission
 from reach_workers.calls import CallError, ErrorType, Result
 from reach_workers.catalog.definitions import Catalog
 from reach_workers.cli.fleet import with_ledger
-from reach_workers.cli.stack.local_stack import LocalStack
 from reach_workers.client import Reach
 from reach_workers.client.requests import read_request
+from reach_workers.devstack.local_stack import LocalStack
 from reach_workers.errors import ConfigError, Denied
 from reach_workers.ledger import Ledger
 from reach_workers.settings import Settings

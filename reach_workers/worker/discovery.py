@@ -12,12 +12,13 @@ import msgspec
 from reach_workers.catalog.bindings import Binding, SandboxSpec
 from reach_workers.catalog.definitions import Catalog, Source
 from reach_workers.catalog.memory import memory_tools
-from reach_workers.catalog.registry import Part, Registry, read_registry
-from reach_workers.catalog.registry.mcp_upstreams import McpServer
+from reach_workers.connectors.mcp.config import McpServer
+from reach_workers.connectors.mcp.program import Program
 from reach_workers.errors import ConfigError, RegistryError
 from reach_workers.ledger.status import WorkerStatus
+from reach_workers.registry.folder import Registry, read_registry
+from reach_workers.registry.parts import Part
 from reach_workers.results.secrets import Scrubber
-from reach_workers.sandbox.connectors.mcp.program import Program
 from reach_workers.sandbox.protocol import Describe, Described
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.builtins import BUILTINS

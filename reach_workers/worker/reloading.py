@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from reach_workers.catalog.registry.mcp_upstreams import McpServer
+from reach_workers.connectors.mcp.config import McpServer
 from reach_workers.logs import log, warn
 from reach_workers.worker.discovery import Answer, Discovery, Loaded
 from reach_workers.worker.stamps import Stamp

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from reach_workers.catalog.bindings import Binding, Shaping
-from reach_workers.catalog.registry import Part
-from reach_workers.catalog.registry.nodes import Problems
 from reach_workers.errors import RegistryError
+from reach_workers.registry.nodes import Problems
+from reach_workers.registry.parts import Part
 from reach_workers.results import expressions
 
 _CHECKS = {

@@ -8,11 +8,11 @@ from reach_workers.admission import Admission
 from reach_workers.calls import CallError
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import AGENT_PREFIX, Catalog, Source, Start, Trigger
-from reach_workers.catalog.registry import Registry
-from reach_workers.catalog.registry.nodes import advice
-from reach_workers.catalog.registry.tools import without_arguments
 from reach_workers.client.requests import start_call
 from reach_workers.errors import RegistryError
+from reach_workers.registry.folder import Registry
+from reach_workers.registry.nodes import advice
+from reach_workers.registry.tools import without_arguments
 
 
 def check_starts(registry: Registry, sources: list[Source], complete: bool) -> None:

@@ -18,19 +18,23 @@ async def get(order_id: str) -> str:
 
 def test_the_examples_in_the_manual_run(tmp_path, model, monkeypatch, capsys):
     env = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "key-for-a-test", "REACH_EMBEDDINGS": "off"}
-    with Fleet(tmp_path, {"agents.yaml": examples("agents.md", "yaml")[0], "tools.py": TOOLS}, env) as fleet:
+    with Fleet(
+        tmp_path, {"agents.yaml": examples("how-to/agents.md", "yaml")[0], "tools.py": TOOLS}, env
+    ) as fleet:
         fleet.worker()
         monkeypatch.chdir(tmp_path)
         for name, value in env.items():
             monkeypatch.setenv(name, value)
         model.play(*[use("orders.get", order_id="SO-2025-0003"), "It has shipped."] * 3)
 
-        for example in examples("agents.md", "python"):
+        for example in examples("how-to/agents.md", "python"):
             exec(example, {})
         assert capsys.readouterr().out == "It has shipped.\n"
-        assert fleet.run(*shlex.split(examples("agents.md", "sh")[0])[1:]).stdout == "It has shipped.\n"
+        assert (
+            fleet.run(*shlex.split(examples("how-to/agents.md", "sh")[0])[1:]).stdout == "It has shipped.\n"
+        )
         gateway = Gateway(fleet)
-        body = json.loads(examples("agents.md", "json")[0])
+        body = json.loads(examples("how-to/agents.md", "json")[0])
         assert (
             "It has shipped."
             in gateway.http.post("/v1/chat", json=body, headers=gateway.headers("support")).text

@@ -5,8 +5,8 @@ import json
 import psutil
 import pytest
 
-from reach_workers.catalog.registry import read_registry
 from reach_workers.errors import RegistryError
+from reach_workers.registry.folder import read_registry
 from reach_workers.testing.model import Failure, Reply, use
 from tests.agent.world import MODEL_KEY
 from tests.support.fleet import eventually

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from reach_workers.cli.stack.system import wait_until
+from reach_workers.devstack.system import wait_until
 
 REACH = [sys.executable, "-m", "reach_workers"]
 

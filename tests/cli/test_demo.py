@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.cli.commands import environment, reach, reported, running
 from tests.support import manual
 from tests.support.programs import REPOSITORY
@@ -70,32 +70,32 @@ def documented(page, heading):
 
 
 def test_the_quickstarts_first_project_works(tmp_path):
-    init, up, *others = documented("quickstart.md", "Your first tool")
+    init, up, *others = documented("tutorial/quickstart.md", "Your first tool")
     assert reach(tmp_path, *init).returncode == 0
     readme_tool, readme_call = manual.examples("../README.md", "python")
     (tmp_path / "registry" / "refund.py").write_text(readme_tool)
     with running(tmp_path, *up, "--metrics-port", "0", "--port", "0"):
         for command in others:
             assert reach(tmp_path, *command).returncode == 0, command
-        assert "Hello, Ada!" in python(tmp_path, manual.examples("quickstart.md", "python")[0])
+        assert "Hello, Ada!" in python(tmp_path, manual.examples("tutorial/quickstart.md", "python")[0])
         assert python(tmp_path, readme_call).startswith("need_approval http://127.0.0.1:")
 
 
 def test_the_documented_shop_commands_work_with_the_api_started_late(tmp_path):
     shutil.copytree(REPOSITORY / "registry", tmp_path / "registry")
     (tmp_path / ".env").write_text(f"SHOP_URL=http://127.0.0.1:{free_port()}")
-    serve, up, lookup, *others = documented("quickstart.md", "The shop")
+    serve, up, lookup, *others = documented("tutorial/quickstart.md", "The shop")
     with (
         running(tmp_path, *up, "--metrics-port", "0", "--port", "0") as fleet,
         running(tmp_path, *serve) as api,
     ):
         assert "reach demo --serve" in fleet.output
         assert reported(tmp_path, *lookup)["data"]["status"] == "shipped"
-        for command in others + documented("commands.md", "Examples"):
+        for command in others + documented("reference/commands.md", "Examples"):
             assert reach(tmp_path, *command).returncode == 0, command
         assert "POST /refunds" in api.output
         url = (tmp_path / ".reach" / "redis-url").read_text().strip()
-        from_celery = manual.examples("workers.md", "python")[0]
+        from_celery = manual.examples("how-to/workers.md", "python")[0]
         said = python(tmp_path, f"url = {url!r}\n{from_celery}\nprint([e['status'] for e in envelopes])")
         assert said.strip() == "['success', 'success']"
     assert ".env" in (tmp_path / ".gitignore").read_text()

@@ -106,7 +106,7 @@ def test_references_cannot_double_without_end(read):
 
 
 def test_the_manuals_example(read):
-    env = read(manual.examples("settings.md", "ini")[0])
+    env = read(manual.examples("reference/settings.md", "ini")[0])
     assert env["SHOP_URL"] == "https://shop.example.com/api"
     assert env["DB_PASSWORD"] == r"taken #as \typed ${here}"
 

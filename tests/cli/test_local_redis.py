@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 import redis
 
-from reach_workers.cli.stack.redis_server import LocalRedis
+from reach_workers.devstack.redis_server import LocalRedis
 from reach_workers.errors import ConfigError, Unavailable
 
 

@@ -2,7 +2,7 @@ import json
 
 import psutil
 
-from reach_workers.cli.stack.redis_server import LocalRedis
+from reach_workers.devstack.redis_server import LocalRedis
 from tests.cli.commands import Background, alive, reach, reported, running, soon
 
 UP = ("up", "--metrics-port", "0", "--port", "0")

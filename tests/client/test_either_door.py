@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import pytest
 
-from reach_workers.catalog.formats import FORMATS
+from reach_workers.client.formats import FORMATS
 from reach_workers.errors import Denied
 from tests.gateway.bank import new_tag
 from tests.support.fleet import eventually

@@ -44,7 +44,7 @@ def test_the_manifests_fit_the_schemas_of_kubernetes(example, version):
 
 
 def test_the_manuals_values_render():
-    manual = (REPOSITORY / "docs" / "deploy.md").read_text()
+    manual = (REPOSITORY / "docs" / "how-to/deploy.md").read_text()
     (values,) = re.findall(r"```yaml\n(# values.yaml.*?)```", manual, re.DOTALL)
     assert "worker-refunds" in output(run("helm", "template", CHART, "-f", "-", input=values))
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 import yaml
 
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.deploy.support import CHART, DEPLOY, RULES, Load, Rendered, output, read_yaml
 from tests.fleet.support import AGENT, PATIENCE, pointed_at, read, registry, write
 from tests.support.fleet import Fleet, eventually

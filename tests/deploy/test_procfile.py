@@ -12,7 +12,7 @@ import psutil
 import psycopg
 
 from reach_workers import Reach
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.deploy.support import SUCCESS, Load, output
 from tests.fleet.support import PATIENCE, is_alive, outcome, read, registry
 from tests.support.fleet import eventually

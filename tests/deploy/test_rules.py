@@ -14,5 +14,5 @@ def test_each_alert_has_a_case_that_fires_one_that_does_not_and_a_line_in_the_ma
     cases = [case for test in read_yaml(CASES)["tests"] for case in test["alert_rule_test"]]
     assert {case["alertname"] for case in cases if case.get("exp_alerts")} == alerts
     assert {case["alertname"] for case in cases if not case.get("exp_alerts")} == alerts
-    manual = (DEPLOY.parent / "docs" / "deploy.md").read_text()
+    manual = (DEPLOY.parent / "docs" / "how-to/deploy.md").read_text()
     assert {alert for alert in alerts if f"`{alert}`" not in manual} == set()

@@ -13,9 +13,11 @@ def found(pattern, files):
 
 
 def test_the_page_lists_exactly_the_settings_that_the_source_reads():
-    assert found(LISTED, "docs/settings.md") == found(READ, "reach_workers/**/*.py")
+    assert found(LISTED, "docs/reference/settings.md") == found(READ, "reach_workers/**/*.py")
 
 
 def test_nothing_names_a_setting_that_the_page_lacks():
-    places = ["reach_workers/**/*.py", "docs/*.md", "README.md", "Procfile", "deploy/**/*.yaml"]
-    assert set().union(*(found(NAMED, files) for files in places)) <= found(LISTED, "docs/settings.md")
+    places = ["reach_workers/**/*.py", "docs/**/*.md", "README.md", "Procfile", "deploy/**/*.yaml"]
+    assert set().union(*(found(NAMED, files) for files in places)) <= found(
+        LISTED, "docs/reference/settings.md"
+    )

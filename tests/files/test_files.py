@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reach_workers.catalog.registry import read_registry
+from reach_workers.connectors.files.folder import Folder
 from reach_workers.errors import RegistryError, ToolError
-from reach_workers.sandbox.connectors.files.folder import Folder
+from reach_workers.registry.folder import read_registry
 from tests.support import manual
 from tests.support.fleet import Fleet, eventually
 
@@ -35,7 +35,7 @@ HUGE = 5 << 30
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     root = tmp_path_factory.mktemp("files")
-    example = manual.examples("files.md", "yaml")[0]
+    example = manual.examples("how-to/files.md", "yaml")[0]
     with Fleet(root, {"example.yaml": example, "more.yaml": MORE}) as fleet:
         fleet.write(FILES, ".")
         notes = root / "data/notes"

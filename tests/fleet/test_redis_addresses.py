@@ -10,7 +10,7 @@ import redis
 from celery import Celery
 
 from reach_workers import Reach
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError
 from reach_workers.ledger.address import Address
 from tests.support.fleet import Fleet, eventually
@@ -107,7 +107,7 @@ def test_a_failover_through_sentinel_keeps_waiting_calls(tmp_path):
 
 def test_a_user_with_the_documented_rights_works_in_its_own_database_and_one_with_fewer_is_told(tmp_path):
     (rights,) = re.findall(
-        "ACL user, `(.*?)`", Path(__file__).parents[2].joinpath("docs/deploy.md").read_text()
+        "ACL user, `(.*?)`", Path(__file__).parents[2].joinpath("docs/how-to/deploy.md").read_text()
     )
     with Fleet(tmp_path, REGISTRY) as fleet:
         url = f"valkey://app:a%3Bb@127.0.0.1:{urlsplit(fleet.url).port}?db=2&socket_timeout=5&protocol=3"

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError
 from reach_workers.worker.vault import Vault
 from tests.fleet.support import PATIENCE, outcome, read, registry

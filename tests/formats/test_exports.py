@@ -12,7 +12,7 @@ import pytest
 from google.genai import types as gemini
 
 from reach_workers.catalog.definitions import Tool
-from reach_workers.catalog.formats import FORMATS, export, read_tool_calls
+from reach_workers.client.formats import FORMATS, export, read_tool_calls
 from tests.support.programs import shared_data
 
 

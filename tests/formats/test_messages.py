@@ -7,7 +7,7 @@ from google.genai import types as gemini
 from openai.types import chat, responses
 
 from reach_workers.calls import CallError, Result
-from reach_workers.catalog.formats import read_tool_calls
+from reach_workers.client.formats import read_tool_calls
 
 RESULTS = [
     Result(call_id="1", status="success", data={"city": "北京"}),

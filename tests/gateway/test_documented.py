@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.cli.commands import environment, reach, reported, running
 from tests.support import manual
 from tests.support.fleet import freeze
@@ -42,15 +42,18 @@ def run_example(shop, page, language, marker, **env):
 
 def test_the_curl_examples_work(shop):
     need("curl")
-    assert json.loads(run_example(shop, "gateway.md", "sh", "/v1/reach"))["data"]["status"] == "shipped"
-    printed = run_example(shop, "quickstart.md", "sh", "/v1/reach")
+    assert (
+        json.loads(run_example(shop, "reference/gateway.md", "sh", "/v1/reach"))["data"]["status"]
+        == "shipped"
+    )
+    printed = run_example(shop, "tutorial/quickstart.md", "sh", "/v1/reach")
     assert '"need_approval"' in printed and "support-bot for dana" in printed
 
 
 def test_the_python_examples_work(shop):
-    assert "Being packed" in run_example(shop, "client.md", "python", "run_tool_calls")
+    assert "Being packed" in run_example(shop, "reference/client.md", "python", "run_tool_calls")
     key = reported(shop, "keys", "create", "--person", "dana")["key"]
-    assert "'amount': 60" in run_example(shop, "approvals.md", "python", "approve", DANA_KEY=key)
+    assert "'amount': 60" in run_example(shop, "how-to/approvals.md", "python", "approve", DANA_KEY=key)
 
 
 def test_making_a_key_explains_mistakes(shop, tmp_path):

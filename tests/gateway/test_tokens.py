@@ -5,7 +5,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from reach_workers.errors import Denied
-from reach_workers.gateway.identity.claims import ClaimReader
+from reach_workers.gateway.auth.claims import ClaimReader
 from tests.gateway.bank import error_type, open_bank, park
 from tests.gateway.issuer import AUDIENCE, Issuer
 from tests.support.fleet import eventually

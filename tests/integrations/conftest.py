@@ -80,7 +80,7 @@ def example(tmp_path, monkeypatch):
     def load(package):
         path = tmp_path / "manual_example.py"
         path.write_text(
-            next(each for each in examples("frameworks.md", "python") if f"from {package}" in each)
+            next(each for each in examples("how-to/frameworks.md", "python") if f"from {package}" in each)
         )
         monkeypatch.syspath_prepend(tmp_path)
         return importlib.import_module(path.stem)

@@ -1,7 +1,7 @@
 import pytest
 import redis
 
-from reach_workers.cli.stack.redis_server import LocalRedis
+from reach_workers.devstack.redis_server import LocalRedis
 from tests.keeper.support import Site
 from tests.store.support import database_url, postgres  # noqa: F401
 

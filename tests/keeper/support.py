@@ -12,7 +12,7 @@ import redis
 from prometheus_client.parser import text_string_to_metric_families
 
 from reach_workers.calls import Call, CallError, Result
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from reach_workers.events import Event
 from reach_workers.ledger.stream import STREAM
 from reach_workers.store import AuditStore

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from reach_workers.store import AuditStore
 from tests.keeper.support import metric, scrape
 from tests.store.support import sql
@@ -109,7 +109,7 @@ def test_the_documented_commands_run(shop):
     key = shop.store.keys.create("person", "root")
     values = {"TRACE_ID": shop.call.trace_id, "CALL_ID": shop.call.call_id}
     values["ANCHOR"] = shop.store.verify()["anchor"]
-    for line in documented("audit.md", "sh"):
+    for line in documented("reference/audit.md", "sh"):
         words = [values.get(word, word) for word in shlex.split(line.partition(">")[0])]
         ended = audit(shop, *words[2:], key=key)
         assert (ended.returncode, ended.stderr) == (0, ""), line
@@ -142,12 +142,14 @@ def test_gauges_show_what_calls_wait_for(shop):
 
 
 def test_the_manual_lists_exactly_the_metrics_that_are_served(shop):
-    listed = re.findall(r"^\| `(reach_\w+)`", (REPOSITORY / "docs" / "metrics.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^\| `(reach_\w+)`", (REPOSITORY / "docs" / "reference/metrics.md").read_text(), re.MULTILINE
+    )
     assert set(listed) == set(re.findall(r"# TYPE (reach_\w+)", scrape(shop.port)))
 
 
 def test_promtool_accepts_the_metrics_and_the_documented_queries(shop, tmp_path):
-    queries = documented("metrics.md", "promql")
+    queries = documented("reference/metrics.md", "promql")
     rules = [{"record": f"example:{n}", "expr": query} for n, query in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "manual", "rules": rules}]}))
     for what in (["metrics"], ["rules", tmp_path / "rules.yaml"]):

@@ -11,8 +11,8 @@ from reach_workers.cli.lint import RULES, lint
 from reach_workers.errors import RegistryError
 from reach_workers.settings import Settings
 from reach_workers.worker.discovery import check_registry
-from tests.catalog.registries import write
 from tests.cli.commands import reach
+from tests.registry.registries import write
 
 ROOT = Path(__file__).parents[2]
 OPEN = "agents: {bot: {scopes: ['*'], acts_for: ['*']}}"
@@ -230,7 +230,7 @@ def test_only_strict_makes_a_warning_fail(tmp_path):
     (warning,) = warnings(tmp_path, {"output_format": None})
     plain, strict = reach(tmp_path, "check"), reach(tmp_path, "check", "--strict", "--json")
     assert (plain.returncode, plain.stderr) == (0, f"Warning: {warning}\n")
-    assert plain.stderr in (ROOT / "docs/report.md").read_text()
+    assert plain.stderr in (ROOT / "docs/how-to/report.md").read_text()
     assert strict.returncode == reach(tmp_path, "check", "--strict").returncode == 1
     assert json.loads(strict.stdout).items() >= {"ok": False, "warnings": [warning]}.items()
     assert reach(tmp_path, "check", "--strict", "--ignore", "no-output-format").returncode == 0
@@ -238,5 +238,5 @@ def test_only_strict_makes_a_warning_fail(tmp_path):
 
 
 def test_the_manual_names_every_rule():
-    manual = (ROOT / "docs/report.md").read_text().partition("## Warnings")[2]
+    manual = (ROOT / "docs/how-to/report.md").read_text().partition("## Warnings")[2]
     assert re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE) == list(RULES)

@@ -17,7 +17,7 @@ from tests.support.node import node_program
 from tests.support.programs import REPOSITORY, need
 
 # The manual's tables are the only excuses: scenarios, and single checks of scenarios that do apply.
-_TABLES = (REPOSITORY / "docs" / "mcp.md").read_text().partition("## Conformance")[2]
+_TABLES = (REPOSITORY / "docs" / "reference/mcp.md").read_text().partition("## Conformance")[2]
 EXCUSED = [
     name for cell in re.findall(r"^\|([^|]*)\|", _TABLES, re.M) for name in re.findall(r"`(.*?)`", cell)
 ]

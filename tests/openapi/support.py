@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from reach_workers.catalog.registry import read_registry
 from reach_workers.catalog.schemas import compile_schema
-from tests.catalog.registries import write
+from reach_workers.registry.folder import read_registry
+from tests.registry.registries import write
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "openapi"
 needs_public_data = pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"there are no documents in {PUBLIC}")

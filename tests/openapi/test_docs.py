@@ -2,10 +2,10 @@ import json
 import re
 from pathlib import Path
 
-from tests.catalog.registries import load
 from tests.openapi.support import TEXT, body, document, operation, parameter, record
+from tests.registry.registries import load
 
-PAGE = Path(__file__).parents[2] / "docs" / "openapi.md"
+PAGE = Path(__file__).parents[2] / "docs" / "how-to/openapi.md"
 
 
 def test_the_example_gives_the_tools_that_the_page_says(tmp_path):

@@ -5,7 +5,7 @@ from reach_workers.results.secrets import Scrubber
 from tests.results.support import Shaper
 from tests.support.programs import REPOSITORY
 
-PAGE = (REPOSITORY / "docs" / "results.md").read_text()
+PAGE = (REPOSITORY / "docs" / "reference/results.md").read_text()
 EXAMPLES = dict(re.findall(r"```(\w+)\n(.*?)\n```", PAGE, re.DOTALL))
 VALUE = {"total": 128, "rows": [{"id": number} for number in range(128)]}
 

@@ -99,7 +99,7 @@ def test_editable_installs_work_without_exposing_their_project(root, start, tmp_
     assert box.data(code=f"open('{library}/mylib/data.json').read()") == "TEXT = 1"
     assert box.data(code="importlib.import_module('importlib.metadata').version('httpx')")
     assert box.data(code="importlib.import_module('numpy').ones(2).size") == 2
-    assert box.data(code="bool(importlib.import_module('reach_workers.sandbox.connectors.python.clients'))")
+    assert box.data(code="bool(importlib.import_module('reach_workers.connectors.python.clients'))")
     for name in ("mylib/.env", "notes.txt"):
         assert "PermissionError" in refusal(box, f"open('{library}/{name}')")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from reach_workers.catalog.registry import read_registry
+from reach_workers.registry.folder import read_registry
 from reach_workers.sandbox import protocol
 from reach_workers.sandbox.confinement import in_force
 from tests.sandbox.upstream import reply
@@ -16,11 +16,13 @@ def call(root, start, upstream):
     """Calls a tool of the registry that the pages' examples make together."""
     folder = root / "registry"
     folder.mkdir()
-    (folder / "shop.yaml").write_text(example("http-tools.md", "yaml"))
-    (folder / "orders.py").write_text(example("python-tools.md", "python"))
-    crm = manual.examples("python-tools.md", "python")[1].replace("https://crm.example.com", upstream.url)
+    (folder / "shop.yaml").write_text(example("how-to/http-tools.md", "yaml"))
+    (folder / "orders.py").write_text(example("how-to/python-tools.md", "python"))
+    crm = manual.examples("how-to/python-tools.md", "python")[1].replace(
+        "https://crm.example.com", upstream.url
+    )
     (folder / "crm.py").write_text(crm.replace("crm.example.com", upstream.address))
-    (folder / "holidays.py").write_text(example("sandboxes.md", "python"))
+    (folder / "holidays.py").write_text(example("explanation/sandboxes.md", "python"))
     parts = read_registry(folder, {"SHOP_URL": upstream.url}).parts.values()
     bindings = [each for part in parts for each in part.resolve(part.probe and start(part.probe).describe())]
 
@@ -36,7 +38,7 @@ def call(root, start, upstream):
 def test_the_http_example_sends_what_the_page_says(call, upstream):
     assert call("orders.events", order_id="SO 7/1", kind=["sent", "lost"]).error is None
     [seen] = upstream.seen
-    assert f"{seen.method} {seen.target}\n" == example("http-tools.md", "http")
+    assert f"{seen.method} {seen.target}\n" == example("how-to/http-tools.md", "http")
 
 
 def test_the_refund_example_refunds_no_more_than_the_total(call, upstream):
@@ -56,5 +58,5 @@ def test_the_example_with_a_secret_sends_it(call, upstream):
 def test_the_blocked_example_gives_the_message_on_the_page(root, call):
     (root / "data").mkdir()
     (root / "data" / "holidays.txt").write_text("01-01")
-    shown = example("sandboxes.md", "text").strip().replace("/srv/shop", str(root))
+    shown = example("explanation/sandboxes.md", "text").strip().replace("/srv/shop", str(root))
     assert shown in call("holidays").error.message

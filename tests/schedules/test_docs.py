@@ -17,17 +17,17 @@ async def get(order_id: str) -> str:
 
 def test_the_examples_in_the_manual_run(tmp_path, monkeypatch, capsys):
     with Fleet(
-        tmp_path, {"starts.yaml": examples("schedules.md", "yaml")[0], "tools.py": TOOLS}, NO_MODEL
+        tmp_path, {"starts.yaml": examples("how-to/schedules.md", "yaml")[0], "tools.py": TOOLS}, NO_MODEL
     ) as fleet:
         fleet.keeper()
         fleet.worker()
         monkeypatch.chdir(tmp_path)
-        exec(examples("schedules.md", "python")[0], {})
+        exec(examples("how-to/schedules.md", "python")[0], {})
         assert capsys.readouterr().out == "shop order.paid 120\n"
         gateway = Gateway(fleet)
         sent = gateway.http.post(
             "/v1/events",
-            json=json.loads(examples("schedules.md", "json")[0]),
+            json=json.loads(examples("how-to/schedules.md", "json")[0]),
             headers=gateway.headers("shop"),
         )
         assert sent.json()["duplicate"]

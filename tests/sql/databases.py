@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
-from reach_workers.catalog.sql import Database
-from reach_workers.sandbox.connectors.sql import read_schema
-from reach_workers.sandbox.connectors.sql.rows import Rows
-from reach_workers.sandbox.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.rows import Rows
+from reach_workers.connectors.sql.runtime import read_schema
+from reach_workers.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.spec import Database
 
 DIALECTS = ("postgres", "mysql", "sqlite")
 PHONE = "555-0101"

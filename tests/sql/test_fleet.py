@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 from dotenv import set_key
 
-from reach_workers.cli.stack.system import free_port
+from reach_workers.devstack.system import free_port
 from tests.sql.databases import SLOW, Company
 from tests.support import manual
 from tests.support.fleet import Fleet, eventually
@@ -30,7 +30,7 @@ NAMES = ("postgres", "mysql", "sqlite", "moving", "down", "beside", "logged")
 
 
 def example(language):
-    return manual.examples("sql.md", language)[0]
+    return manual.examples("how-to/sql.md", language)[0]
 
 
 def set_urls(fleet, **urls):

@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks.sql import measure
-from reach_workers.sandbox.connectors import Failed
-from reach_workers.sandbox.connectors.sql.errors import Refused
-from reach_workers.sandbox.connectors.sql.guard import check
+from reach_workers.connectors.sql.errors import Refused
+from reach_workers.connectors.sql.guard import check
+from reach_workers.sandbox.connector import Failed
 from tests.sql.databases import DIALECTS, PHONE
 from tests.support.programs import shared_data
 

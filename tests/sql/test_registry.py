@@ -1,6 +1,6 @@
 import pytest
 
-from tests.catalog.registries import SHOP, load, problems
+from tests.registry.registries import SHOP, load, problems
 
 DB = "upstreams:\n  db:\n    sql: {credential_env: DB_URL, tables: [people], mask: [people.phone]}\n"
 

@@ -11,15 +11,15 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from reach_workers.catalog.sql import Database, Task
+from reach_workers.connectors.sql.errors import Rejected, Stopped, Unreachable
+from reach_workers.connectors.sql.pool import Pool
+from reach_workers.connectors.sql.rows import MAX_BYTES
+from reach_workers.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.spec import Database, Task
+from reach_workers.connectors.sql.statements import Statement
 from reach_workers.errors import ConfigError
 from reach_workers.results.encoding import encode
-from reach_workers.sandbox.connectors import Failed
-from reach_workers.sandbox.connectors.sql.errors import Rejected, Stopped, Unreachable
-from reach_workers.sandbox.connectors.sql.pool import Pool
-from reach_workers.sandbox.connectors.sql.rows import MAX_BYTES
-from reach_workers.sandbox.connectors.sql.servers import server_for
-from reach_workers.sandbox.connectors.sql.statements import Statement
+from reach_workers.sandbox.connector import Failed
 from tests.sql.databases import PHONE, SLOW
 
 WRITES = [
@@ -290,6 +290,6 @@ def test_an_unusable_url_is_named_but_not_shown(url):
 
 def test_a_missing_driver_names_the_extra_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymysql", None)
-    monkeypatch.delitem(sys.modules, "reach_workers.sandbox.connectors.sql.servers.mysql", raising=False)
+    monkeypatch.delitem(sys.modules, "reach_workers.connectors.sql.servers.mysql", raising=False)
     with pytest.raises(ConfigError, match=r"pip install 'reach-workers\[mysql\]'"):
         server_for("mariadb://u@h/d", Database(credential_env="URL"), "/")

@@ -16,7 +16,7 @@ import msgspec
 import redis
 
 from reach_workers import AsyncReach, Reach
-from reach_workers.cli.stack.redis_server import LocalRedis
+from reach_workers.devstack.redis_server import LocalRedis
 from reach_workers.ledger import Ledger
 from reach_workers.settings import Settings
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pymysql
 
-from reach_workers.cli.stack.system import free_port, wait_until
+from reach_workers.devstack.system import free_port, wait_until
 from tests.support.programs import need
 
 _SMALL = ["--innodb-log-file-size=8M", "--innodb-buffer-pool-size=16M", "--innodb-flush-log-at-trx-commit=0"]

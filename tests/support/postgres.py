@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from reach_workers.cli.stack.system import free_port, wait_until
+from reach_workers.devstack.system import free_port, wait_until
 from tests.support.programs import REPOSITORY, need
 
 # PostgreSQL refuses to run as root.

@@ -16,7 +16,7 @@ def run_pytest(folder):
 
 
 async def test_the_manuals_tests_pass_in_a_users_project(tmp_path):
-    tests, conftest = manual.examples("testing.md", "python")
+    tests, conftest = manual.examples("how-to/testing.md", "python")
     shutil.copytree(REPOSITORY / "registry", tmp_path / "shop")
     (tmp_path / "pytest.ini").write_text("[pytest]\nreach_registry = shop")
     (tmp_path / "test_shop.py").write_text(tests)

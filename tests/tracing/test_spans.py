@@ -81,7 +81,7 @@ def shared(tmp_path_factory):
     with Upstream() as shop, Collector() as collector, ScriptedModel() as front, ScriptedModel() as billing:
         env = {"SHOP": shop.address, "SHOP_TOKEN": TOKEN, "FRONT": front.url, "BILLING": billing.url}
         with Fleet(tmp_path_factory.mktemp("tracing"), REGISTRY, env | {"REACH_EMBEDDINGS": "off"}) as fleet:
-            settings = re.sub(r"https?://\S+", collector.url, examples("tracing.md", "ini")[0])
+            settings = re.sub(r"https?://\S+", collector.url, examples("how-to/tracing.md", "ini")[0])
             fleet.write({".env": settings, "servers/mirror.py": MIRROR}, ".")
             fleet.keeper()
             fleet.worker()

@@ -1,4 +1,4 @@
-"""The example of docs/browser.md, with a real Chromium."""
+"""The example of docs/how-to/browser.md, with a real Chromium."""
 
 import sys
 
@@ -16,7 +16,7 @@ PAGE = """<!doctype html><title>Shop</title>
 
 
 def example(language):
-    return manual.examples("browser.md", language)[0]
+    return manual.examples("how-to/browser.md", language)[0]
 
 
 def website(folder):

@@ -17,7 +17,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, server):
-    example = manual.examples("mcp-upstreams.md", "yaml")[1]
+    example = manual.examples("how-to/mcp-upstreams.md", "yaml")[1]
     env = {"CRM_URL": f"http://127.0.0.1:{server.port}/mcp"}
     with Fleet(tmp_path_factory.mktemp("http"), {**ACCESS, "crm.yaml": example}, env) as fleet:
         fleet.write({".env": "CRM_TOKEN=the-right-token"}, ".")

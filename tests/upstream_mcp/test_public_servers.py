@@ -18,7 +18,7 @@ def fleet(tmp_path_factory):
     need("npx")
     (root / "node_modules").symlink_to(NODE_MODULES)
     (root / "notes").mkdir()
-    example = manual.examples("mcp-upstreams.md", "yaml")[0]
+    example = manual.examples("how-to/mcp-upstreams.md", "yaml")[0]
     everything = "upstreams: {everything: {mcp: {command: [npx, mcp-server-everything]}}}"
     with Fleet(root, {**ACCESS, "example.yaml": example, "everything.yaml": everything}) as fleet:
         fleet.the_worker = fleet.worker()

@@ -14,7 +14,7 @@ import msgspec
 from reach_workers.agent.context import Prompt
 from reach_workers.agent.runs import Step
 from reach_workers.catalog.agents import Brief
-from reach_workers.catalog.formats.endings import is_finished, is_out_of_room
+from reach_workers.client.formats.endings import is_finished, is_out_of_room
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.results.secrets import Scrubber
 

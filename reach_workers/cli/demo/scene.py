@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from reach_workers.calls import Result
 from reach_workers.cli.demo.shop_api import ShopApi
 from reach_workers.cli.output import Styled, json_text, say
-from reach_workers.cli.stack.local_stack import LocalStack
 from reach_workers.client import AsyncReach
+from reach_workers.devstack.local_stack import LocalStack
 from reach_workers.errors import ReachError
 from reach_workers.store import AuditStore
 from reach_workers.store.keys import Kind

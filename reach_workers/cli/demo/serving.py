@@ -9,7 +9,7 @@ from reach_workers.cli.demo import SHOP_CALL
 from reach_workers.cli.demo.shop_api import Seen, ShopApi
 from reach_workers.cli.output import Styled, json_text, say
 from reach_workers.cli.project import append_lines, keep_out_of_git
-from reach_workers.cli.stack.log_lines import show
+from reach_workers.devstack.log_lines import show
 from reach_workers.errors import ConfigError
 from reach_workers.settings import Settings
 

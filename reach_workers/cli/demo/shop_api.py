@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from reach_workers.cli.stack.system import LOOPBACK
+from reach_workers.devstack.system import LOOPBACK
 from reach_workers.errors import ConfigError
 
 

@@ -6,9 +6,9 @@ from reach_workers.admission import Admission
 from reach_workers.admission.policy import Caller, Policy
 from reach_workers.catalog.definitions import Catalog, Tool
 from reach_workers.catalog.globs import matches
-from reach_workers.catalog.registry import Registry
 from reach_workers.cli.lint.findings import Entry, Finding
 from reach_workers.client.requests import start_call
+from reach_workers.registry.folder import Registry
 
 _FIXES = {
     "allowed_roles": "Give a role of its `allowed_roles` to an agent that has its scope, or to a user of one",

@@ -15,9 +15,9 @@ from reach_workers.client import requests, wire
 from reach_workers.errors import ReachError
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.api.replies import Reply, send_json, send_with_progress
+from reach_workers.gateway.auth import Identity
+from reach_workers.gateway.auth.authenticator import bearer
 from reach_workers.gateway.bodies import CALL_BYTES, Headers, read_as, read_body, read_headers, read_object
-from reach_workers.gateway.identity import Identity
-from reach_workers.gateway.identity.authenticator import bearer
 from reach_workers.gateway.problems import Problem, answer_to
 from reach_workers.gateway.services import Services
 from reach_workers.traces import clean_traceparent

@@ -12,8 +12,8 @@ from reach_workers.client.following import new_event
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.api.replies import STREAM_HEADERS, sse
+from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.bodies import malformed, read_as
-from reach_workers.gateway.identity import Identity
 from reach_workers.gateway.problems import Problem
 from reach_workers.inbox import (
     MAX_EVENT_BYTES,

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from reach_workers.errors import ReachError
 from reach_workers.gateway.api.replies import Reply
+from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.bodies import (
     SMALL_BYTES,
     Headers,
@@ -19,7 +20,6 @@ from reach_workers.gateway.bodies import (
     read_object,
     read_query,
 )
-from reach_workers.gateway.identity import Identity
 from reach_workers.gateway.problems import answer_to
 from reach_workers.gateway.services import Services, services_of
 

@@ -14,9 +14,9 @@ from reach_workers.client.transport import Undelivered
 from reach_workers.client.wire import POLL_SECONDS
 from reach_workers.errors import Unavailable
 from reach_workers.gateway.api.calls import join_trace, unless_stopping
+from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.bodies import Headers
 from reach_workers.gateway.connection import Connection
-from reach_workers.gateway.identity import Identity
 from reach_workers.gateway.mcp import tasks
 from reach_workers.gateway.mcp.cancellation import Cancellations
 from reach_workers.gateway.mcp.results import tool_result

@@ -21,8 +21,8 @@ from pydantic import BaseModel, ConfigDict
 
 from reach_workers.calls import Name, Result
 from reach_workers.errors import ReachError, Unavailable
+from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.bodies import read_query
-from reach_workers.gateway.identity import Identity
 from reach_workers.gateway.mcp import tasks, wire
 from reach_workers.gateway.mcp.exchange import Exchange
 from reach_workers.gateway.mcp.listing import View

@@ -18,7 +18,7 @@ from reach_workers.store.memory.entries import LIVE, Condition, chosen
 from reach_workers.store.tables import memories
 
 if TYPE_CHECKING:
-    from reach_workers.routing.embeddings import Vectors
+    from reach_workers.search.embeddings import Vectors
 
 _ROWS_AT_ONCE = 2000
 _HAS_PGVECTOR = "SELECT to_regtype('vector') IS NOT NULL"

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.logs import warn
-from reach_workers.routing.bm25 import Bm25
-from reach_workers.routing.embeddings import Embedder, load_embedder
-from reach_workers.routing.words import terms
+from reach_workers.search.bm25 import Bm25
+from reach_workers.search.embeddings import Embedder, load_embedder
+from reach_workers.search.words import terms
 from reach_workers.settings import Settings
 from reach_workers.store.database import Database
 from reach_workers.store.memory.entries import LIVE, Entries, Entry, chosen
@@ -19,7 +19,7 @@ from reach_workers.store.rows import now_ms, storable_text
 from reach_workers.store.tables import memories
 
 if TYPE_CHECKING:
-    from reach_workers.routing.embeddings import Vectors
+    from reach_workers.search.embeddings import Vectors
 
 T = TypeVar("T")
 

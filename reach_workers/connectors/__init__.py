@@ -1,0 +1,1 @@
+"""The built-in kinds of tool, each with its configuration and its runtime."""

@@ -1,0 +1,101 @@
+"""`agent.<name>`: the agent loop, with the worker as its only way to tools, checkpoints and the trace."""
+
+from typing import TypeVar
+
+import msgspec
+
+from reach_workers.agent import errands
+from reach_workers.agent.loop import Loop
+from reach_workers.agent.models import Model, adapter
+from reach_workers.agent.runs import Action, Run, read_checkpoint
+from reach_workers.calls import Executed, Outcome, Progress, Result, failure
+from reach_workers.catalog.agents import Brief
+from reach_workers.catalog.bindings import Operation
+from reach_workers.client.transport import ToolInfo
+from reach_workers.errors import Unavailable
+from reach_workers.events import Note
+from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.connector import Connector, Failed, Sandbox
+from reach_workers.sandbox.protocol import Job, Report
+
+T = TypeVar("T")
+
+
+class PipeHost:
+    def __init__(self, sandbox: Sandbox, job: Job) -> None:
+        self._sandbox = sandbox
+        self._job = job
+
+    async def load(self) -> Run:
+        """The run as its last attempt left it, or a new one."""
+        job, loaded = self._job, await self._ask(errands.Load(), errands.Loaded)
+        if loaded.checkpoint:
+            return read_checkpoint(loaded.checkpoint)
+        request = msgspec.json.decode(job.arguments)["message"]
+        return Run(
+            id=job.call_id, trace_id=job.trace_id, request=request, user=job.user_id, history=loaded.history
+        )
+
+    async def tools(self, query: str | None, k: int) -> list[ToolInfo]:
+        return await self._ask(errands.Find(query, k), list[ToolInfo])
+
+    async def call(self, action: Action, step: int, seconds: float) -> Result:
+        return await self._ask(errands.Act(action.key, action.name, action.arguments, step), Result)
+
+    async def save(self, run: Run, notes: list[Note]) -> None:
+        exchange = None if run.status in ("running", "need_approval") else run.exchange
+        await self._ask(errands.Save(msgspec.Raw(run.checkpoint), notes, exchange), type(None))
+
+    def report(self, progress: Progress) -> None:
+        self._sandbox.send(Report(self._job.id, progress))
+
+    async def _ask(self, errand: errands.Errand, kind: type[T]) -> T:
+        reply = await self._sandbox.ask(self._job, msgspec.json.encode(errand))
+        answer = msgspec.json.decode(reply, type=errands.Answer)
+        if answer.problem:
+            raise Unavailable(answer.problem)
+        return msgspec.json.decode(answer.value, type=kind)
+
+
+class Agents(Connector[None]):
+    async def start(self) -> None:
+        self._brief = msgspec.convert(self.sandbox.spec.config["brief"], Brief)
+        self._adapter = adapter(self._brief)
+        self._models: dict[str | None, Model] = {}
+        self._model()
+
+    def prepare(self, operation: Operation) -> None:
+        return None
+
+    async def run(self, job: Job, plan: None, shaper: Shaper) -> Outcome:
+        host = PipeHost(self.sandbox, job)
+        try:
+            run = await Loop(self._brief, self._model(), host, await host.load()).advance()
+        except Unavailable as error:
+            raise Failed(failure("Unavailable", str(error), "unknown", transient=True)) from None
+        if run.status == "need_approval":
+            return Outcome(paused=True, upstream_ok=True)
+        if run.status != "done":
+            raise Failed(_unfinished(run))
+        report = {"answer": run.answer, "steps": len(run.steps), "tokens": run.tokens, "cost": run.cost}
+        return await shaper.shape(report, job.call_id)
+
+    def _model(self) -> Model:
+        """One client for each value that the key has had, since a running job keeps its own."""
+        key = self.sandbox.secrets.get(self._brief.key_variable or "")
+        if key not in self._models:
+            self._models[key] = self._adapter(self._brief, self.sandbox.spec.config["url"], key)
+        return self._models[key]
+
+
+def _unfinished(run: Run) -> Outcome:
+    """An error also at a budget: a parent agent, the audit and the metrics all go by the status."""
+    ran = any(each.executed != "no" for each in run.calls)
+    executed: Executed = "unknown" if run.open_calls else "yes" if ran else "no"
+    # Not marked as the upstream's fault: an open breaker would also end the runs that wake from a pause.
+    if run.error:
+        return failure("UpstreamError", f"{run.error} {run.progress}", executed)
+    return failure("ToolError", run.answer, executed)
+
+
+CONNECTOR = Agents

@@ -1,0 +1,123 @@
+"""Upstreams that are a folder, with tools to list, read, search and write its files."""
+
+from pathlib import Path
+from typing import Any
+
+from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.registry.fields import Fields, Readers, matching
+from reach_workers.registry.imported import Selection, import_readers
+from reach_workers.registry.parts import Part, Project
+from reach_workers.registry.servers import SERVER_FIELDS
+from reach_workers.registry.tools import define_tool, make_binding
+
+_MAX_CHARS = 20_000  # room for one usual range of `read`
+
+
+def _text(description: str, **more: Any) -> dict[str, Any]:
+    return {"type": "string", "description": description, "maxLength": 1024} | more
+
+
+def _count(description: str, least: int, most: int = 2**53) -> dict[str, Any]:
+    return {"type": "integer", "description": description, "minimum": least, "maximum": most}
+
+
+def _arguments(*required: str, **properties: Any) -> dict[str, Any]:
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    return schema | ({"required": list(required)} if required else {})
+
+
+_FILE = _text("The file's path within the folder, such as notes/plan.md.", minLength=1)
+_GLOB = _text("Only names that match, such as *.md.", minLength=1, maxLength=200)
+_TOOLS: dict[str, dict[str, Any]] = {
+    "list": {
+        "description": "List the files and folders in one folder of {}, by name.",
+        "level": "L1",
+        "input_schema": _arguments(
+            path=_text("A sub-folder; the top by default."),
+            glob=_GLOB,
+            after=_text("To go on after has_more: the last name listed."),
+            max_entries=_count("100 by default.", 1, 5000),
+        ),
+    },
+    "read": {
+        "description": "Read a file of {}, or a range of it. After has_more, pass next_offset as offset.",
+        "level": "L1",
+        "input_schema": _arguments(
+            "path",
+            path=_FILE,
+            start_line=_count("The first line to read, counting from 1.", 1),
+            max_lines=_count("The most lines to read.", 1, 1_000_000),
+            offset=_count("The first byte to read, in place of start_line.", 0),
+            max_bytes=_count("The most bytes to read; 16,000 by default.", 1, 2 << 20),
+        ),
+    },
+    "search": {
+        "description": "Find the lines that contain some text, in the files of {}.",
+        "level": "L1",
+        "input_schema": _arguments(
+            "query",
+            query=_text(
+                "Plain text within one line, in any case; not a pattern.", minLength=1, maxLength=500
+            ),
+            path=_text("A sub-folder or one file; everything by default."),
+            glob=_GLOB,
+            max_results=_count("50 by default.", 1, 1000),
+        ),
+    },
+    "write": {
+        "description": "Create a text file in {}, or replace all that is in it.",
+        "level": "L2",
+        "input_schema": _arguments(
+            "path", "content", path=_FILE, content={"type": "string", "description": "The whole new text."}
+        ),
+    },
+}
+
+
+def files_readers(project: Project) -> Readers:
+    return {"files": matching(r"[^\0]+", "the path of a folder"), **import_readers(project)}
+
+
+def files_part(name: str, fields: Fields, project: Project) -> Part:
+    _check_fields(fields)
+    part, selection = Part(), Selection(name, fields)
+    chosen = {action: each for action in _TOOLS if (each := selection.choose(f"{name}.{action}")) is not None}
+    part.warnings = selection.unmatched()
+    sandbox = _sandbox(name, fields, project, chosen)
+    if not Path(project.absolute(fields["files"])).is_dir():  # a worker for other tools may well lack it
+        part.warnings += fields.problem("files", f"there is no folder {fields['files']}").problems
+    subject = f"{name} ({fields['description'].rstrip('.')})" if "description" in fields else name
+    for action, overrides in chosen.items():
+        own = _TOOLS[action] | {"description": _TOOLS[action]["description"].format(subject)}
+        tool, shaping = define_tool(
+            overrides, name=f"{name}.{action}", group=name, max_chars=_MAX_CHARS, **own
+        )
+        if tool.name in part.places:
+            raise overrides.problem("name", f"two tools of {name} are named {tool.name!r}")
+        operation = Operation(tool=tool, config={"action": action}, shaping=shaping)
+        part.bindings.append(make_binding(operation, sandbox, project, fields["files"]))
+        part.places[tool.name] = fields.node.place
+    return part
+
+
+def _check_fields(fields: Fields) -> None:
+    if "files" not in fields:
+        raise fields.node.problem("`files` must be the path of a folder")
+    for key in fields.pick(*SERVER_FIELDS):
+        raise fields.problem(key, f"`{key}` has no meaning for a folder")
+
+
+def _sandbox(name: str, fields: Fields, project: Project, chosen: dict[str, Fields]) -> SandboxSpec:
+    top = project.absolute(fields["files"])
+    has_code = any("summary_function" in each.get("summary", {}) for each in chosen.values())
+    code = project.code if has_code else None
+    if "write" not in chosen:
+        return SandboxSpec(name=name, kind="files", code=code, read=(top,))
+    folder, registry = Path(top).resolve(), Path(project.code.folder).resolve()
+    if folder.is_relative_to(registry) or registry.is_relative_to(folder):
+        raise fields.problem(
+            "files",
+            "this folder overlaps the registry, so an agent could write its own rules; "
+            "name another, or add `exclude: [write]`",
+        )
+    return SandboxSpec(name=name, kind="files", code=code, write=(top,))

@@ -1,0 +1,243 @@
+"""One request on aiohttp's connections, writer and parser. pyproject.toml pins its minor version for this.
+
+`ClientSession` is left out. It sends a PUT or DELETE again when a connection drops, hands a response that
+came unasked to the next request, and spends more on a small call than all of our checks do.
+"""
+
+import asyncio
+import gzip
+import io
+import re
+import zlib
+from collections.abc import AsyncIterable
+from contextlib import suppress
+from functools import lru_cache
+from math import inf
+from time import monotonic
+
+from reach_workers.connectors.http import KEEP_ALIVE_SECONDS, certificates
+from reach_workers.sandbox.connector import Overdue
+
+certificates.import_aiohttp()
+
+# ruff: noqa: E402
+from aiohttp import ClientError, ClientPayloadError, ClientRequest, ClientTimeout, StreamReader, TCPConnector
+from aiohttp.client_exceptions import ServerDisconnectedError
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
+from multidict import CIMultiDict
+from yarl import URL
+
+Body = bytes | AsyncIterable[bytes] | None
+
+_ERRORS = (ClientError, HttpProcessingError, OSError)
+_HEADERS = {"User-Agent": "reach-workers", "Accept-Encoding": "gzip, deflate"}
+_NOT_HTTP = "it is not an http or https address"
+_ORIGIN_AND_TARGET = re.compile(r"([^/?#]*//[^/?#]*)/?([^#]*)")
+# aiohttp's 8 KiB is less than some sites' Content-Security-Policy.
+_LONGEST_HEADER = 1 << 16
+_MOST_HEADERS = 256
+_UNREADABLE = (
+    f"the response is cut short, is not valid HTTP, or has over {_MOST_HEADERS} headers or one of over "
+    f"{_LONGEST_HEADER >> 10} KiB"
+)
+
+
+class Broke(Exception):
+    """There is no whole response. Unless `sent`, no byte of the request has left."""
+
+    def __init__(self, error: BaseException, *, sent: bool) -> None:
+        self.sent, self.timed_out = sent, isinstance(error, TimeoutError)
+        # A parser's own message quotes a piece of the response, which may be half of a secret.
+        unreadable = isinstance(error, HttpProcessingError | ClientPayloadError) or (
+            isinstance(error, ServerDisconnectedError) and not isinstance(error.message, str)
+        )
+        super().__init__(_UNREADABLE if unreadable else str(error) or "timed out")
+
+
+class Origin:
+    """A scheme, host and port."""
+
+    def __init__(self, text: str) -> None:
+        url = URL(text, encoded=True)
+        if url.scheme not in ("http", "https") or not url.raw_host:
+            raise ValueError(_NOT_HTTP)
+        if url.scheme == "https":
+            certificates.load()
+        self.address = url.scheme, url.raw_host.lower(), url.port or 0
+        # Never sent. It tells the pool where to connect, and works out Host, Accept and the like.
+        self.model = ClientRequest("GET", url, headers=_HEADERS)
+
+    def headers(self) -> CIMultiDict[str]:
+        return self.model.headers.copy()
+
+
+_origin = lru_cache(256)(Origin)
+
+
+def split(url: str) -> tuple[Origin, str]:
+    """The origin and the request target of a URL that is percent-encoded already."""
+    if not (found := _ORIGIN_AND_TARGET.match(url)):
+        raise Broke(ValueError(_NOT_HTTP), sent=False)
+    try:
+        return _origin(found[1]), f"/{found[2]}"
+    except ValueError as error:
+        raise Broke(error, sent=False) from None
+
+
+class Response:
+    """Always `release` it."""
+
+    __slots__ = ("_connection", "_content", "headers", "message", "status")
+
+    def __init__(self, message: RawResponseMessage, content: StreamReader, connection: Connection) -> None:
+        self.message, self.status, self.headers = message, message.code, message.headers
+        self._content, self._connection = content, connection
+
+    async def read_some(self) -> bytes:
+        """As it was sent, so perhaps compressed. Empty at the end."""
+        try:
+            return await self._content.readany()
+        except _ERRORS as error:
+            raise Broke(error, sent=True) from error
+
+    async def read_up_to(self, limit: int) -> bytes:
+        """The decompressed body, or if it is longer, a little over `limit` bytes of it."""
+        chunks, size = [], 0
+        while size <= limit and not self._content.at_eof():
+            chunks.append(await self.read_some())
+            size += len(chunks[-1])
+        body, packing = b"".join(chunks), self.message.compression
+        return _inflated(body, packing.lower(), limit) if packing and 0 < size <= limit else body
+
+    def release(self) -> None:
+        """The connection is used again only if the whole request has left and the whole response has come."""
+        transport = self._connection.transport
+        if transport and transport.get_write_buffer_size():
+            _abort(self._connection)
+        self._connection.release()
+
+
+def _inflated(body: bytes, packing: str, limit: int) -> bytes:
+    """Not left to aiohttp, which takes the first half of a gzip stream for all of it."""
+    with suppress(EOFError, OSError, zlib.error):
+        if packing == "gzip":
+            return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
+        if packing == "deflate":
+            # Some servers leave out zlib's header.
+            inflater = zlib.decompressobj(
+                zlib.MAX_WBITS if body[0] & 0xF == zlib.DEFLATED else -zlib.MAX_WBITS
+            )
+            if len(body := inflater.decompress(body, limit + 1)) > limit or inflater.eof:
+                return body
+    raise Broke(ValueError("its compressed body is damaged, or is neither gzip nor deflate"), sent=True)
+
+
+class Connections:
+    """Build it on the event loop. It keeps no cookie, follows no redirect and never repeats a request."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        # The ledger limits concurrency and the worker limits time.
+        self._pool = TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
+
+    async def send(
+        self,
+        origin: Origin,
+        method: str,
+        target: str,
+        headers: CIMultiDict[str],
+        body: Body,
+        *,
+        connect_seconds: float | None,
+        read_seconds: float | None = None,
+        send_by: float = inf,
+    ) -> Response:
+        """Whoever gives a stream as the body also gives its Content-Length or Transfer-Encoding."""
+        connection = await self._connect(origin, _timeout(connect_seconds))
+        if monotonic() > send_by:
+            connection.release()  # for the next try, which then need not connect
+            raise Overdue
+        protocol = connection.protocol
+        assert protocol is not None
+        try:
+            protocol.set_response_params(
+                skip_payload=method == "HEAD",
+                read_until_eof=True,
+                auto_decompress=False,
+                read_timeout=read_seconds,
+                max_line_size=_LONGEST_HEADER,
+                max_field_size=_LONGEST_HEADER,
+                max_headers=_MOST_HEADERS,
+            )
+            await _write(StreamWriter(protocol, self._loop), f"{method} {target} HTTP/1.1", headers, body)
+            if read_seconds:
+                protocol.start_timeout()
+            message, content = await protocol.read()
+            while message.code < 200:  # such as 103 Early Hints
+                message, content = await protocol.read()
+        except BaseException as error:
+            _abort(connection)
+            if isinstance(error, _ERRORS):
+                raise Broke(error, sent=True) from error
+            raise
+        return Response(message, content, connection)
+
+    async def _connect(self, origin: Origin, timeout: ClientTimeout) -> Connection:
+        try:
+            connection = await self._pool.connect(origin.model, [], timeout)
+            while connection.protocol is not None and connection.protocol.should_close:
+                connection.close()  # the server spoke while it was idle
+                connection = await self._pool.connect(origin.model, [], timeout)
+        except (*_ERRORS, ValueError) as error:
+            raise Broke(error, sent=False) from error
+        return connection
+
+
+@lru_cache(256)
+def _timeout(seconds: float | None) -> ClientTimeout:
+    return ClientTimeout(connect=seconds)
+
+
+async def _write(writer: StreamWriter, first_line: str, headers: CIMultiDict[str], body: Body) -> None:
+    if body is not None and not isinstance(body, bytes):
+        return await _stream(writer, first_line, headers, body)
+    # A wrong length, perhaps from an argument, would make this request run into the next.
+    headers.popall("Transfer-Encoding", None)
+    if body is None:
+        headers.popall("Content-Length", None)
+    else:
+        headers["Content-Length"] = str(len(body))
+    await writer.write_headers(first_line, headers)
+    if body:
+        await writer.write(body, drain=False)  # the server may refuse it without reading it
+    return writer.set_eof()
+
+
+async def _stream(
+    writer: StreamWriter, first_line: str, headers: CIMultiDict[str], body: AsyncIterable[bytes]
+) -> None:
+    if "Content-Length" in headers:
+        writer.length = int(headers["Content-Length"])
+        headers.popall("Transfer-Encoding", None)
+    else:
+        writer.enable_chunking()
+    await writer.write_headers(first_line, headers)
+    async for chunk in body:
+        if writer.length is not None and len(chunk) > writer.length:  # aiohttp would drop the rest
+            raise ValueError("The request's body is longer than its Content-Length.")
+        try:
+            await writer.write(chunk)
+        except ConnectionError:
+            return  # a server that hangs up may have said why
+    if writer.length:  # the server would take the next request for the rest
+        raise ValueError("The request's body is shorter than its Content-Length.")
+    with suppress(ConnectionError):
+        writer.set_eof()
+
+
+def _abort(connection: Connection) -> None:
+    """Closing alone would go on to deliver what is buffered."""
+    if connection.protocol is not None:
+        connection.protocol.abort()
+    connection.close()

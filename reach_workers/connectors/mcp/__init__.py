@@ -1,0 +1,1 @@
+"""Another MCP server's tools."""

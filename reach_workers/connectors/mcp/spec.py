@@ -1,0 +1,20 @@
+"""The connector settings of MCP upstreams: what the registry hands to the sandbox."""
+
+from reach_workers.catalog.definitions import Definition
+from reach_workers.connectors.http.spec import Server
+
+
+class Command(Definition, frozen=True, kw_only=True):
+    """`SandboxSpec.config` of a server on stdio."""
+
+    command: tuple[str, ...]
+    env: dict[str, str]
+    secrets: dict[str, str]  # variable -> alias
+
+
+class Address(Definition, frozen=True, kw_only=True):
+    """`SandboxSpec.config` of a server over HTTP."""
+
+    url: str
+    transport: str  # "http", or the older "sse"
+    server: Server

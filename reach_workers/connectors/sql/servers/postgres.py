@@ -1,0 +1,173 @@
+"""PostgreSQL, through psycopg."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import psycopg
+from msgspec.structs import replace
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.json import set_json_loads
+from psycopg.types.string import TextLoader
+
+from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.connectors.sql import errors
+from reach_workers.connectors.sql.rows import Rows
+from reach_workers.connectors.sql.schema import Column, Table
+from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server
+from reach_workers.connectors.sql.spec import Database
+from reach_workers.sandbox.connector import Failed
+
+# All other types stay in the server's own words: Python's have no room for `infinity`, 44 BC or `1 month`.
+_DECODED = {"bool", "int2", "int4", "int8", "float4", "float8", "bytea", "json", "jsonb"}
+_FILE_OPTIONS = ("sslrootcert", "sslcert", "sslkey", "sslcrl", "passfile")
+_TRY_AGAIN = ("40001", "40P01", "55P03")  # a conflict with another transaction
+
+_TABLES = """
+SELECT n.nspname, c.relname, pg_table_is_visible(c.oid), obj_description(c.oid, 'pg_class')
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT c.relispartition
+  AND n.nspname !~ '^(pg_|information_schema$)'
+ORDER BY 1, 2
+"""
+_COLUMNS = """
+SELECT n.nspname, c.relname, a.attname, format_type(a.atttypid, a.atttypmod),
+  col_description(c.oid, a.attnum),
+  EXISTS (SELECT FROM pg_constraint k
+          WHERE k.conrelid = c.oid AND k.contype = 'p' AND a.attnum = ANY (k.conkey)),
+  (SELECT ARRAY[fn.nspname, f.relname, fa.attname]::text[]
+   FROM pg_constraint k JOIN pg_class f ON f.oid = k.confrelid JOIN pg_namespace fn ON fn.oid = f.relnamespace
+   JOIN pg_attribute fa ON fa.attrelid = f.oid AND fa.attnum = k.confkey[array_position(k.conkey, a.attnum)]
+   WHERE k.conrelid = c.oid AND k.contype = 'f' LIMIT 1)
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_attribute a ON a.attrelid = c.oid
+WHERE c.relname = ANY ($1) AND a.attnum > 0 AND NOT a.attisdropped
+ORDER BY a.attnum
+"""
+
+
+def _exact(number: str) -> float | str:
+    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
+
+
+_read_json = msgspec.json.Decoder(float_hook=_exact).decode
+
+
+class PostgresConnection(Connection):
+    errors = (psycopg.Error,)
+
+    def __init__(self, options: dict[str, Any], database: Database) -> None:
+        self._seconds = database.timeout_seconds
+        self._link = psycopg.connect(
+            **options, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
+        )
+        for kind in self._link.adapters.types:
+            if kind.name not in _DECODED:
+                self._link.adapters.register_loader(kind.oid, TextLoader)
+        set_json_loads(_read_json, self._link)
+        # Set for each transaction, so that a pooler such as PgBouncer cannot lose or pass on the settings.
+        self._begin = (
+            f"BEGIN {'READ WRITE' if database.writes else 'READ ONLY'};"
+            f"SET LOCAL statement_timeout = {math.ceil(self._seconds * 1000)};"
+            "SET LOCAL standard_conforming_strings = on; SET LOCAL DateStyle = ISO"
+        )
+
+    def translate(self, error: psycopg.Error) -> Failed:
+        state = error.sqlstate or ""
+        # Not the detail line, which quotes whole rows.
+        message = error.diag.message_primary or str(error).strip()
+        if not state and "memory" in message:
+            return errors.too_large()
+        if self._link.closed or state.startswith(("08", "57P")):
+            return errors.Unreachable(f"The connection to the database was lost: {message}")
+        if state == "57014":
+            return errors.Stopped(self._seconds)
+        kind = {"22": errors.BadValue}.get(
+            state[:2], errors.UnknownColumn if state == "42703" else errors.Rejected
+        )
+        hint = error.diag.message_hint or ""
+        return kind(
+            f"The database refused the statement: {message}. {hint}".strip(), transient=state in _TRY_AGAIN
+        )
+
+    def begin(self) -> None:
+        self._link.execute(self._begin)
+
+    def read(self, statement: str, values: Sequence[Any], into: Rows) -> bool:
+        # Streaming uses the extended protocol, in which the server takes only one statement.
+        cursor = self._link.cursor()
+        with closing(cursor.stream(statement, _adapted(values))) as stream:  # type: ignore[type-var]
+            finished = into.take(stream)
+        shape = cursor.pgresult or self._link.pgconn.describe_prepared(b"")  # no row came to show it
+        into.columns = [(shape.fname(n) or b"").decode() for n in range(shape.nfields)]
+        return finished
+
+    def write(self, statement: str, values: Sequence[Any], into: Rows) -> None:
+        cursor = self._link.execute(statement, _adapted(values))
+        into.affected = cursor.rowcount if cursor.rowcount >= 0 else None
+        if cursor.description:
+            into.columns = [column.name for column in cursor.description]
+            into.take(cursor)
+
+    def commit(self) -> None:
+        self._link.commit()
+
+    def rollback(self) -> bool:
+        self._link.rollback()
+        return True
+
+    def interrupt(self) -> None:
+        self._link.cancel_safe(timeout=CONNECT_SECONDS)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def tables(self) -> list[Table]:
+        return [Table(*row) for row in self._link.execute(_TABLES)]
+
+    def add_columns(self, tables: list[Table]) -> None:
+        by_name = {(table.schema, table.name): table for table in tables}
+        for schema, name, *column in self._link.execute(_COLUMNS, [[table.name for table in tables]]):
+            if table := by_name.get((schema, name)):
+                table.columns.append(Column(*column))
+
+
+def _adapted(values: Sequence[Any]) -> list[Any]:
+    """A list becomes an array. JSON goes as text, to which the server gives the type that it needs."""
+    return [msgspec.json.encode(each).decode() if _is_document(each) else each for each in values]
+
+
+def _is_document(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_is_document, value)))
+
+
+class Postgres(Server):
+    dialect = "postgres"
+
+    def __init__(self, url: str, database: Database, root: str) -> None:
+        super().__init__(url, database, root)
+        try:
+            given = conninfo_to_dict(f"postgresql://{url}")
+            self._ports = [int(port or 5432) for port in str(given.get("port", "")).split(",")]
+        except (psycopg.Error, ValueError):
+            raise ValueError("check its port and options, and percent-encode its password") from None
+        defaults = {"connect_timeout": CONNECT_SECONDS, "application_name": "reach-workers"}
+        self._options: dict[str, Any] = defaults | given | {"client_encoding": "UTF8"}
+
+    def grant(self, spec: SandboxSpec) -> SandboxSpec:
+        files = tuple(self._options[key] for key in _FILE_OPTIONS if key in self._options)
+        return replace(spec, network=tuple(f"*:{port}" for port in self._ports), read=files)
+
+    def connect(self) -> Connection:
+        try:
+            return PostgresConnection(self._options, self.database)
+        except psycopg.Error as error:
+            raise errors.Unreachable(f"The database cannot be reached: {error}") from None
+
+    def placeholder(self, number: int) -> str:
+        return f"${number}"
+
+
+SERVER = Postgres

@@ -1,0 +1,206 @@
+"""SQLite, through the standard library."""
+
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+from msgspec.structs import replace
+
+from reach_workers.calls import MAX_RESULT_BYTES
+from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.connectors.sql import errors
+from reach_workers.connectors.sql.rows import Rows
+from reach_workers.connectors.sql.schema import Column, Table
+from reach_workers.connectors.sql.servers import Connection, Server
+from reach_workers.connectors.sql.spec import Database
+from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.grants import is_env_file
+
+_STEPS_BETWEEN_LOOKS = 20_000
+_UNUSABLE = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
+_TABLES = (
+    "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY 1"
+)
+_COLUMNS = """
+SELECT c.name, c.type, c.pk, k."table", k."to"
+FROM pragma_table_xinfo(?1) c LEFT JOIN pragma_foreign_key_list(?1) k ON k."from" = c.name
+WHERE c.hidden <> 1 GROUP BY c.cid ORDER BY c.cid
+"""
+# SQLite keeps no comments but those in the text of CREATE TABLE: the first word of a line, and its comment.
+_COMMENTED_LINE = re.compile(r"""^[ \t,]*["`\[]?(\w+)(?:[^'\n-]|'[^'\n]*'|-(?!-))*+--(.*)""", re.MULTILINE)
+
+
+class SqliteConnection(Connection):
+    errors = (sqlite3.Error, OverflowError)
+
+    def __init__(self, path: Path, database: Database) -> None:
+        self._database, self._deadline = database, float("inf")
+        self._link = sqlite3.connect(
+            f"{path.as_uri()}?mode={'rw' if database.writes else 'ro'}",
+            timeout=min(database.timeout_seconds, 0.5),  # a wait for a lock cannot be interrupted
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
+        )
+        self._link.text_factory = _text
+        self._link.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+        self._link.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_RESULT_BYTES)
+        self._link.set_progress_handler(lambda: time.monotonic() > self._deadline, _STEPS_BETWEEN_LOOKS)
+        self._link.execute("PRAGMA foreign_keys = on")
+
+    def translate(self, error: Exception) -> Failed:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_INTERRUPT:
+            return errors.Stopped(self._database.timeout_seconds)
+        if code == sqlite3.SQLITE_TOOBIG:
+            return errors.too_large()
+        if code in _UNUSABLE:
+            return errors.Unreachable(f"The database file cannot be used: {error}.")
+        kind = errors.UnknownColumn if str(error).startswith("no such column") else errors.BadValue
+        return kind(f"The database refused the statement: {error}.", transient=code == sqlite3.SQLITE_BUSY)
+
+    def begin(self) -> None:
+        self._deadline = float("inf")
+        self._link.execute(f"PRAGMA query_only = {not self._database.writes}")
+        if self._database.writes and self._link.execute("PRAGMA journal_mode").fetchone() == ("delete",):
+            # As safe, and the sandbox may not be allowed to delete the journal or make another.
+            self._link.execute("PRAGMA journal_mode = truncate")
+        self._link.execute("BEGIN IMMEDIATE" if self._database.writes else "BEGIN")
+
+    def read(self, statement: str, values: Sequence[Any], into: Rows) -> bool:
+        self._deadline = time.monotonic() + self._database.timeout_seconds
+        with closing(self._link.execute(statement, list(map(_adapted, values)))) as cursor:
+            into.columns = [column[0] for column in cursor.description or ()]
+            into.take(cursor)
+        return True
+
+    def write(self, statement: str, values: Sequence[Any], into: Rows) -> None:
+        before = self._link.total_changes
+        self.read(statement, values, into)  # all changes are made before the first row is returned
+        changed = self._link.total_changes > before
+        into.affected = self._link.execute("SELECT changes()").fetchone()[0] if changed else 0
+
+    def commit(self) -> None:
+        self._deadline = float("inf")
+        self._link.commit()
+
+    def rollback(self) -> bool:
+        self._deadline = float("inf")
+        self._link.rollback()
+        return True
+
+    def interrupt(self) -> None:
+        self._link.interrupt()
+
+    def close(self) -> None:
+        self._link.close()
+
+    def tables(self) -> list[Table]:
+        return [Table("main", name, True) for (name,) in self._link.execute(_TABLES)]
+
+    def add_columns(self, tables: list[Table]) -> None:
+        texts = dict(self._link.execute("SELECT name, sql FROM sqlite_master WHERE type <> 'trigger'"))
+        for table in tables:
+            comments = {
+                word.lower(): said.strip() for word, said in _COMMENTED_LINE.findall(texts[table.name])
+            }
+            table.comment = comments.get("create")
+            for name, kind, primary, target, key in self._columns(table):
+                references = ("main", target, key or "") if target else None
+                table.columns.append(
+                    Column(name, kind, comments.get(name.lower()), bool(primary), references)
+                )
+
+    def _columns(self, table: Table) -> list[Any]:
+        try:
+            return self._link.execute(_COLUMNS, [table.name]).fetchall()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                raise
+            return []  # a view of a table that is gone must not take the other tables with it
+
+
+def _text(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeError:  # SQLite stores whatever it was given
+        return data
+
+
+def _adapted(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return msgspec.json.encode(value).decode()
+    return float(value) if isinstance(value, Decimal) else value
+
+
+class Sqlite(Server):
+    dialect = "sqlite"
+
+    def __init__(self, url: str, database: Database, root: str) -> None:
+        super().__init__(url, database, root)
+        if not url.startswith("/") or "?" in url or url in ("/", "/:memory:"):
+            raise ValueError(
+                "write sqlite:///relative/file.db or sqlite:////absolute/file.db, with no options"
+            )
+        self._path = Path(root, unquote(url[1:])).resolve()
+        self._journal, self._log, self._index = (
+            Path(f"{self._path}-{end}") for end in ("journal", "wal", "shm")
+        )
+
+    def grant(self, spec: SandboxSpec) -> SandboxSpec:
+        """SQLite keeps further files beside the database, and the kernel can grant only files that exist."""
+        if not self._path.is_file():
+            return spec
+        if self.database.writes and self._has_own_folder():
+            return replace(spec, write=(str(self._path.parent),))
+        with self._path.open("rb") as file:
+            uses_log = file.read(19).endswith(b"\x02")
+        beside = [self._log, self._index] if uses_log else [self._journal] * self.database.writes
+        present = tuple(str(path) for path in beside if self._provide(path))
+        if self.database.writes:
+            return replace(spec, write=(str(self._path), *present))
+        return replace(spec, read=(str(self._path), str(self._journal)), write=present)
+
+    def _has_own_folder(self) -> bool:
+        return not any(entry.is_dir() or is_env_file(entry.name) for entry in self._path.parent.iterdir())
+
+    def _provide(self, path: Path) -> bool:
+        """An empty one means the same as none. It gets the database's owner, who has to use it too."""
+        status = self._path.stat()
+        with suppress(OSError):
+            path.touch(exist_ok=False)
+            path.chmod(status.st_mode & 0o666)
+            os.chown(path, status.st_uid, status.st_gid)
+        return path.exists()
+
+    def stamp(self) -> list[int]:
+        watched = [self._path, self._log, self._index, *[self._journal] * self.database.writes]
+        return [_inode(path) for path in watched]
+
+    def connect(self) -> Connection:
+        try:
+            return SqliteConnection(self._path, self.database)
+        except sqlite3.Error as error:
+            cause = error if self._path.exists() else "there is no such file"
+            raise errors.Unreachable(f"The database {self._path.name} cannot be opened: {cause}.") from None
+
+    def placeholder(self, number: int) -> str:
+        return "?"
+
+
+def _inode(path: Path) -> int:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return 0
+
+
+SERVER = Sqlite

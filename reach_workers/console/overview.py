@@ -1,0 +1,54 @@
+"""The live overview."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from starlette.responses import Response
+
+from reach_workers.catalog.globs import matches
+from reach_workers.console.layout import Visit, page
+from reach_workers.keeper.overview import Overview, overview
+from reach_workers.ledger.status import FleetStatus
+from reach_workers.store.buckets import RECENT, Window
+
+PAGE = 40
+MOST_WORKERS = 50
+
+
+class Listing(Struct):
+    """A page of the tools whose names fit."""
+
+    q: Annotated[str, Meta(max_length=200)] = ""
+    page: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
+
+    @property
+    def rows(self) -> slice:
+        return slice((self.page - 1) * PAGE, self.page * PAGE)
+
+    def fits(self, name: str) -> bool:
+        """Any part of a name, or a glob for the whole."""
+        wanted = self.q.strip().casefold()
+        return matches((wanted,), name.casefold()) if "*" in wanted else wanted in name.casefold()
+
+
+async def show(visit: Visit) -> Response:
+    if not visit.admin:
+        return visit.redirect("/approvals")
+    listing = visit.query(Listing)
+    fleet, seen = await look(visit, listing.fits, listing.rows)
+    workers = sorted(fleet.workers, key=lambda each: -each.running)[:MOST_WORKERS]
+    return await visit.render_aside("overview.html", seen=seen, fleet=fleet, workers=workers, listing=listing)
+
+
+async def look(
+    visit: Visit, wanted: Callable[[str], bool], rows: slice, window: Window = RECENT, only: str | None = None
+) -> tuple[FleetStatus, Overview]:
+    services = visit.services
+    catalog = (await services.session.admission()).catalog
+    fleet = await services.session.ledger.status(only)
+    return fleet, await asyncio.to_thread(overview, fleet, catalog, services.store, wanted, rows, window)
+
+
+ROUTES = [page("/", get=show)]

@@ -1,6 +1,0 @@
-"""From a key or a token to who is asking, for every door of the gateway."""
-
-from reach_workers.gateway.identity.authenticator import Authenticator
-from reach_workers.gateway.identity.who import Identity, Unauthenticated
-
-__all__ = ["Authenticator", "Identity", "Unauthenticated"]

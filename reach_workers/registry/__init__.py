@@ -1,0 +1,1 @@
+"""Reading a registry folder. No tool code is imported here."""

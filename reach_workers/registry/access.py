@@ -1,0 +1,83 @@
+"""Roles, agents, people and secrets."""
+
+from reach_workers.catalog.bindings import SecretSource
+from reach_workers.catalog.definitions import Agent, AutoApproval, Person
+from reach_workers.catalog.memory import COLLECTION
+from reach_workers.connectors.agent.config import agent_part, model_readers
+from reach_workers.registry.fields import (
+    Readers,
+    flag,
+    mapping,
+    matching,
+    record,
+    secret_alias,
+    several,
+    text,
+    words,
+)
+from reach_workers.registry.limits import LIMIT_FIELDS, limits
+from reach_workers.registry.nodes import Node
+from reach_workers.registry.parts import Part, Project
+from reach_workers.registry.shorthand import condition
+
+_SECRET_FIELDS: Readers = {
+    "env": secret_alias,
+    "file": text,
+    "vault": matching(r"[^/#\s]+/[^#\s]+#\S+", "of the form mount/path#key"),
+}
+
+
+def role(node: Node) -> tuple[str, ...]:
+    if isinstance(node.value, list):
+        return words(node)
+    return tuple(record(node, {"scopes": words, "description": text}).get("scopes", ()))
+
+
+def _auto_approval(node: Node) -> AutoApproval:
+    if not isinstance(node.value, dict):
+        return AutoApproval(tool=text(node))
+    fields = record(node, {"tool": text, "when": mapping(condition)}, required=("tool",))
+    if "when" in node.value and not fields.get("when"):
+        raise node.value["when"].problem("`when` is empty; remove it to approve every call of this tool")
+    return AutoApproval(**fields.values)
+
+
+_collections = several(matching(COLLECTION, "the name of a collection, such as handbook"))
+_AGENT_GRANTS: Readers = {
+    "roles": words,
+    "scopes": words,
+    "acts_for": words,
+    "auto_approve": several(_auto_approval),
+    "dangerous_tools": words,
+    "sends_events": words,
+    "follows_events": words,
+    "reads_memory": _collections,
+    "shares_memory": _collections,
+}
+
+
+def agent(name: str, node: Node, project: Project) -> tuple[Agent, Part | None]:
+    written = node.value if isinstance(node.value, dict) else {}
+    if (scope := written.get("scope")) and ("model" not in written or isinstance(scope.value, list)):
+        raise scope.problem("did you mean `scopes`? `scope` is the one that calls an agent with a `model`")
+    fields = record(node, {**_AGENT_GRANTS, **LIMIT_FIELDS, "description": text, **model_readers(project)})
+    return Agent(limits=limits(fields), **fields.pick(*_AGENT_GRANTS)), agent_part(name, fields, project)
+
+
+def person(node: Node) -> Person:
+    return Person(**record(node, {"roles": words, "scopes": words, "admin": flag}).values)
+
+
+def secret(node: Node, project: Project) -> SecretSource:
+    if node.text and node.value is not None:
+        raise node.problem(
+            "a secret's value may not stand here; write {env: NAME}, {file: PATH} or {vault: ...}"
+        )
+    fields = record(node, _SECRET_FIELDS)
+    if len(fields.values) != 1:
+        raise node.problem("a secret needs exactly one of `env`, `file` and `vault`")
+    return (
+        SecretSource(file=project.absolute(fields["file"]))
+        if "file" in fields
+        else SecretSource(**fields.values)
+    )

@@ -1,0 +1,127 @@
+"""A connector runs one kind of tool. The module named by `SandboxSpec.kind` exports its class as `CONNECTOR`.
+
+The sandbox does the rest: confinement, deadlines, cancelling, and turning exceptions into outcomes.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from importlib import import_module
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from reach_workers.calls import Outcome, Progress, Result
+from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.errors import ConfigError
+from reach_workers.results.secrets import Scrubber
+from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.code import Modules
+from reach_workers.sandbox.protocol import Ask, ChildCall, Job, Learned, Message, Report, Setup
+
+Plan = TypeVar("Plan")
+
+_MAX_PROGRESS_CHARS = 500
+
+
+class Failed(Exception):
+    """Ends a job with this outcome. The sandbox masks its message."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error.message if outcome.error else "")
+        self.outcome = outcome
+
+
+class Outgrown(Exception):
+    """Raised by `run` before it has done anything: the job needs a sandbox with a fresh `grant`."""
+
+
+class Overdue(Exception):
+    """Raised by `run` before it has sent anything: the job's place in a rate limit is about to lapse."""
+
+
+class Sandbox:
+    """What a connector has to work with. Use its methods on the event loop only."""
+
+    send: Callable[[Message], None]  # from `start()` on
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.spec = setup.spec
+        self.secrets = setup.secrets  # replaced, never changed, so a running job keeps its values
+        self.scrubber = Scrubber([*setup.secrets.values(), *setup.spec.masked])
+        self.children: dict[int, asyncio.Future[bytes]] = {}
+        self._numbers = count()
+
+    @cached_property
+    def modules(self) -> Modules:
+        """The registry's Python files."""
+        if self.spec.code is None:
+            raise ConfigError(f"{self.spec.name} was given no code to run.")
+        return Modules(self.spec.code, self.setup.root)
+
+    def learn(self, secret: str) -> None:
+        """Mask this value from now on, here and in the worker."""
+        self.scrubber.add(secret)
+        self.send(Learned(secret))
+
+    def report(self, job: Job, progress: float, total: float | None, message: str | None) -> None:
+        text = message and self.scrubber.text(message)[:_MAX_PROGRESS_CHARS]
+        self.send(Report(job.id, Progress(job.call_id, progress, total, text)))
+
+    async def call(self, job: Job, tool: str, arguments: bytes) -> Result:
+        """A nested call, which the worker admits like any other."""
+        number = next(self._numbers)
+        return msgspec.json.decode(await self._reply(ChildCall(job.id, number, tool, arguments)), type=Result)
+
+    async def ask(self, job: Job, errand: bytes) -> bytes:
+        return await self._reply(Ask(job.id, next(self._numbers), errand))
+
+    async def _reply(self, message: ChildCall | Ask) -> bytes:
+        self.send(message)
+        self.children[message.number] = asyncio.get_running_loop().create_future()
+        try:
+            return await self.children[message.number]
+        finally:
+            del self.children[message.number]
+
+
+class Connector(ABC, Generic[Plan]):
+    """Built once the process is confined, before its event loop exists."""
+
+    # If set, this gets the main thread for good, and the event loop runs in another.
+    main_thread: Callable[[], None] | None = None
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+
+    @staticmethod
+    def grant(setup: Setup) -> SandboxSpec:
+        """The spec to be confined to, for a kind whose ports or files are known only from its secrets."""
+        return setup.spec
+
+    async def start(self) -> None:
+        """Get warm. `Ready` follows."""
+
+    async def describe(self) -> Any:
+        """The tools on offer, as JSON types, for kinds whose tools are not listed in the registry."""
+        return []
+
+    @abstractmethod
+    def prepare(self, operation: Operation) -> Plan:
+        """Work out, once per tool, whatever `run` would otherwise repeat."""
+
+    @abstractmethod
+    async def run(self, job: Job, plan: Plan, shaper: Shaper) -> Outcome:
+        """One attempt: hand the raw value to `shaper`, or raise `Failed`.
+
+        When cancelled, it must not return or raise before its work has really ended.
+        """
+
+
+def connector_for(kind: str) -> type[Connector[Any]]:
+    """This runs before confinement, so importing a connector must start no thread and no tool code."""
+    connector: type[Connector[Any]] = import_module(f"reach_workers.connectors.{kind}.runtime").CONNECTOR
+    return connector

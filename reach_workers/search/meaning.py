@@ -1,0 +1,99 @@
+"""Ranking by what a request means, blended with the words that it shares with a tool."""
+
+import threading
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from reach_workers.catalog.definitions import Tool
+from reach_workers.search import texts
+from reach_workers.search.bm25 import UNIT
+from reach_workers.search.embeddings import Embedder, Vectors
+from reach_workers.search.finalists import Finalists
+from reach_workers.search.vectors import embed_once, unit
+from reach_workers.search.words import spaced
+
+_WEIGHTS = np.array([0.6, 1, 0.6], np.float32)  # of the name, the description and the parameters
+_PARAMETER_CHARS = 400
+_EXAMPLE_WEIGHT = 0.25  # of each, beside those three together
+_LEXICAL_SHARE = 0.2
+_SHORTLIST = 250  # tools that are compared with every token of a request
+
+# A few tools say little about the usual vector, or about the usual spread of scores. These estimates are
+# made as if the catalog also held this many unrelated tools.
+_IMAGINED_TOOLS = 10
+_USUAL_COSINE_SPREAD = 0.07
+_USUAL_BM25_SPREAD = UNIT
+
+# On products this small, numpy's extra threads only spin, on cores that calls need. The limit is the whole
+# process's, so one search at a time sets and restores it.
+_blas = ThreadpoolController()
+_multiplying = threading.Lock()
+
+
+class Meaning:
+    """One vector for each tool. Making it blocks until every new text is embedded."""
+
+    def __init__(self, tools: Sequence[Tool], embedder: Embedder) -> None:
+        self.embedder = embedder
+        wanted = (text for tool in tools for text in _texts(tool) if embedder.suits(text))
+        # One more text, so that the vectors' size is known even if the model suits no tool.
+        known = embed_once(embedder, ["tool", *wanted])
+        absent = np.zeros_like(known["tool"])
+        rows = [np.array([known.get(text, absent) for text in _texts(tool)]) for tool in tools]
+        own = unit(np.array([_WEIGHTS @ row[: len(_WEIGHTS)] for row in rows]))
+        usual = own.sum(axis=0) / (len(own) + _IMAGINED_TOOLS)
+        asked = [row[len(_WEIGHTS) :] for row in rows]
+        # Without centring, a tool whose text is vague, or which has examples, is near every request.
+        examples = np.array([_centred(each, usual).sum(axis=0) for each in asked])
+        self._vectors = unit(_centred(own, usual) + _EXAMPLE_WEIGHT * examples)
+        self._sample = self._vectors[:: -(-len(tools) // _SHORTLIST)].copy()
+        self._finalists = Finalists([row[1] for row in rows], asked)
+
+    def best(self, query: str, bm25: "array[int]", among: Sequence[int], count: int) -> dict[int, float]:
+        """The best tools' positions and scores, best first. A score counts standard deviations."""
+        parts = self.embedder.embed_parts(query)
+        words = np.asarray(bm25, np.float32)
+        shared = _LEXICAL_SHARE * _standard(words, words, _USUAL_BM25_SPREAD)
+        allowed = np.asarray(among)
+        with _multiplying, _blas.limit(limits=1, user_api="blas"):
+            rough = self._nearness(parts[:1], self._vectors) + shared
+            short = allowed[_highest(rough[allowed], max(count, _SHORTLIST))]
+            scores = self._nearness(parts, self._vectors[short]) + shared[short]
+            ranked = {int(short[each]): float(scores[each]) for each in _highest(scores, count)}
+            return self._finalists.reorder(parts[0], ranked)
+
+    def _nearness(self, parts: Vectors, tools: Vectors) -> Vectors:
+        near, usual = _cosines(parts, tools), _cosines(parts, self._sample)
+        return (1 - _LEXICAL_SHARE) * _standard(near, usual, _USUAL_COSINE_SPREAD)
+
+
+def _highest(scores: Vectors, count: int) -> NDArray[np.intp]:
+    """Their positions, best first and equals in order, without sorting the rest."""
+    cut = max(len(scores) - count, 0)
+    kept = np.flatnonzero(~(scores < np.partition(scores, cut)[cut]))
+    return kept[np.argsort(-scores[kept], stable=True)[:count]]
+
+
+def _cosines(parts: Vectors, tools: Vectors) -> Vectors:
+    """The nearest token counts too: in a long request, the mean drowns the few words that matter."""
+    cosines = parts @ tools.T
+    return np.asarray((cosines[0] + cosines.max(axis=0)) / 2, np.float32)
+
+
+def _texts(tool: Tool) -> list[str]:
+    parameters = texts.parameters(tool)[:_PARAMETER_CHARS]
+    return [spaced(tool.name), texts.purpose(tool), parameters, *texts.examples(tool)]
+
+
+def _centred(vectors: Vectors, usual: Vectors) -> Vectors:
+    return np.where(vectors.any(axis=1, keepdims=True), vectors - usual, 0)
+
+
+def _standard(scores: Vectors, sample: Vectors, usual_spread: float) -> Vectors:
+    squares = float(sample.var()) * len(sample) + _IMAGINED_TOOLS * usual_spread**2
+    spread = (squares / (len(sample) + _IMAGINED_TOOLS)) ** 0.5
+    return np.asarray((scores - sample.mean()) / spread, np.float32)

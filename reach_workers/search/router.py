@@ -1,0 +1,129 @@
+"""Ranking one catalog's tools."""
+
+import heapq
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from reach_workers.catalog.definitions import Tool
+from reach_workers.errors import Unavailable
+from reach_workers.logs import warn
+from reach_workers.search import texts
+from reach_workers.search.bm25 import UNIT, Bm25
+from reach_workers.search.embeddings import Embedder
+from reach_workers.search.words import terms
+
+if TYPE_CHECKING:
+    from reach_workers.search.meaning import Meaning
+
+MAX_QUERY_CHARS = 2000
+
+_CANDIDATES = 20
+_SENTENCE_END = re.compile(r"[.?!;]\s|[\n。？！；]")
+_MAX_SENTENCES = 8
+_SENTENCE_WEIGHT = 0.5
+_LEXICAL_TIE = 0.1  # as a share of the best score
+_HYBRID_TIE = 0.25  # in standard deviations
+_HYBRID_TIE_ON_EQUAL_WORDS = 1.0
+_SAME_WORDS = 0.8
+
+
+class Match(NamedTuple):
+    tool: Tool
+    score: float
+    ambiguous: bool = False
+
+
+class _Ranking(NamedTuple):
+    scores: dict[int, float]  # by position, best first
+    close: list[int]  # the best, and those that are as good as equal to it
+
+
+class Router:
+    """Ranks by words and, once it has vectors, by meaning too. Safe to share between threads."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._tools = tools
+        self.positions = {tool.name: position for position, tool in enumerate(tools)}
+        self._words = Bm25(map(texts.fields, tools))
+        self._meaning: Meaning | None = None
+
+    def add_meaning(self, embedder: Embedder) -> None:
+        """Blocks until the tools are embedded. Searches go on meanwhile."""
+        from reach_workers.search.meaning import Meaning
+
+        self._meaning = Meaning(self._tools, embedder) if self._tools else None
+
+    def search(self, query: str, k: int, among: Sequence[int] | None = None) -> list[Match]:
+        """The best `k` of the tools at the positions `among`, best first."""
+        query = query[:MAX_QUERY_CHARS].encode(errors="replace").decode().strip()
+        among = range(len(self._tools)) if among is None else among
+        count = max(k, _CANDIDATES)
+        scores, close = self._by_meaning(query, among, count) or self._by_words(query, among, count)
+        named = self.positions.get(query)
+        if named is not None and named in among:
+            scores.pop(named, None)
+            scores, tied = {named: max(scores.values(), default=0) + 1} | scores, set[int]()
+        else:
+            tied = self._tied(close)
+        return [Match(self._tools[each], round(scores[each], 3), each in tied) for each in list(scores)[:k]]
+
+    def _by_meaning(self, query: str, among: Sequence[int], count: int) -> _Ranking | None:
+        meaning = self._meaning
+        if not (among and meaning and meaning.embedder.suits(query)):
+            return None
+        bm25 = self._words.scores(terms(query))
+        try:
+            scores = meaning.best(query, bm25, among, count)
+        except (Unavailable, ValueError) as error:  # a server may begin to give vectors of another size
+            report_lexical(error)
+            return None
+        return _Ranking(scores, _close_by_meaning(scores, bm25))
+
+    def _by_words(self, query: str, among: Sequence[int], count: int) -> _Ranking:
+        sentences = [found for found in map(terms, _SENTENCE_END.split(query, _MAX_SENTENCES - 1)) if found]
+        whole = self._words.scores(term for sentence in sentences for term in sentence)
+        # Words that match within one sentence say more than words scattered over a long request.
+        parts = list(map(self._words.scores, sentences)) if len(sentences) > 1 else [whole]
+        scores = {
+            each: (whole[each] + _SENTENCE_WEIGHT * max(part[each] for part in parts)) / UNIT
+            for each in heapq.nlargest(count, among, whole.__getitem__)
+            if whole[each]
+        }
+        ranked = dict(sorted(scores.items(), key=lambda item: -item[1]))
+        lowest = (1 - _LEXICAL_TIE) * max(scores.values(), default=0)
+        return _Ranking(ranked, [each for each in ranked if scores[each] >= lowest])
+
+    def _tied(self, close: list[int]) -> set[int]:
+        differ = any(not _interchangeable(self._tools[close[0]], self._tools[each]) for each in close[1:])
+        return set(close) if differ else set()
+
+
+def _close_by_meaning(scores: dict[int, float], bm25: Sequence[int]) -> list[int]:
+    """A model leans one way even on "cancel it", so where the words are no help it must lean further."""
+    best = next(iter(scores))
+
+    def margin(rival: int) -> float:
+        equal_words = abs(bm25[best] - bm25[rival]) < _LEXICAL_TIE * bm25[best]
+        return _HYBRID_TIE_ON_EQUAL_WORDS if equal_words else _HYBRID_TIE
+
+    return [each for each, score in scores.items() if scores[best] - score <= margin(each)]
+
+
+def _interchangeable(one: Tool, other: Tool) -> bool:
+    """Two writes never are, however alike they read: they may change different systems."""
+    if not (one.level == other.level == "L1" and one.upstream == other.upstream):
+        return False
+    ours, theirs = set(terms(texts.purpose(one))), set(terms(texts.purpose(other)))
+    return len(ours & theirs) > _SAME_WORDS * len(ours | theirs)
+
+
+def report_lexical(error: Exception) -> None:
+    """Says that embeddings are out of use, once for each cause."""
+    _warn_once(f"{str(error).rstrip('.')}. Tools are ranked by their words alone until that is put right.")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warn("routing.lexical_only", message)

@@ -1,0 +1,29 @@
+"""Floors on samples of the public sets. benchmarks/routing.py measures the whole sets."""
+
+from statistics import fmean
+
+import pytest
+
+from reach_workers.search.router import Router
+from tests.search.sets import ndcg, read_queries, read_tools, recall
+from tests.support.programs import shared_data
+
+
+@pytest.mark.parametrize(
+    ("name", "examples", "hybrid", "measure", "floor"),
+    [
+        ("routing", 0, False, ndcg, 0.5),
+        ("routing", 10, False, ndcg, 0.65),
+        ("routing", 0, True, ndcg, 0.67),
+        ("routing", 3, True, ndcg, 0.73),
+        ("routing/with-schemas", 0, False, ndcg, 0.93),
+        ("routing-zh", 0, False, recall, 0.96),
+    ],
+)
+def test_ranking_stays_above_its_floor(model, name, examples, hybrid, measure, floor):
+    folder = shared_data(name)
+    router = Router(read_tools(folder, examples))
+    if hybrid:
+        router.add_meaning(model)
+    queries = read_queries(folder / "queries.jsonl")[:300]
+    assert fmean(measure(query, router.search(query.text, 5)) for query in queries) >= floor
