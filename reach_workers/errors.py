@@ -36,3 +36,17 @@ def spelt(character: str) -> str:
     from unicodedata import name
 
     return f"U+{ord(character):04X} {name(character, '').lower()}".rstrip()
+
+
+def install_command(extra: str) -> str:
+    """The command that installs one of our extras, for a message about a missing package.
+
+    It names the extra's own packages. This project is on no index, so asking pip for it by name
+    would find nothing, or a stranger's package.
+    """
+    from importlib.metadata import requires
+    from shlex import join
+
+    declared = (each.replace('"', "'").partition(";") for each in requires("reach-workers") or ())
+    packages = [package.strip() for package, _, marker in declared if f"extra == '{extra}'" in marker]
+    return join(["pip", "install", *packages])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from queue import SimpleQueue
 
-from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.errors import ConfigError, Unavailable, install_command
 from reach_workers.events import Event
 from reach_workers.keeper.decoding import decode
 from reach_workers.keeper.spans import Span, Spans
@@ -98,6 +98,6 @@ def _sender(endpoint: str, settings: Settings) -> Callable[[list[Span]], None]:
 
         return Collector(endpoint, env).send
     except ImportError:
-        raise ConfigError("Tracing needs its libraries: pip install 'reach-workers[otel]'") from None
+        raise ConfigError(f"Tracing needs its libraries: {install_command('otel')}") from None
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(f"The exporter refuses its OTEL_* settings ({type(error).__name__}).") from None

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from reach_workers.errors import ConfigError
+from reach_workers.errors import ConfigError, install_command
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def load_embedder(settings: Settings) -> Embedder | None:
         return None
     if not all(map(find_spec, _EXTRA)):
         if choice:
-            raise ConfigError("REACH_EMBEDDINGS needs an extra: pip install 'reach-workers[semantic]'")
+            raise ConfigError(f"REACH_EMBEDDINGS needs the semantic extra: {install_command('semantic')}")
         return None
     with _loading:
         if choice and "://" in choice:

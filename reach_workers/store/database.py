@@ -12,7 +12,7 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, TableClause, create_engine, event, exc, inspect, make_url
 
-from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.errors import ConfigError, Unavailable, install_command
 
 NEWER = "A newer release of Reach Workers has written to this database. Upgrade this one."
 
@@ -150,7 +150,7 @@ def _engine(text: str) -> Engine:
 
 def _postgres_engine(url: URL) -> Engine:
     if not find_spec("psycopg"):
-        raise ConfigError("PostgreSQL needs its driver: pip install 'reach-workers[postgres]'")
+        raise ConfigError(f"PostgreSQL needs its driver: {install_command('postgres')}")
     patience = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
     return create_engine(
         url.set(drivername="postgresql+psycopg", query=patience | dict(url.query)),

@@ -109,7 +109,7 @@ def test_vectors_outlive_the_process(searcher, server):
 def test_the_base_install_searches_quietly_unless_embeddings_were_asked_for():
     without_extra = "sys.modules.update(numpy=None, onnxruntime=None)"
     assert search_in_new_process("", without_extra) == b""
-    assert b"reach-workers[semantic]" in search_in_new_process("./model", without_extra)
+    assert b"pip install 'huggingface-hub>=" in search_in_new_process("./model", without_extra)
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_a_search(searcher, server, tmp_path):

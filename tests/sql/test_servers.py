@@ -291,5 +291,5 @@ def test_an_unusable_url_is_named_but_not_shown(url):
 def test_a_missing_driver_names_the_extra_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymysql", None)
     monkeypatch.delitem(sys.modules, "reach_workers.connectors.sql.servers.mysql", raising=False)
-    with pytest.raises(ConfigError, match=r"pip install 'reach-workers\[mysql\]'"):
+    with pytest.raises(ConfigError, match="pip install 'pymysql>="):
         server_for("mariadb://u@h/d", Database(credential_env="URL"), "/")

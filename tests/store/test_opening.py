@@ -96,5 +96,5 @@ def test_an_absent_server_is_named_without_its_password():
 
 def test_a_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(ConfigError, match=r"reach-workers\[postgres\]"):
+    with pytest.raises(ConfigError, match=r"pip install 'psycopg\[binary\]>="):
         AuditStore("postgresql://me@127.0.0.1/x", SECRET)

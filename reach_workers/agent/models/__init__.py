@@ -15,7 +15,7 @@ from reach_workers.agent.context import Prompt
 from reach_workers.agent.runs import Step
 from reach_workers.catalog.agents import Brief
 from reach_workers.client.formats.endings import is_finished, is_out_of_room
-from reach_workers.errors import ConfigError, ReachError
+from reach_workers.errors import ConfigError, ReachError, install_command
 from reach_workers.results.secrets import Scrubber
 
 OnText = Callable[[str], None]
@@ -108,7 +108,7 @@ def adapter(brief: Brief) -> Callable[[Brief, str, str | None], Model]:
     try:
         found: type[Model] = import_module(f"{__name__}.{brief.provider}").ADAPTER
     except ModuleNotFoundError as error:
-        advice = f"pip install 'reach-workers[{brief.provider}]'"
+        advice = install_command(brief.provider)
         raise ConfigError(f"The model {brief.model} needs the package {error.name}: {advice}") from None
     return found
 

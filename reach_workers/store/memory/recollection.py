@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from reach_workers.errors import ConfigError, ReachError
+from reach_workers.errors import ConfigError, ReachError, install_command
 from reach_workers.logs import warn
 from reach_workers.search.bm25 import Bm25
 from reach_workers.search.embeddings import Embedder, load_embedder
@@ -69,7 +69,7 @@ class Memory:
     def reindex(self) -> int:
         """Embeds some of the entries that the current model has not seen: call it until it gives 0."""
         if not (embedder := load_embedder(self._settings)):
-            raise ConfigError("There is no embedding model: pip install 'reach-workers[semantic]'")
+            raise ConfigError(f"There is no embedding model: {install_command('semantic')}")
         return self._catch_up(embedder, None, _model(embedder, embedder.embed(["size"])[0]))
 
     def search(self, spaces: Sequence[str], query: str, k: int, least: float) -> list[Found]:

@@ -10,7 +10,7 @@ from reach_workers.catalog.bindings import SandboxSpec
 from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import Table
 from reach_workers.connectors.sql.spec import Database, Dialect
-from reach_workers.errors import ConfigError
+from reach_workers.errors import ConfigError, install_command
 from reach_workers.sandbox.connector import Failed
 
 CONNECT_SECONDS = 5
@@ -109,9 +109,7 @@ def server_for(url: str, database: Database, root: str) -> Server:
     try:
         server: Server = import_module(f"{__name__}.{module}").SERVER(rest, database, root)
     except ImportError:
-        raise ConfigError(
-            f"The driver is not installed. Run: pip install 'reach-workers[{module}]'"
-        ) from None
+        raise ConfigError(f"The driver is not installed. Run: {install_command(module)}") from None
     except ValueError as error:
         raise ConfigError(f"{secret} is not a usable URL: {error}.") from None
     return server
