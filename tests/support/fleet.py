@@ -45,6 +45,8 @@ def freeze(pid):
 class Fleet:
     """`files` are the registry's; `env` is added to every process's environment."""
 
+    python = sys.executable
+
     def __init__(self, root, files, env=None, redis_args=()):
         self.root = root
         self.write(files)
@@ -84,7 +86,7 @@ class Fleet:
         log = self.root / f"{arguments[0]}-{len(self.processes)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "reach_workers", *arguments],
+                [self.python, "-m", "reach_workers", *arguments],
                 cwd=self.root,
                 env=self.env | (env or {}),
                 stdout=output,
@@ -96,7 +98,7 @@ class Fleet:
 
     def run(self, *arguments, env=None, **options):
         """Runs `reach ...` to its end."""
-        command = [sys.executable, "-m", "reach_workers", *arguments]
+        command = [self.python, "-m", "reach_workers", *arguments]
         env = self.env | (env or {})
         return subprocess.run(command, cwd=self.root, env=env, capture_output=True, text=True, **options)
 
