@@ -29,8 +29,8 @@ class ArgumentCheck:
         self._known = frozenset(named) if schemas.is_closed(schema) else None
         fields = schemas.properties(schema, always=True)
         self._integers = [name for name, each in fields.items() if type(each) is dict and _is_integer(each)]
-        # An imported schema may give a default that it rejects itself; that must not fail every call.
-        defaults = schemas.defaults(schema).items()
+        # A schema may give a default that it rejects itself; that must not fail every call.
+        defaults = () if tool.upstream_defaults else schemas.defaults(schema).items()
         self._defaults = {
             name: value for name, value in defaults if schemas.accepts(self._validator, name, value)
         }

@@ -42,6 +42,7 @@ class Tool(Definition, frozen=True, kw_only=True):
     name: str
     description: str = ""
     input_schema: dict[str, Any]  # what a model sees and is checked against: bound arguments are not in it
+    upstream_defaults: bool = False  # the schema is imported, so its defaults are shown but never sent
     when_to_use: str = ""
     keywords: tuple[str, ...] = ()
     examples: tuple[str, ...] = ()  # requests that this tool answers

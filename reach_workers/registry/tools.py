@@ -218,7 +218,11 @@ def make_binding(
     """
     if function := operation.shaping.summary_function:
         files = [*files, function.partition(":")[0]]
-    facts = (operation, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
+    # `upstream_defaults` stays out of the digest, so that approvals which predate the field still hold.
+    hashed = msgspec.structs.replace(
+        operation, tool=msgspec.structs.replace(operation.tool, upstream_defaults=False)
+    )
+    facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
     digest = hashlib.sha256(msgspec.json.encode(facts, order="deterministic")).hexdigest()[:16]
     tool = msgspec.structs.replace(operation.tool, digest=digest)
     sandbox = with_masks(sandbox, project, operation.config)

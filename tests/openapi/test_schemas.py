@@ -58,7 +58,7 @@ def test_an_all_of_body_is_spread_without_its_read_only_fields(tmp_path):
     assert api.tools["t"].input_schema == record("name", "age", name=TEXT, age=NUMBER) | CLOSED
 
 
-def test_only_the_default_of_a_required_input_is_sent(tmp_path):
+def test_the_default_of_an_optional_input_is_only_described(tmp_path):
     usual = NUMBER | {"default": 5}
     inputs = parameter("a", schema=usual, required=True), parameter("b", schema=usual)
     api = Api(tmp_path, document({"/t": {"get": operation("t", *inputs)}}))

@@ -73,7 +73,7 @@ def answer(reach, content, **more):
 
 def test_every_page_is_read_and_a_hint_lowers_no_level(fleet):
     tools = {name: each for name, each in fleet.ledger("catalog").tools.items() if each.upstream == "old"}
-    assert len(tools) == 9
+    assert len(tools) == 12
     assert {(tool.level, tool.idempotent) for tool in tools.values()} == {("L2", False)}
     assert tools["old.wordy_one"].description == "ab" + "c" * 1997 + "…"
 
@@ -84,10 +84,10 @@ def test_a_server_with_no_handshake_runs_in_a_virtual_environment_of_its_own(fle
 
 def test_check_names_the_tools_that_are_left_out(fleet):
     warnings = "\n".join(json.loads(fleet.run("check", "--json").stdout)["warnings"])
-    assert "old.broken is left out: its input schema is not valid" in warnings
-    assert "old.schemaless is left out: its entry is not valid MCP. inputSchema: Field required" in warnings
+    assert "old.broken leaves to its server to check: `type` of a" in warnings
+    assert "old.schemaless" not in warnings
     assert "old.listy is left out" in warnings
-    assert "old.huge is left out: its input schema is over 64 KiB" in warnings
+    assert "old.huge leaves to its server to check: any rule but the names and types" in warnings
 
 
 def test_the_server_gets_only_its_own_variables(reach):

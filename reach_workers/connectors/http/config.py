@@ -17,7 +17,7 @@ from reach_workers.registry.nodes import Node, Problems, advice
 from reach_workers.registry.parts import Part, Project
 from reach_workers.registry.tools import define_tool, make_binding, tool_readers
 
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_PLACEHOLDER = re.compile(r"\{\+?([^{}]+)\}")  # in {+path}, the value may hold slashes
 LEVELS = {"GET": "L1", "HEAD": "L1", "DELETE": "L3"}
 _header_name = matching(servers.HEADER_NAME, "the name of a header, or false")
 
@@ -159,7 +159,7 @@ def _arguments(tool: Tool) -> list[str]:
 def _placements(fields: Fields, tool: Tool, url: str, method: str) -> dict[str, Placement]:
     if "request" not in fields:
         return {}
-    usual: Place = "query" if method in ("GET", "HEAD", "DELETE") else "body"
+    usual: Place = "query" if method in ("GET", "HEAD", "DELETE", "OPTIONS") else "body"
     arguments, placeholders = _arguments(tool), _PLACEHOLDER.findall(url)
     for name in fields["request"].keys() - arguments:
         raise fields.problem(

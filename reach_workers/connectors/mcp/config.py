@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from reach_workers.catalog import schemas
 from reach_workers.catalog.bindings import Binding, Operation, SandboxSpec
+from reach_workers.connectors.mcp.schemas import usable_schema, visible_text
 from reach_workers.connectors.mcp.spec import Address, Command
 from reach_workers.errors import RegistryError
 from reach_workers.registry import servers
@@ -31,14 +31,6 @@ from reach_workers.registry.imported import Selection, import_readers, tool_name
 from reach_workers.registry.nodes import Node
 from reach_workers.registry.parts import Part, Project
 from reach_workers.registry.tools import define_tool, make_binding
-
-_LONGEST_DESCRIPTION = 2000
-_LARGEST_SCHEMA = 64 << 10
-_PROSE = ("description", "title")
-# What a model reads but a reviewer does not see: controls, marks of no width or of direction, and tags.
-_INVISIBLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e01ef]"
-)
 
 
 class _Listed(Struct):
@@ -143,23 +135,34 @@ class McpServer(Part):
         for name, (outside, each) in zip(names, listed, strict=True):
             try:
                 if (fields := selection.choose(name, outside)) is not None:
-                    binding = self._bind(name, each, fields)
+                    binding = self._bind(name, each, fields, warnings)
                     if bindings.setdefault(taken := binding.operation.tool.name, binding) is not binding:
                         raise ValueError(f"another tool is already named {taken}")
                     self.written[taken] = fields
             except (RegistryError, ValueError, RecursionError) as error:
-                warnings.append(f"{self._fields.node.place}: {name} is left out: {_prose(str(error))[:300]}")
+                warnings.append(
+                    f"{self._fields.node.place}: {name} is left out: {visible_text(str(error))[:300]}"
+                )
         self.warnings = warnings + selection.unmatched(remote=True)
         self.places = dict.fromkeys(bindings, self._fields.node.place)
         sandbox = self._sandbox(listed)
         return [msgspec.structs.replace(each, sandbox=sandbox) for each in bindings.values()]
 
-    def _bind(self, name: str, listed: _Listed, fields: Fields) -> Binding:
+    def _bind(self, name: str, listed: _Listed, fields: Fields, warnings: list[str]) -> Binding:
         if listed.fault:
             raise ValueError(listed.fault)
-        schema = fields.get("input_schema") or _checked_schema(listed.input_schema)
+        if not (schema := fields.get("input_schema")):
+            schema, unchecked = usable_schema(listed.input_schema)
+            if unchecked:
+                rules = visible_text(", ".join(unchecked))[:300]
+                warnings.append(f"{self._fields.node.place}: {name} leaves to its server to check: {rules}")
         tool, shaping = define_tool(
-            fields, name=name, description=_prose(listed.description), input_schema=schema, group=self._name
+            fields,
+            name=name,
+            description=visible_text(listed.description),
+            input_schema=schema,
+            group=self._name,
+            upstream_defaults="input_schema" not in fields,
         )
         operation = Operation(tool=tool, config={"name": listed.name}, shaping=shaping)
         # Of all that the server said, so that a change shows also where its words are cut or overridden.
@@ -179,31 +182,3 @@ class McpServer(Part):
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()
-
-
-def _checked_schema(given: schemas.Schema) -> schemas.Schema:
-    """Raises `ValueError`."""
-    schema: schemas.Schema = _tidied(given)
-    if len(msgspec.json.encode(schema)) > _LARGEST_SCHEMA:
-        raise ValueError(f"its input schema is over {_LARGEST_SCHEMA >> 10} KiB")
-    try:
-        schemas.compile_schema(schema)
-    except ValueError as error:
-        raise ValueError(f"its input schema is not valid: {str(error).splitlines()[0]}") from None
-    return schema
-
-
-def _tidied(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_tidied(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: _prose(each) if key in _PROSE and isinstance(each, str) else _tidied(each)
-        for key, each in value.items()
-    }
-
-
-def _prose(said: str) -> str:
-    visible = _INVISIBLE.sub("", said).strip()
-    return visible if len(visible) <= _LONGEST_DESCRIPTION else visible[: _LONGEST_DESCRIPTION - 1] + "…"

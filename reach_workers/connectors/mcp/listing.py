@@ -34,7 +34,7 @@ class Listing:
         """Takes faulty entries out of a page on its way to the SDK, which would refuse the whole page."""
         page = getattr(getattr(incoming, "message", None), "result", None)
         if isinstance(page, dict) and isinstance(page.get("tools"), list):
-            page["tools"] = [entry for entry in page["tools"] if self._admit(entry, page)]
+            page["tools"] = [entry for entry in map(_essentials, page["tools"]) if self._admit(entry, page)]
 
     def _admit(self, entry: Any, page: dict[str, Any]) -> bool:
         alone = page | {"tools": [entry]}
@@ -47,6 +47,22 @@ class Listing:
                 self._tools.append({"name": name if isinstance(name, str) else "unnamed", "fault": fault})
                 return False
         return True
+
+
+def _essentials(entry: Any) -> Any:
+    """The parts of an entry that we use, so that a fault in another part does not cost the tool."""
+    if not isinstance(entry, dict):
+        return entry
+    kept = {key: entry[key] for key in ("name", "title", "description", "execution") if entry.get(key)}
+    schema = entry.get("inputSchema") or {}
+    if isinstance(schema, dict):
+        # Servers in Go and PHP write an empty `properties` or `required` as null, or as the wrong container.
+        for key, kind in (("properties", dict), ("required", list)):
+            if not isinstance(schema.get(key, kind()), kind):
+                del schema[key]
+        if schema.get("type") is None or (isinstance(schema["type"], list) and "object" in schema["type"]):
+            schema["type"] = "object"
+    return kept | {"inputSchema": schema}
 
 
 def undeclared(arguments: dict[str, Any], schema: dict[str, Any]) -> list[str]:

@@ -23,7 +23,7 @@ from reach_workers.connectors.openapi.pagination import HOW_TO_PAGE, pagination,
 from reach_workers.connectors.openapi.spec import Endpoint
 from reach_workers.registry import servers
 from reach_workers.registry.documents import too_many_tools
-from reach_workers.registry.fields import Fields, Readers, text
+from reach_workers.registry.fields import Fields, Readers, text, words
 from reach_workers.registry.imported import Selection, import_readers, tool_names
 from reach_workers.registry.nodes import Problems, advice
 from reach_workers.registry.parts import Part, Project
@@ -38,7 +38,7 @@ def openapi_readers(project: Project) -> Readers:
     return {
         "openapi": text,
         **own,
-        **import_readers(project, **own, headers=servers.headers, content_type=text),
+        **import_readers(project, **own, headers=servers.headers, content_type=text, allow_slashes=words),
     }
 
 
@@ -122,6 +122,7 @@ class _Importer:
             group=next(iter(described.tags), self._upstream),
             level=LEVELS.get(described.method, "L2"),
             input_schema=arguments.schema(),
+            upstream_defaults="input_schema" not in fields,
         )
         if endpoint.pagination:
             tool = replace(tool, description=sentences(tool.description, HOW_TO_PAGE))
@@ -144,6 +145,14 @@ class _Importer:
             if not self._withheld.covers(each["in"], each["name"], prose(each.get("description")))
             and not (each["in"] == "header" and each["name"].lower() in given)
         )
+        for name in fields.get("allow_slashes", ()):
+            self._wishes.note(
+                fields, "allow_slashes", name, [p.argument for p in parameters if p.place == "path"]
+            )
+            parameters = tuple(
+                replace(p, allow_reserved=True) if (p.place, p.argument) == ("path", name) else p
+                for p in parameters
+            )
         body = add_body(raw_body, arguments, self._withheld, wanted := fields.get("content_type"))
         if wanted:
             self._wishes.note(fields, "content_type", wanted, [body.media_type] if body else [])

@@ -52,7 +52,7 @@ class Arguments:
         if argument != name:
             notes.insert(0, f"`{name}` in the {place}.")
         self.defaults[argument] = keywords.get("default")
-        # Admission sends a schema's defaults, and in a PATCH that would overwrite what the caller left alone.
+        # A model tends to repeat a `default`, and in a PATCH that would overwrite what it should leave alone.
         if "default" in keywords and not required:
             notes.append(f"Default: {as_json(keywords.pop('default'))}.")
         description = reduce(sentences, filter(None, notes), "")
