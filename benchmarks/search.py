@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reach_workers.admission import Admission
-from reach_workers.catalog.definitions import Agent, Catalog, Source
+from reach_workers.catalog.definitions import AgentPolicy, Catalog, Source
 from reach_workers.client.listing import search_tools
 from reach_workers.search.embeddings import load_embedder
 from reach_workers.search.router import Router
@@ -90,7 +90,7 @@ def large_catalog():
         replace(tool, name=f"v{n // len(english)}.{tool.name}", scope="open" if n % 10 else "closed")
         for n, tool in zip(range(LARGE), english * 3, strict=False)
     ]
-    return Catalog([Source(tools=tuple(tools), agents={"bot": Agent(scopes=("open",))})])
+    return Catalog([Source(tools=tuple(tools), agents={"bot": AgentPolicy(scopes=("open",))})])
 
 
 async def timed(admission, query, settings):

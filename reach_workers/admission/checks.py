@@ -8,9 +8,8 @@ from reach_workers.admission.policy import Caller, Denial, Policy
 from reach_workers.admission.refusal import Refusal, quoted
 from reach_workers.admission.suggestions import nearest
 from reach_workers.calls import Call, CallError
-from reach_workers.catalog.aliases import alias
 from reach_workers.catalog.definitions import Catalog, Tool
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import alias, matches
 
 
 class Admission:

@@ -8,7 +8,7 @@ from reach_workers.admission.conditions import compile_condition
 from reach_workers.admission.refusal import Refusal, quoted
 from reach_workers.calls import MAX_CALL_DEPTH, Approval, Call
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Catalog, Person, Tool
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 
 _UNLISTED = Person()
 

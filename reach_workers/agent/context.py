@@ -9,7 +9,7 @@ import msgspec
 from reach_workers.agent.condensing import condensed, excerpt
 from reach_workers.agent.offers import READ, Offer
 from reach_workers.agent.runs import LEAST_CHARS, Action, Exchange, Run, Step
-from reach_workers.catalog.agents import Brief
+from reach_workers.catalog.definitions import AgentConfig
 from reach_workers.client.transport import ToolInfo
 from reach_workers.results.summary import json_text
 
@@ -50,7 +50,7 @@ def tokens_in(value: Any) -> int:
 
 
 class Context:
-    def __init__(self, brief: Brief, run: Run) -> None:
+    def __init__(self, brief: AgentConfig, run: Run) -> None:
         self._brief = brief
         self._run = run
         self.room = brief.context_tokens - brief.max_output_tokens

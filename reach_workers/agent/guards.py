@@ -3,8 +3,8 @@
 from reach_workers.agent.offers import READ, WAIT
 from reach_workers.agent.runs import Action, Run
 from reach_workers.calls import CallError, Result
-from reach_workers.catalog.aliases import alias
 from reach_workers.catalog.definitions import AGENT_PREFIX
+from reach_workers.catalog.names import alias
 
 MAX_CALLS_PER_STEP = 20
 _MOST_FAILURES = 2

@@ -12,7 +12,7 @@ from reach_workers.agent.loop import Loop
 from reach_workers.agent.models import adapter
 from reach_workers.agent.runs import Action, Run, read_checkpoint
 from reach_workers.calls import DEFAULT_MAX_WAIT, CallError, OnProgress, Progress, Result
-from reach_workers.catalog.agents import PROVIDERS, Brief
+from reach_workers.catalog.definitions import PROVIDERS, AgentConfig
 from reach_workers.client import AsyncReach, Reach, ToolInfo
 from reach_workers.client.requests import new_call_id
 from reach_workers.errors import ConfigError, Unavailable
@@ -60,7 +60,7 @@ class Agent:
     ) -> None:
         try:
             self._brief = brief = msgspec.convert(
-                {"model": model, "instructions": instructions, **options}, Brief
+                {"model": model, "instructions": instructions, **options}, AgentConfig
             )
         except msgspec.ValidationError as error:
             raise ConfigError(f"The agent's options are wrong: {error}.") from None

@@ -12,7 +12,7 @@ from reach_workers.agent.models import Decision, Model, ModelFailed, OnText
 from reach_workers.agent.offers import Offer, Offers
 from reach_workers.agent.runs import Action, Limit, Run
 from reach_workers.calls import Progress, ProgressKind
-from reach_workers.catalog.agents import Brief
+from reach_workers.catalog.definitions import AgentConfig
 from reach_workers.events import Note, NoteKind, RunFacts
 
 _NOTED_BYTES = 3000
@@ -25,7 +25,7 @@ class _Stop(Exception):
 
 
 class Loop:
-    def __init__(self, brief: Brief, model: Model, host: Host, run: Run) -> None:
+    def __init__(self, brief: AgentConfig, model: Model, host: Host, run: Run) -> None:
         self._brief = brief
         self._model = model
         self._host = host

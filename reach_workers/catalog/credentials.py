@@ -27,7 +27,7 @@ class Pattern:
         return re.compile(utf8(self._source))
 
 
-class Search:
+class PatternSearch:
     """Runs only the patterns whose hints occur, which for most texts is none."""
 
     def __init__(self, patterns: Iterable[Pattern]) -> None:
@@ -101,7 +101,7 @@ PREFIXED_TOKENS = [
     *_tokens("Reach API key", "reach_", r"(?=[\w-]{0,42}[A-Z])[\w-]{43}(?![\w-])"),
     *_tokens("JWT", "eyJ", r"[\w-]{8,}+\.[\w-]*+\.[\w-]*+(?:\.[\w-]++\.[\w-]++)?", word=r"\w-"),
 ]
-CREDENTIALS = Search(
+CREDENTIALS = PatternSearch(
     [
         *PREFIXED_TOKENS,
         *_tokens("bearer token", "Bearer bearer BEARER", _BEARER_REST),

@@ -1,8 +1,15 @@
-"""What callers may know about tools and access. Workers publish this part of a registry to Redis."""
+"""A registry after loading, as frozen structs.
 
-from typing import Any, Literal
+The first half, up to `Catalog`, is what callers may know, and workers publish it to Redis. The rest says how
+tools run (endpoints, code and secret aliases), and stays with the worker and its sandboxes.
 
-from msgspec import Struct, field
+Approvals are tied to a hash of the JSON of `Operation`, so give every new field a default: it is left out.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct, field
 
 MAX_TOOLS = 10_000
 BUILT_IN_PREFIX = "reach."  # of the tools that the platform itself provides
@@ -80,7 +87,7 @@ class AutoApproval(Definition, frozen=True, kw_only=True):
     when: dict[str, Any] = field(default_factory=dict)  # argument -> JSON Schema
 
 
-class Agent(Definition, frozen=True, kw_only=True):
+class AgentPolicy(Definition, frozen=True, kw_only=True):
     roles: tuple[str, ...] = ()
     scopes: tuple[str, ...] = ()
     acts_for: tuple[str, ...] = ()
@@ -128,7 +135,7 @@ class Source(Definition, frozen=True, kw_only=True):
     tools: tuple[Tool, ...] = ()
     upstreams: dict[str, Upstream] = field(default_factory=dict)
     roles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # role -> scopes
-    agents: dict[str, Agent] = field(default_factory=dict)
+    agents: dict[str, AgentPolicy] = field(default_factory=dict)
     people: dict[str, Person] = field(default_factory=dict)
     schedules: dict[str, Schedule] = field(default_factory=dict)
     triggers: dict[str, Trigger] = field(default_factory=dict)
@@ -146,3 +153,132 @@ class Catalog:
         self.people = {name: each for source in sources for name, each in source.people.items()}
         self.schedules = {name: each for source in sources for name, each in source.schedules.items()}
         self.triggers = {name: each for source in sources for name, each in source.triggers.items()}
+
+
+class Code(Definition, frozen=True, kw_only=True):
+    """The registry's Python files as they were when it passed its checks.
+
+    A sandbox imports these texts, not the files, so a half-saved edit cannot break a running fleet.
+    """
+
+    folder: str  # absolute
+    files: dict[str, str]  # path within the folder -> text
+
+
+class SandboxSpec(Definition, frozen=True, kw_only=True):
+    """What one sandbox runs and may reach. Tools with equal specs share a sandbox."""
+
+    name: str  # the tool's or the upstream's
+    kind: str  # the module in `sandbox.connectors`
+    config: dict[str, Any] = field(default_factory=dict)  # the connector's own
+    code: Code | None = None
+    exclusive: bool = False  # one process per running call
+    secrets: tuple[str, ...] = ()
+    masked: tuple[str, ...] = ()  # values in its settings, or in its tools', to be masked like secrets
+    network: tuple[str, ...] = ()  # "host:port"
+    read: tuple[str, ...] = ()  # absolute paths
+    write: tuple[str, ...] = ()
+    memory_mb: int = 1024
+
+
+class Shaping(Definition, frozen=True, kw_only=True):
+    """From a connector's raw value to the result, in this order."""
+
+    success_when: dict[str, Any] | str | None = None  # path -> expected value, or a JMESPath condition
+    result_path: str | None = None
+    mask: tuple[str, ...] = ()
+    summary_template: str | None = None
+    summary_function: str | None = None  # "file.py:function", in the sandbox's `code`
+    output_format: tuple[str, ...] = ()
+
+
+class Operation(Definition, frozen=True, kw_only=True):
+    """One tool, as its sandbox needs to know it."""
+
+    tool: Tool
+    config: dict[str, Any] = field(default_factory=dict)  # the connector's own
+    shaping: Shaping = Shaping()
+
+
+class Binding(Definition, frozen=True, kw_only=True):
+    operation: Operation
+    sandbox: SandboxSpec
+
+
+class SecretSource(Definition, frozen=True, kw_only=True):
+    """Where an alias's value is, when not in the variable of that name. Exactly one place is set."""
+
+    env: str | None = None
+    file: str | None = None  # absolute
+    vault: str | None = None  # "mount/path#key", in a KV version 2 engine
+
+
+MAX_MESSAGE_CHARS = 32_000
+
+Count = Annotated[int, Meta(ge=1)]
+Amount = Annotated[float, Meta(ge=0)]
+
+
+class Provider(NamedTuple):
+    url: str
+    url_variable: str
+    key_variable: str
+
+
+PROVIDERS = {
+    "openai": Provider("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY"),
+    "anthropic": Provider("https://api.anthropic.com", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
+}
+
+
+class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An agent's model, instructions and budgets. They are the same in the registry and in Python."""
+
+    model: str  # "provider:name"
+    instructions: str = ""
+    stages: tuple[str, ...] = ()
+    base_url: str | None = None
+    credential_env: str | None = None
+    json_mode: bool = False
+    context_tokens: Count = 32_000
+    max_output_tokens: Count = 4096
+    input_price: Amount = 0  # per million tokens
+    output_price: Amount = 0
+    max_steps: Count = 10  # decisions of the model, in each stage
+    max_tokens: Count = 200_000
+    max_cost: Amount | None = None
+    max_seconds: Annotated[float, Meta(gt=0)] = 300  # waiting for a person does not count
+    max_parallel: Count = 3
+    recall: bool = True  # if the agent may use memory.search
+    recall_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.3
+    recall_filter: str | None = None  # a model of the same provider and server
+
+    def __post_init__(self) -> None:
+        if self.provider not in PROVIDERS or not self.model_name:
+            raise ValueError(f"`model` must be openai:NAME or anthropic:NAME, not {self.model!r}")
+        provider, colon, _ = (self.recall_filter or self.model).partition(":")
+        if not colon or provider.strip().lower() != self.provider:
+            raise ValueError(
+                f"`recall_filter` must be {self.provider}:NAME, as it uses the agent's own server"
+            )
+        if self.max_cost is not None and not (self.input_price or self.output_price):
+            raise ValueError("`max_cost` needs `input_price` and `output_price`, per million tokens")
+        if self.max_output_tokens * 2 > self.context_tokens:
+            raise ValueError("`max_output_tokens` may be at most half of `context_tokens`")
+
+    @property
+    def provider(self) -> str:
+        return self.model.partition(":")[0].strip().lower()
+
+    @property
+    def model_name(self) -> str:
+        return self.model.partition(":")[2].strip()
+
+    @property
+    def key_variable(self) -> str | None:
+        """A provider's own key never goes to a `base_url` unasked."""
+        return self.credential_env or (None if self.base_url else PROVIDERS[self.provider].key_variable)
+
+    def url(self, env: Mapping[str, str]) -> str:
+        provider = PROVIDERS[self.provider]
+        return self.base_url or env.get(provider.url_variable, "").strip() or provider.url

@@ -1,8 +1,8 @@
-"""JSON as people type and save it."""
+"""The one reader of JSON that people type or save, and the one wording of its faults."""
 
 import json
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -18,6 +18,14 @@ _HINTS = {
 }
 
 
+class InvalidJson(ValueError):
+    """`str(error)` is a phrase with the cause and, if it is known, the line and column."""
+
+    def __init__(self, reason: str, line: int = 0, column: int = 0) -> None:
+        super().__init__(f"{reason} at line {line}, column {column}" if line else reason)
+        self.reason, self.line, self.column = reason, line, column
+
+
 class GivenTwice(Exception):
     def __init__(self, name: str) -> None:
         super().__init__(f"{name[:80]!r} twice, with different values")
@@ -29,6 +37,31 @@ def once_each(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
         if (first := found.setdefault(name, value)) is not value and repr(first) != repr(value):
             raise GivenTwice(name)
     return found
+
+
+def read_json(text: str | bytes, pairs: Callable[[list[tuple[str, Any]]], Any] = once_each) -> Any:
+    """Raises `InvalidJson`. Bytes may be UTF-8, UTF-16 or UTF-32, and `pairs` builds each object."""
+    try:
+        return json.loads(text, object_pairs_hook=pairs, parse_constant=_refuse_constant, parse_int=_integer)
+    except GivenTwice as error:
+        raise InvalidJson(f"it gives {error}") from None
+    except UnicodeError:
+        raise InvalidJson("it is not UTF-8 text") from None
+    except RecursionError:
+        raise InvalidJson("it is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        raise InvalidJson(json_fault(error), error.lineno, error.colno) from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise InvalidJson(f"JSON has no {name}")
+
+
+def _integer(digits: str) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        raise InvalidJson("it holds an integer with too many digits") from None
 
 
 def check_keys(text: bytes, decoded: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from reach_workers.catalog.definitions import Breaker, Limits, Source, Tool
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 
 COLLECTION = r"[\w.-]{1,64}"
 MAX_NOTE_CHARS = 2000

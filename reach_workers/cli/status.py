@@ -25,7 +25,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show what calls are waiting on, the workers and the audit backlog."""
-    from reach_workers.catalog.globs import matches
+    from reach_workers.catalog.names import matches
 
     if live:
         from reach_workers.cli.watch import watch

@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.text import Text
 
 from reach_workers.catalog.definitions import Catalog
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.cli.fleet import with_ledger
 from reach_workers.cli.output import counted, json_text
 from reach_workers.errors import Unavailable

@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from reach_workers.admission import Admission
 from reach_workers.admission.refusal import quoted
-from reach_workers.catalog.definitions import Agent
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.definitions import AgentPolicy
+from reach_workers.catalog.names import matches
 from reach_workers.errors import Denied
 from reach_workers.inbox import OLDEST, NewEvent, OutsideEvent, Page, Receipt
 from reach_workers.ledger.inbox import Inbox, number_of
@@ -45,7 +45,7 @@ class Events:
         finally:
             await inbox.close()
 
-    async def _grants(self, agent: str | None) -> Agent:
+    async def _grants(self, agent: str | None) -> AgentPolicy:
         admission = await self._admission()
         if objection := admission.objection(agent, None, ()):
             raise Denied(objection)

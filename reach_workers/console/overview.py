@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.console.layout import Visit, page
 from reach_workers.keeper.overview import Overview, overview
 from reach_workers.ledger.status import FleetStatus

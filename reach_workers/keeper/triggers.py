@@ -8,7 +8,7 @@ import msgspec
 from reach_workers.admission.conditions import compile_condition
 from reach_workers.calls import CallError
 from reach_workers.catalog.definitions import Start, Trigger
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.inbox import OutsideEvent
 from reach_workers.results.expressions import selector
 

@@ -1,7 +1,6 @@
 """Roles, agents, people and secrets."""
 
-from reach_workers.catalog.bindings import SecretSource
-from reach_workers.catalog.definitions import Agent, AutoApproval, Person
+from reach_workers.catalog.definitions import AgentPolicy, AutoApproval, Person, SecretSource
 from reach_workers.catalog.memory import COLLECTION
 from reach_workers.connectors.agent.config import agent_part, model_readers
 from reach_workers.registry.fields import (
@@ -56,12 +55,14 @@ _AGENT_GRANTS: Readers = {
 }
 
 
-def agent(name: str, node: Node, project: Project) -> tuple[Agent, Part | None]:
+def agent(name: str, node: Node, project: Project) -> tuple[AgentPolicy, Part | None]:
     written = node.value if isinstance(node.value, dict) else {}
     if (scope := written.get("scope")) and ("model" not in written or isinstance(scope.value, list)):
         raise scope.problem("did you mean `scopes`? `scope` is the one that calls an agent with a `model`")
     fields = record(node, {**_AGENT_GRANTS, **LIMIT_FIELDS, "description": text, **model_readers(project)})
-    return Agent(limits=limits(fields), **fields.pick(*_AGENT_GRANTS)), agent_part(name, fields, project)
+    return AgentPolicy(limits=limits(fields), **fields.pick(*_AGENT_GRANTS)), agent_part(
+        name, fields, project
+    )
 
 
 def person(node: Node) -> Person:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.registry.parts import Project
 
 SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|API_?KEY)$", re.IGNORECASE)

@@ -5,7 +5,7 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-from reach_workers.catalog.bindings import Code
+from reach_workers.catalog.definitions import Code
 from reach_workers.errors import RegistryError
 from reach_workers.registry.nodes import Problems
 from reach_workers.registry.parts import is_helper

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from reach_workers.catalog.bindings import Binding, SecretSource
-from reach_workers.catalog.definitions import MAX_TOOLS, Source, Tool
+from reach_workers.catalog.definitions import MAX_TOOLS, Binding, SecretSource, Source, Tool
 from reach_workers.connectors.http.config import HttpTools
 from reach_workers.connectors.python.config import PythonFile, read_handler_tool
 from reach_workers.connectors.sql.config import add_statement

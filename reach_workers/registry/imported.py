@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.registry.fields import Fields, Reader, Readers, mapping, record, words
 from reach_workers.registry.nodes import Problems, near_miss
 from reach_workers.registry.parts import Project

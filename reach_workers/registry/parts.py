@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reach_workers.catalog.bindings import Binding, Code, SandboxSpec
+from reach_workers.catalog.definitions import Binding, Code, SandboxSpec
 from reach_workers.connectors.http.spec import Server
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.registry.fields import Fields

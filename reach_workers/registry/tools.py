@@ -13,8 +13,15 @@ import msgspec
 
 from reach_workers.calls import LONGEST_WAIT
 from reach_workers.catalog import schemas
-from reach_workers.catalog.bindings import Binding, Operation, SandboxSpec, Shaping
-from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Level, Tool
+from reach_workers.catalog.definitions import (
+    BUILT_IN_PREFIX,
+    Binding,
+    Level,
+    Operation,
+    SandboxSpec,
+    Shaping,
+    Tool,
+)
 from reach_workers.registry.expanded import with_masks
 from reach_workers.registry.fields import (
     Fields,

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import groupby
 from urllib.parse import unquote
 
-from reach_workers.catalog.credentials import Pattern, Search, utf8, word_start
+from reach_workers.catalog.credentials import Pattern, PatternSearch, utf8, word_start
 from reach_workers.results import masking
 
 MAX_REMEMBERED = 1024
@@ -71,7 +71,7 @@ class Scrubber:
             return finder
         with self._lock:
             known = self._first | self._added
-            search = Search(pattern for patterns in known.values() for pattern in patterns)
+            search = PatternSearch(pattern for patterns in known.values() for pattern in patterns)
             reach = _MOST_BYTES_PER_CHARACTER * max(map(len, known), default=0)
             self._find = partial(_in_windows, search.spans, reach)
             return self._find

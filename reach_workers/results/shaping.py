@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import MAX_RESULT_BYTES, Outcome, failure
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.errors import ToolError
 from reach_workers.results import content, expressions, fields, summary
 from reach_workers.results.aside import aside_if_large

@@ -10,7 +10,7 @@ import msgspec
 
 from reach_workers.sandbox import lifetime
 from reach_workers.sandbox.confinement import confine
-from reach_workers.sandbox.connector import Sandbox, connector_for
+from reach_workers.sandbox.connector import Sandbox, runtime_for
 from reach_workers.sandbox.failures import Explainer
 from reach_workers.sandbox.jobs import Jobs
 from reach_workers.sandbox.loop import Loop
@@ -25,7 +25,7 @@ def main(descriptor: int) -> None:
     channel.setblocking(True)
     sandbox = Sandbox(_read_setup(channel))
     try:
-        kind = connector_for(sandbox.spec.kind)
+        kind = runtime_for(sandbox.spec.kind)
         sandbox.spec = sandbox.setup.spec = kind.grant(sandbox.setup)
         confine(sandbox.setup)
         os.chdir(sandbox.setup.root)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from reach_workers.catalog.bindings import Code
+from reach_workers.catalog.definitions import Code
 from reach_workers.errors import ConfigError
 
 # Tool files live in this package, so that one called `email.py` does not replace the standard module.

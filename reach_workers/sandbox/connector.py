@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from reach_workers.calls import Outcome, Progress, Result
-from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.errors import ConfigError
 from reach_workers.results.secrets import Scrubber
 from reach_workers.results.shaping import Shaper
@@ -88,7 +88,7 @@ class Sandbox:
             del self.children[message.number]
 
 
-class Connector(ABC, Generic[Plan]):
+class Runtime(ABC, Generic[Plan]):
     """Built once the process is confined, before its event loop exists."""
 
     # If set, this gets the main thread for good, and the event loop runs in another.
@@ -121,7 +121,7 @@ class Connector(ABC, Generic[Plan]):
         """
 
 
-def connector_for(kind: str) -> type[Connector[Any]]:
+def runtime_for(kind: str) -> type[Runtime[Any]]:
     """This runs before confinement, so importing a connector must start no thread and no tool code."""
-    connector: type[Connector[Any]] = import_module(f"reach_workers.connectors.{kind}.runtime").CONNECTOR
+    connector: type[Runtime[Any]] = import_module(f"reach_workers.connectors.{kind}.runtime").CONNECTOR
     return connector

@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import Outcome, failure
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import lifetime, protocol
-from reach_workers.sandbox.connector import Connector, Failed, Outgrown, Overdue, Sandbox
+from reach_workers.sandbox.connector import Failed, Outgrown, Overdue, Runtime, Sandbox
 from reach_workers.sandbox.failures import Explainer
 from reach_workers.sandbox.protocol import Broken, Described, Done, Job, Late, Pipe, Ready, ToSandbox
 
 
 class Jobs:
-    def __init__(self, sandbox: Sandbox, connector: Connector[Any]) -> None:
+    def __init__(self, sandbox: Sandbox, connector: Runtime[Any]) -> None:
         self._sandbox = sandbox
         self._connector = connector
         self._explainer = Explainer(sandbox)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import MAX_RESULT_BYTES, Outcome, Progress
-from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Operation, SandboxSpec
 
 
 class Message(Struct, tag=True, array_like=True):

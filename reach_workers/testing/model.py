@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
-from reach_workers.catalog.aliases import alias
+from reach_workers.catalog.names import alias
 from reach_workers.testing import model_wire
 from reach_workers.testing.model_checks import Asked
 from reach_workers.testing.model_wire import Reply, ToolUse

@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from reach_workers.catalog.bindings import Binding, SandboxSpec
-from reach_workers.catalog.definitions import Catalog, Source
+from reach_workers.catalog.definitions import Binding, Catalog, SandboxSpec, Source
 from reach_workers.catalog.memory import memory_tools
 from reach_workers.connectors.mcp.config import McpServer
 from reach_workers.connectors.mcp.program import Program

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.errors import ReachError
 from reach_workers.results.secrets import Scrubber
 from reach_workers.sandbox.protocol import Broken, Described, Learned, Message, Pipe, Ready, Setup, ToWorker

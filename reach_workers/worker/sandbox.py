@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress, failure
-from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.logs import warn
 from reach_workers.results.secrets import Scrubber
 from reach_workers.results.sensitive import Forms

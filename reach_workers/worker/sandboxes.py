@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from reach_workers.calls import CallError
-from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.logs import warn
 from reach_workers.results.secrets import Scrubber
 from reach_workers.sandbox import protocol

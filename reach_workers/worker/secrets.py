@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from reach_workers.catalog.bindings import SecretSource
+from reach_workers.catalog.definitions import SecretSource
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.results.secrets import Scrubber
 from reach_workers.settings import Settings, read_environment

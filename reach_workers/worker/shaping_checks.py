@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
-from reach_workers.catalog.bindings import Binding, Shaping
+from reach_workers.catalog.definitions import Binding, Shaping
 from reach_workers.errors import RegistryError
 from reach_workers.registry.nodes import Problems
 from reach_workers.registry.parts import Part

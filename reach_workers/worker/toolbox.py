@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from reach_workers.admission import Admission
-from reach_workers.catalog.bindings import Binding
-from reach_workers.catalog.definitions import Catalog
+from reach_workers.catalog.definitions import Binding, Catalog
 from reach_workers.client.session import Session
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.settings import Settings

@@ -2,7 +2,7 @@ import pytest
 
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, CallError
-from reach_workers.catalog.definitions import Agent, Catalog, Source, Tool
+from reach_workers.catalog.definitions import AgentPolicy, Catalog, Source, Tool
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +11,7 @@ def checker():
 
     def make(schema, **fields):
         tool = Tool(name="t", level="L1", scope="t", input_schema=schema, **fields)
-        agents = {"bot": Agent(scopes=("*",), acts_for=("*",))}
+        agents = {"bot": AgentPolicy(scopes=("*",), acts_for=("*",))}
         admission = Admission(Catalog([Source(tools=(tool,), agents=agents)]))
 
         def admit(arguments, **more):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from reach_workers.admission import Admission
 from reach_workers.calls import MAX_CALL_DEPTH, Call, CallError
-from reach_workers.catalog.definitions import Agent, AutoApproval, Catalog, Person, Source, Tool
+from reach_workers.catalog.definitions import AgentPolicy, AutoApproval, Catalog, Person, Source, Tool
 
 
 def tool(name, level="L1", **fields):
@@ -34,7 +34,7 @@ RULES = Source(
     tools=TOOLS,
     roles={"support": ("orders.*",), "reader": ("orders.get",)},
     agents={
-        "bot": Agent(
+        "bot": AgentPolicy(
             roles=("support",),
             acts_for=("dana", "rita", "root", "fay", "guest-*"),
             auto_approve=(
@@ -45,8 +45,8 @@ RULES = Source(
             ),
             dangerous_tools=("orders.delete",),
         ),
-        "bare": Agent(),
-        "ledger-bot": Agent(roles=("finance",), scopes=("orders.audit",), acts_for=("*",)),
+        "bare": AgentPolicy(),
+        "ledger-bot": AgentPolicy(roles=("finance",), scopes=("orders.audit",), acts_for=("*",)),
     },
     people={
         "dana": Person(roles=("support",)),
@@ -220,7 +220,7 @@ def test_a_hidden_tool_looks_like_a_missing_one(name):
 
 def test_a_near_miss_is_found_among_ten_thousand_tools():
     tools = (*(tool(f"service{n % 100}.operation_{n}") for n in range(9999)), tool("billing.list_invoices"))
-    admission = Admission(Catalog([Source(tools=tools, agents={"bot": Agent(scopes=("*",))})]))
+    admission = Admission(Catalog([Source(tools=tools, agents={"bot": AgentPolicy(scopes=("*",))})]))
     for near, meant in (("billing.list_invoice", tools[-1]), ("service42.operaton_4242", tools[4242])):
         assert admission.admit(Call(call_id="c", tool_name=near, agent_id="bot")).suggestions[0] == meant.name
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from reach_workers.calls import LONGEST_WAIT, Outcome, failure
-from reach_workers.catalog.definitions import Agent, Breaker, Limits, Rate, RetryPolicy, Tool, Upstream
+from reach_workers.catalog.definitions import AgentPolicy, Breaker, Limits, Rate, RetryPolicy, Tool, Upstream
 from reach_workers.ledger.entries import Owner, Report, report
 from tests.ledger.bench import DIGEST, Bench
 from tests.ledger.model import CONCURRENCY, HOURLY, MAX_RETRIES, Entry, Model
@@ -51,7 +51,7 @@ def definition(name):
 
 
 SHOP = Upstream(limits=Limits(concurrency=CONCURRENCY["upstream:shop"]), circuit_breaker=Breaker(failures=0))
-NARROW = Agent(limits=Limits(concurrency=CONCURRENCY["agent:narrow"]))
+NARROW = AgentPolicy(limits=Limits(concurrency=CONCURRENCY["agent:narrow"]))
 SOURCE = {"tools": tuple(map(definition, TOOLS)), "upstreams": {"shop": SHOP}, "agents": {"narrow": NARROW}}
 
 

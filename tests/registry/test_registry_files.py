@@ -5,8 +5,15 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reach_workers.catalog.bindings import SecretSource
-from reach_workers.catalog.definitions import Agent, AutoApproval, Breaker, Limits, Person, Rate
+from reach_workers.catalog.definitions import (
+    AgentPolicy,
+    AutoApproval,
+    Breaker,
+    Limits,
+    Person,
+    Rate,
+    SecretSource,
+)
 from reach_workers.errors import RegistryError
 from reach_workers.registry.folder import read_registry
 from tests.registry.registries import SHOP, load, one_tool, problems, write
@@ -207,8 +214,8 @@ def test_access_rules_and_secrets_are_read(tmp_path):
     )
     assert access.roles == {"support": ("order.read", "crm.*")}
     assert access.agents == {
-        "idle": Agent(),
-        "bot": Agent(
+        "idle": AgentPolicy(),
+        "bot": AgentPolicy(
             roles=("support",),
             acts_for=("*",),
             limits=Limits(concurrency=50),

@@ -1,8 +1,7 @@
 import msgspec
 import pytest
 
-from reach_workers.catalog.bindings import SandboxSpec, Shaping
-from reach_workers.catalog.definitions import Breaker, Limits, Rate, RetryPolicy, Tool
+from reach_workers.catalog.definitions import Breaker, Limits, Rate, RetryPolicy, SandboxSpec, Shaping, Tool
 from reach_workers.connectors.http.spec import Endpoint, Placement
 from tests.registry.registries import SHOP, load, one_tool, problems
 

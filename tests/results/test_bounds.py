@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reach_workers.calls import Result
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.errors import ToolError
 from reach_workers.results.content import blob
 from reach_workers.results.pages import read_page

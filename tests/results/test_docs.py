@@ -1,6 +1,6 @@
 import re
 
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.results.secrets import Scrubber
 from tests.results.support import Shaper
 from tests.support.programs import REPOSITORY

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.results.secrets import Scrubber
 from reach_workers.results.summary import summarise
 from tests.results.support import Shaper

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from reach_workers.calls import MAX_RESULT_BYTES
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.results.content import blob, content_blocks
 from reach_workers.results.secrets import Scrubber
 from tests.results.support import Shaper

@@ -11,8 +11,7 @@ import time
 
 import msgspec
 
-from reach_workers.catalog.bindings import Code, Operation, SandboxSpec, Shaping
-from reach_workers.catalog.definitions import Tool
+from reach_workers.catalog.definitions import Code, Operation, SandboxSpec, Shaping, Tool
 from reach_workers.sandbox import protocol
 
 PRELUDE = "import asyncio, os, sys, time; from reach_workers import Context, ToolError, tool\n"

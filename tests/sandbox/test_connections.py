@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from tests.sandbox.harness import eventually
 from tests.sandbox.upstream import reply
 

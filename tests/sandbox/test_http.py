@@ -8,8 +8,7 @@ from email.utils import formatdate
 import psutil
 import pytest
 
-from reach_workers.catalog.bindings import SandboxSpec, Shaping
-from reach_workers.catalog.definitions import RetryPolicy
+from reach_workers.catalog.definitions import RetryPolicy, SandboxSpec, Shaping
 from tests.sandbox.harness import Box, http_spec
 from tests.sandbox.upstream import DROP, Upstream, closed_address, reply
 

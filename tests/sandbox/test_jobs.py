@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from reach_workers.calls import Progress, Result
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.sandbox import protocol
 from reach_workers.sandbox.protocol import Cancel
 from tests.sandbox.harness import eventually

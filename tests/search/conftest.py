@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from reach_workers.admission import Admission
-from reach_workers.catalog.definitions import Agent, Catalog, Source
+from reach_workers.catalog.definitions import AgentPolicy, Catalog, Source
 from reach_workers.client.listing import search_tools
 from reach_workers.search.embeddings import load_embedder
 from reach_workers.settings import Settings
@@ -25,7 +25,7 @@ def searcher(tmp_path):
     """Makes a search of one catalog version. `bot` may use everything, `clerk` only `orders.*`."""
 
     def make(tools, embeddings="off", **env):
-        agents = {"bot": Agent(scopes=("*",)), "clerk": Agent(scopes=("orders.*",))}
+        agents = {"bot": AgentPolicy(scopes=("*",)), "clerk": AgentPolicy(scopes=("orders.*",))}
         admission = Admission(Catalog([Source(tools=tuple(tools), agents=agents)]))
         settings = Settings(tmp_path, {"REACH_EMBEDDINGS": embeddings} | env)
 

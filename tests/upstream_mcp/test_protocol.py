@@ -6,7 +6,7 @@ import queue
 
 import pytest
 
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from tests.sandbox.harness import Box
 from tests.sandbox.upstream import DROP, Upstream, reply
 

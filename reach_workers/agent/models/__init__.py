@@ -13,7 +13,7 @@ import msgspec
 
 from reach_workers.agent.context import Prompt
 from reach_workers.agent.runs import Step
-from reach_workers.catalog.agents import Brief
+from reach_workers.catalog.definitions import AgentConfig
 from reach_workers.client.formats.endings import is_finished, is_out_of_room
 from reach_workers.errors import ConfigError, ReachError, install_command
 from reach_workers.results.secrets import Scrubber
@@ -51,7 +51,7 @@ class Decision(NamedTuple):
 class Model(ABC):
     """Belongs to the event loop that first uses it."""
 
-    def __init__(self, brief: Brief, url: str, key: str | None) -> None:
+    def __init__(self, brief: AgentConfig, url: str, key: str | None) -> None:
         self.brief = brief
         self.client = self.connect(url, key or NO_KEY)
         self._scrubber = Scrubber([key] if key else [])
@@ -104,7 +104,7 @@ class Model(ABC):
         """One streamed reply. A server that can, holds its text to the `schema`."""
 
 
-def adapter(brief: Brief) -> Callable[[Brief, str, str | None], Model]:
+def adapter(brief: AgentConfig) -> Callable[[AgentConfig, str, str | None], Model]:
     try:
         found: type[Model] = import_module(f"{__name__}.{brief.provider}").ADAPTER
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ import anthropic
 from reach_workers.agent.context import Prompt, Said
 from reach_workers.agent.models import Decision, Model, OnText, streaming, whole
 from reach_workers.agent.runs import Action, Step
-from reach_workers.catalog.aliases import alias
+from reach_workers.catalog.names import alias
 from reach_workers.client.formats.anthropic import with_real_names
 from reach_workers.client.tool_calls import in_format
 

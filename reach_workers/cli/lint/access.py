@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from reach_workers.admission import Admission
 from reach_workers.admission.policy import Caller, Policy
 from reach_workers.catalog.definitions import Catalog, Tool
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.cli.lint.findings import Entry, Finding
 from reach_workers.client.requests import start_call
 from reach_workers.registry.folder import Registry

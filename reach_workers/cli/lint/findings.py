@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from reach_workers.catalog.bindings import Binding
-from reach_workers.catalog.definitions import Tool
+from reach_workers.catalog.definitions import Binding, Tool
 from reach_workers.registry.fields import Fields
 
 # Each rule's name, and what it says of many tools at once.

@@ -5,9 +5,14 @@ import re
 import msgspec
 
 from reach_workers.calls import MAX_NAME_CHARS
-from reach_workers.catalog.agents import MAX_MESSAGE_CHARS, Brief
-from reach_workers.catalog.bindings import Binding, Operation, SandboxSpec
-from reach_workers.catalog.definitions import AGENT_PREFIX
+from reach_workers.catalog.definitions import (
+    AGENT_PREFIX,
+    MAX_MESSAGE_CHARS,
+    AgentConfig,
+    Binding,
+    Operation,
+    SandboxSpec,
+)
 from reach_workers.registry import servers
 from reach_workers.registry.fields import Fields, Readers, flag, integer, number, secret_alias, several, text
 from reach_workers.registry.limits import DAY
@@ -81,7 +86,7 @@ def agent_part(name: str, fields: Fields, project: Project) -> Part | None:
 
 def _binding(name: str, fields: Fields, project: Project) -> Binding:
     try:
-        brief = Brief(**fields.pick(*_BRIEF))
+        brief = AgentConfig(**fields.pick(*_BRIEF))
     except ValueError as error:
         raise fields.problem("model", str(error)) from None
     written = brief.url(project.env)

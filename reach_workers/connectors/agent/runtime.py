@@ -9,13 +9,12 @@ from reach_workers.agent.loop import Loop
 from reach_workers.agent.models import Model, adapter
 from reach_workers.agent.runs import Action, Run, read_checkpoint
 from reach_workers.calls import Executed, Outcome, Progress, Result, failure
-from reach_workers.catalog.agents import Brief
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import AgentConfig, Operation
 from reach_workers.client.transport import ToolInfo
 from reach_workers.errors import Unavailable
 from reach_workers.events import Note
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector, Failed, Sandbox
+from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
 from reach_workers.sandbox.protocol import Job, Report
 
 T = TypeVar("T")
@@ -57,9 +56,9 @@ class PipeHost:
         return msgspec.json.decode(answer.value, type=kind)
 
 
-class Agents(Connector[None]):
+class Agents(Runtime[None]):
     async def start(self) -> None:
-        self._brief = msgspec.convert(self.sandbox.spec.config["brief"], Brief)
+        self._brief = msgspec.convert(self.sandbox.spec.config["brief"], AgentConfig)
         self._adapter = adapter(self._brief)
         self._models: dict[str | None, Model] = {}
         self._model()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.registry.fields import Fields, Readers, matching
 from reach_workers.registry.imported import Selection, import_readers
 from reach_workers.registry.parts import Part, Project

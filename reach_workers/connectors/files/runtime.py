@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from reach_workers.calls import Outcome, failure
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.files.finding import listing, search
 from reach_workers.connectors.files.folder import Folder
 from reach_workers.connectors.files.patience import Patience
@@ -17,7 +17,7 @@ from reach_workers.connectors.files.reading import read
 from reach_workers.connectors.files.writing import write
 from reach_workers.errors import ToolError
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector, Failed
+from reach_workers.sandbox.connector import Failed, Runtime
 from reach_workers.sandbox.grants import private_paths
 from reach_workers.sandbox.protocol import Job
 
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     seconds: float
 
 
-class Files(Connector[Plan]):
+class Files(Runtime[Plan]):
     async def start(self) -> None:
         [top] = *self.sandbox.spec.read, *self.sandbox.spec.write
         self._folder = Folder(top, private_paths(self.sandbox.setup))

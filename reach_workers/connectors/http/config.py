@@ -7,8 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from reach_workers.catalog import schemas
-from reach_workers.catalog.bindings import Operation, SandboxSpec
-from reach_workers.catalog.definitions import Tool
+from reach_workers.catalog.definitions import Operation, SandboxSpec, Tool
 from reach_workers.connectors.http.spec import Endpoint, Place, Placement, Server
 from reach_workers.registry import servers
 from reach_workers.registry.expanded import with_masks

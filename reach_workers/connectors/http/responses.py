@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Executed, Outcome, failure
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.connections import Broke, Response
 from reach_workers.connectors.http.retry_after import seconds_in
 from reach_workers.results import fields

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import Outcome
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.requests import UrlTemplate, form, header_value, refusal
 from reach_workers.connectors.http.sender import Request, Route, Sender
 from reach_workers.connectors.http.spec import Endpoint, Server
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector
+from reach_workers.sandbox.connector import Runtime
 from reach_workers.sandbox.protocol import Job
 
 _WITHOUT_BODY = ("GET", "HEAD", "DELETE", "OPTIONS")
@@ -51,7 +51,7 @@ class Plan:
         return request
 
 
-class Http(Connector[Plan]):
+class Http(Runtime[Plan]):
     async def start(self) -> None:
         self._server = msgspec.convert(self.sandbox.spec.config, Server)
         self._sender = Sender(self._server, self.sandbox)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from reach_workers.calls import Outcome, failure
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.auth import Credentials, NoCredential, Pass
 from reach_workers.connectors.http.connections import Broke, Connections, Response, split
 from reach_workers.connectors.http.requests import escaped

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import failure
-from reach_workers.catalog.bindings import Shaping
+from reach_workers.catalog.definitions import Shaping
 from reach_workers.results import fields
 from reach_workers.results.masking import MASK
 from reach_workers.sandbox.connector import Failed

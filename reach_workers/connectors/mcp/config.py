@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from reach_workers.catalog.bindings import Binding, Operation, SandboxSpec
+from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec
 from reach_workers.connectors.mcp.schemas import usable_schema, visible_text
 from reach_workers.connectors.mcp.spec import Address, Command
 from reach_workers.errors import RegistryError

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from reach_workers.calls import Outcome
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.mcp.answers import Answers
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector
+from reach_workers.sandbox.connector import Runtime
 from reach_workers.sandbox.protocol import Job
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     connect_seconds: float
 
 
-class Mcp(Connector[Plan]):
+class Mcp(Runtime[Plan]):
     async def start(self) -> None:
         """A server that is down does not fail the start: each call then reports it, and tries again."""
         self._dialer = self._new_dialer()

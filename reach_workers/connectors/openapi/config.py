@@ -9,8 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reach_workers.catalog import schemas
-from reach_workers.catalog.bindings import Operation, SandboxSpec
-from reach_workers.catalog.definitions import MAX_TOOLS
+from reach_workers.catalog.definitions import MAX_TOOLS, Operation, SandboxSpec
 from reach_workers.connectors.http.config import LEVELS, idempotency_header
 from reach_workers.connectors.openapi.addresses import url_of, usable
 from reach_workers.connectors.openapi.importer.arguments import Arguments

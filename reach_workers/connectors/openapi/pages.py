@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reach_workers.calls import Outcome
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.connections import Response
 from reach_workers.connectors.http.requests import as_text, refusal
 from reach_workers.connectors.http.responses import Reader

@@ -3,7 +3,7 @@
 import msgspec
 
 from reach_workers.calls import Outcome
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.auth import with_query
 from reach_workers.connectors.http.sender import Route, Sender
 from reach_workers.connectors.http.spec import Server
@@ -12,7 +12,7 @@ from reach_workers.connectors.openapi.requests import RequestWriter
 from reach_workers.connectors.openapi.spec import Endpoint
 from reach_workers.results.aside import aside_if_large
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector
+from reach_workers.sandbox.connector import Runtime
 from reach_workers.sandbox.protocol import Job
 
 
@@ -28,7 +28,7 @@ class Plan:
             self.route.reader = PageReader(operation, writes=self.route.writes)
 
 
-class OpenApi(Connector[Plan]):
+class OpenApi(Runtime[Plan]):
     async def start(self) -> None:
         self._sender = Sender(msgspec.convert(self.sandbox.spec.config, Server), self.sandbox)
         await self._sender.credentials.warm()

@@ -7,8 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.catalog import schemas
-from reach_workers.catalog.bindings import Binding, Operation, SandboxSpec
-from reach_workers.catalog.definitions import Tool
+from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec, Tool
 from reach_workers.connectors.http.spec import Server
 from reach_workers.errors import RegistryError
 from reach_workers.registry import servers

@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import Outcome
-from reach_workers.catalog.bindings import Operation
+from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.python.blocking import MainThread
 from reach_workers.connectors.python.context import AsyncContext, BlockingContext, Shared
 from reach_workers.connectors.python.signature import Signature
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector, Sandbox
+from reach_workers.sandbox.connector import Runtime, Sandbox
 from reach_workers.sandbox.loop import Offshoots, offshoots
 from reach_workers.sandbox.protocol import Job
 
 
-class Python(Connector[None]):
+class Python(Runtime[None]):
     def __init__(self, sandbox: Sandbox) -> None:
         super().__init__(sandbox)
         self._file = sandbox.spec.config["file"]

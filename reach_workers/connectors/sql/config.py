@@ -7,9 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from reach_workers.catalog import schemas
-from reach_workers.catalog.bindings import Binding, Operation, SandboxSpec
-from reach_workers.catalog.definitions import Tool
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec, Tool
+from reach_workers.catalog.names import matches
 from reach_workers.connectors.sql.spec import (
     DEFAULT_ROWS,
     DIALECTS,

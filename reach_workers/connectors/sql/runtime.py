@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reach_workers.calls import Outcome
-from reach_workers.catalog.bindings import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.connectors.sql.errors import UnknownColumn
 from reach_workers.connectors.sql.guard import check
 from reach_workers.connectors.sql.pool import Pool, Transaction
@@ -19,7 +19,7 @@ from reach_workers.connectors.sql.servers import Connection, Server, server_for
 from reach_workers.connectors.sql.spec import Database, Task
 from reach_workers.connectors.sql.statements import Statement
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Connector, Outgrown
+from reach_workers.sandbox.connector import Outgrown, Runtime
 from reach_workers.sandbox.protocol import Job, Setup
 
 Plan = Callable[[Transaction, dict[str, Any]], Any]
@@ -36,7 +36,7 @@ def _server(setup: Setup) -> Server:
     return server_for(setup.secrets[database.credential_env], database, setup.root)
 
 
-class Sql(Connector[Plan]):
+class Sql(Runtime[Plan]):
     @staticmethod
     def grant(setup: Setup) -> SandboxSpec:
         server = _server(setup)

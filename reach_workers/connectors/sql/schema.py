@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.connectors.sql.errors import Refused, Rejected
 from reach_workers.connectors.sql.spec import Database, Dialect, quote
 

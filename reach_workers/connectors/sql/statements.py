@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlglot import exp
 
-from reach_workers.catalog.globs import matches
+from reach_workers.catalog.names import matches
 from reach_workers.connectors.sql.errors import BadValue, Refused
 from reach_workers.connectors.sql.guard.text import outlined, parse
 from reach_workers.connectors.sql.pool import Transaction

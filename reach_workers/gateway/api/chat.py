@@ -9,8 +9,7 @@ from msgspec import Meta, Struct
 from starlette.responses import StreamingResponse
 
 from reach_workers.calls import Name, Progress, Request, Result
-from reach_workers.catalog.agents import MAX_MESSAGE_CHARS
-from reach_workers.catalog.definitions import AGENT_PREFIX
+from reach_workers.catalog.definitions import AGENT_PREFIX, MAX_MESSAGE_CHARS
 from reach_workers.client import requests, wire
 from reach_workers.errors import Denied, ReachError
 from reach_workers.events import Feedback, Note

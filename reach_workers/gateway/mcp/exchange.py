@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from reach_workers.calls import Call, CallError, OnProgress, Request, Result
-from reach_workers.catalog.aliases import alias
+from reach_workers.catalog.names import alias
 from reach_workers.client import requests
 from reach_workers.client.transport import Undelivered
 from reach_workers.client.wire import POLL_SECONDS

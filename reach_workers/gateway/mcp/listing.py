@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.admission import Admission
-from reach_workers.catalog.aliases import alias
+from reach_workers.catalog.names import alias
 from reach_workers.catalog.schemas import may_mirror_headers
 from reach_workers.client.tool_calls import in_format
 from reach_workers.client.transport import ToolInfo

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, ClassVar
 
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import Table
 from reach_workers.connectors.sql.spec import Database, Dialect

@@ -14,7 +14,7 @@ from pymysql.constants import CLIENT
 from pymysql.converters import decoders, encoders
 from pymysql.cursors import SSCursor
 
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.connectors.sql import errors
 from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import Column, Table

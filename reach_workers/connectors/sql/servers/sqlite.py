@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reach_workers.calls import MAX_RESULT_BYTES
-from reach_workers.catalog.bindings import SandboxSpec
+from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.connectors.sql import errors
 from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import Column, Table

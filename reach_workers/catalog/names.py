@@ -1,10 +1,21 @@
-"""Tool names in the form that every model provider accepts."""
+"""Matching names against globs, and tool names in the form that every model provider accepts."""
 
+import fnmatch
 import hashlib
 import re
 from collections.abc import Container
+from functools import lru_cache
 
 _PORTABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+def matches(globs: tuple[str, ...], name: str) -> bool:
+    return bool(globs) and _compiled(globs).match(name) is not None
+
+
+@lru_cache(maxsize=4096)
+def _compiled(globs: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs)))
 
 
 def alias(name: str, names: Container[str] = ()) -> str:
