@@ -38,10 +38,6 @@ class Outgrown(Exception):
     """Raised by `run` before it has done anything: the job needs a sandbox with a fresh `grant`."""
 
 
-class Overdue(Exception):
-    """Raised by `run` before it has sent anything: the job's place in a rate limit is about to lapse."""
-
-
 class Sandbox:
     """What a connector has to work with. Use its methods on the event loop only."""
 

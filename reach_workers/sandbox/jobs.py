@@ -11,7 +11,7 @@ from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.definitions import Operation
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import lifetime, protocol
-from reach_workers.sandbox.connector import Failed, Outgrown, Overdue, Runtime, Sandbox
+from reach_workers.sandbox.connector import Failed, Outgrown, Runtime, Sandbox
 from reach_workers.sandbox.failures import Explainer
 from reach_workers.sandbox.protocol import Broken, Described, Done, Job, Late, Pipe, Ready, ToSandbox
 
@@ -98,8 +98,6 @@ class Jobs:
                 self._send(Done(job.id, await self._attempt(job)))
             except Outgrown:
                 self._send(Late(job.id, outgrown=True))
-            except Overdue:
-                self._send(Late(job.id, overdue=True))
             except BaseException as error:  # such as no memory left to explain or send the outcome
                 problem = f"The tool ran, but its outcome could not be reported ({type(error).__name__})."
                 self._send(Done(job.id, failure("ToolError", problem, "unknown")))
@@ -113,7 +111,7 @@ class Jobs:
             return tool
         try:
             return await self._connector.run(job, *tool)
-        except (Outgrown, Overdue):
+        except Outgrown:
             raise
         except Failed as failed:
             return self._explainer.masked(failed.outcome)

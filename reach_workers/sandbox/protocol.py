@@ -52,7 +52,6 @@ class Job(Message):
     user_id: str | None
     start_by: float  # on `time.monotonic()`: the end of the lease, the deadline, or what a rate limit allows
     traceparent: str | None = None  # names this attempt's span, for upstreams
-    is_rated: bool = False  # under a rate limit, its first request must also leave by `start_by`
 
 
 class Cancel(Message):
@@ -90,7 +89,6 @@ class Late(Message):
 
     id: int
     outgrown: bool = False  # this sandbox should get no more jobs
-    overdue: bool = False  # it began in time, but its connection or token was slow
 
 
 class Report(Message):

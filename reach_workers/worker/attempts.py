@@ -24,11 +24,8 @@ class Attempt:
     tool: Tool  # once admitted
     arguments: bytes
     traceparent: str | None = None  # set if the call is traced
-    is_overdue = False  # its request was withheld, after a slow connection or token
 
-    def __init__(
-        self, request: bytes, fence: int, number: int, approved: bool, start_by: float, is_rated: bool
-    ) -> None:
+    def __init__(self, request: bytes, fence: int, number: int, approved: bool, start_by: float) -> None:
         self.id = next(_numbers)
         self.call = _read_call(request)
         self.request = request
@@ -36,7 +33,6 @@ class Attempt:
         self.number = number
         self.approved = approved
         self.start_by = start_by
-        self.is_rated = is_rated
         self.began = time.monotonic()
         self.timer: TimerHandle | None = None
         self.interruption: Outcome | None = None  # why it is being stopped
@@ -76,9 +72,7 @@ class Attempt:
         return Report(self.call.call_id, self.fence, verdict=verdict(error), shown=self.shown)
 
     def unbegun(self) -> Report:
-        return Report(
-            self.call.call_id, self.fence, "overdue" if self.is_overdue else "late", shown=self.shown
-        )
+        return Report(self.call.call_id, self.fence, "late", shown=self.shown)
 
     def conclude(self, outcome: Outcome) -> Report:
         """Guarantee 2 is kept here: only what is idempotent, or provably did not run, is tried again."""

@@ -205,9 +205,9 @@ class Runner:
                 room[tool], self._popped[tool] = len(free), free
 
     def _attempt(self, started: Started) -> Attempt:
-        request, fence, number, ms_left, approved, is_rated = started
+        request, fence, number, ms_left, approved, _ = started
         start_by = min(self._lease_until, self._stepped_at + ms_left / 1000)
-        return Attempt(request, fence, number, bool(approved), start_by, bool(is_rated))
+        return Attempt(request, fence, number, bool(approved), start_by)
 
     def _on_offer_taken(self, started: list[Started]) -> None:
         for attempt in map(self._attempt, started):

@@ -64,7 +64,6 @@ class Sandbox:
                 call.user_id,
                 attempt.start_by,
                 attempt.traceparent,
-                attempt.is_rated,
             )
         )
 
@@ -99,7 +98,6 @@ class Sandbox:
             self._listener.finished(attempt, stopped or self._checked(message.outcome, attempt))
         elif isinstance(message, protocol.Late):
             self.retired |= message.outgrown
-            attempt.is_overdue = message.overdue
             self._forget(attempt)
             self._listener.declined(attempt)
         elif isinstance(message, protocol.Report):

@@ -1,7 +1,6 @@
 """Limits hold across the fleet, as the upstream sees them, and no caller starves another."""
 
 import asyncio
-import threading
 
 import pytest
 
@@ -211,7 +210,7 @@ def issuer():
 
 @pytest.fixture
 def signing_fleet(tmp_path, api, issuer):
-    """`pay` has a warm sandbox with a stale token, and one second in which to send its first request."""
+    """`pay` has a warm sandbox with a stale token."""
     auth = {"type": "oauth2", "token_url": issuer.url, "client_id": "app", "credential_env": "KEY"}
     tools = write("pay", upstream="signed", rate_limit="1/10s"), read("ping", upstream="signed")
     files = pointed_at(api, registry(*tools, upstreams={"signed": upstream(auth=auth)}))
@@ -223,29 +222,7 @@ def signing_fleet(tmp_path, api, issuer):
         yield fleet
 
 
-def test_a_request_whose_token_comes_late_goes_back_to_its_lane_and_is_sent_once(signing_fleet, api, issuer):
-    fleet, bot, paused = signing_fleet, signing_fleet.client(), threading.Event()
-    issuer.answer = lambda _: let_time_pass(1.1) or (paused.wait(PATIENCE) and token())
-    call_id = bot.submit("pay", max_wait=PATIENCE)
-    eventually(lambda: issuer.seen)
-    fleet.ledger("override", "pay", "root", paused=True)  # so that it can be seen in its lane
-    paused.set()
-    eventually(lambda: api.log or fleet.tool_status("pay").waiting)
-    assert api.log == []
-
-    fleet.ledger("override", "pay", "root", paused=False)
-    result = bot.wait(call_id, PATIENCE)
-    assert (result.status, result.attempts, len(api.log)) == ("success", 1, 1)
-
-
 def test_waiting_for_a_token_does_not_use_up_max_wait(signing_fleet, api, issuer):
     issuer.answer = lambda _: let_time_pass(1.1) or token()
     result = signing_fleet.client().call("pay", max_wait=0)
     assert (*outcome(result), result.attempts, len(api.log)) == ("success", "yes", 1, 1)
-
-
-def test_a_request_that_is_always_late_ends_and_says_why(signing_fleet, api, issuer):
-    issuer.answer = lambda _: let_time_pass(1.1) or token(seconds=0.001)
-    result = signing_fleet.client().call("pay", max_wait=0)
-    assert (*outcome(result), api.log) == ("Expired", "no", [])
-    assert "token" in result.error.message

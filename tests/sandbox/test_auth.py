@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from reach_workers.sandbox.protocol import Cancel, Late, Secrets
+from reach_workers.sandbox.protocol import Cancel, Secrets
 from tests.sandbox.harness import eventually, http_spec, python_spec
 from tests.sandbox.upstream import Upstream, reply
 
@@ -172,17 +172,6 @@ def test_a_tools_own_aiohttp_trusts_the_same_authorities(start, root, tmp_path):
     with Upstream(tls=self_signed(tmp_path)) as server:
         spec, file = python_spec(root, source, network=(server.address,)), str(tmp_path / "cert")
         assert start(spec, env={"SSL_CERT_FILE": file}).define().data(url=server.url) == [200, file]
-
-
-@pytest.mark.parametrize("is_rated", [True, False])
-def test_only_under_a_rate_limit_is_a_request_withheld_once_it_is_late(signed_in, upstream, issuer, is_rated):
-    box, issue = signed_in("yaml", issuer.auth, upstream, issuer), issuer.answer
-    issuer.answer = lambda request: time.sleep(1.1) or issue(request)
-    job = box.job(start_within=1)
-    job.is_rated = is_rated
-    box.send(Secrets({"KEY": "second-secret"}), job)
-    assert (box.receive() == Late(job.id, overdue=True), len(upstream.seen)) == (is_rated, not is_rated)
-    assert box.data() == {"ok": True}
 
 
 def test_an_argument_cannot_stand_in_for_a_credential_in_the_query(signed_in, upstream):

@@ -12,11 +12,8 @@ import zlib
 from collections.abc import AsyncIterable
 from contextlib import suppress
 from functools import lru_cache
-from math import inf
-from time import monotonic
 
 from reach_workers.connectors.http import KEEP_ALIVE_SECONDS, certificates
-from reach_workers.sandbox.connector import Overdue
 
 certificates.import_aiohttp()
 
@@ -151,13 +148,9 @@ class Connections:
         *,
         connect_seconds: float | None,
         read_seconds: float | None = None,
-        send_by: float = inf,
     ) -> Response:
         """Whoever gives a stream as the body also gives its Content-Length or Transfer-Encoding."""
         connection = await self._connect(origin, _timeout(connect_seconds))
-        if monotonic() > send_by:
-            connection.release()  # for the next try, which then need not connect
-            raise Overdue
         protocol = connection.protocol
         assert protocol is not None
         try:

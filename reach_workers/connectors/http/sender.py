@@ -1,7 +1,6 @@
 """Sends a built request: allowed hosts, credentials, redirects, and what is known when it fails."""
 
 from functools import lru_cache
-from math import inf
 from urllib.parse import urljoin
 
 from msgspec import Struct
@@ -71,17 +70,13 @@ class Sender:
         if route.idempotency_header:
             request.headers[route.idempotency_header] = job.call_id
         signed = await self.credentials.current()
-        response = await self._open(
-            route, route.method, request, signed, job.start_by if job.is_rated else inf
-        )
+        response = await self._open(route, route.method, request, signed)
         if response.status == 401 and self.credentials.renewable:
             response.release()
             response = await self._open(route, route.method, request, await self.credentials.renewed(signed))
         return response
 
-    async def _open(
-        self, route: Route, method: str, request: Request, signed: Pass | None, send_by: float = inf
-    ) -> Response:
+    async def _open(self, route: Route, method: str, request: Request, signed: Pass | None) -> Response:
         """Without a pass, the request is for a stranger, who gets none of the upstream's headers."""
         origin, target = split(signed.added_to(request.url) if signed else request.url)
         _, host, port = origin.address
@@ -97,7 +92,7 @@ class Sender:
         # Some servers refuse a write that does not state its length.
         body = request.body if method in _READS else request.body or b""
         return await self._connections.send(
-            origin, method, target, headers, body, connect_seconds=route.connect_seconds, send_by=send_by
+            origin, method, target, headers, body, connect_seconds=route.connect_seconds
         )
 
     async def _redirected(
