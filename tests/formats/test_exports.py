@@ -13,7 +13,9 @@ from google.genai import types as gemini
 
 from reach_workers.catalog.definitions import Tool
 from reach_workers.client.formats import FORMATS, export, read_tool_calls
+from tests.support.fleet import Fleet
 from tests.support.programs import shared_data
+from tests.support.upstream import Upstream
 
 
 class Node(pydantic.BaseModel):
@@ -171,3 +173,55 @@ def test_mcp_annotations_follow_the_level(level, hints):
 def test_an_unknown_format_is_refused_with_the_valid_ones():
     with pytest.raises(ValueError, match="openai, openai-responses, anthropic, gemini, mcp"):
         export([], "claude")
+
+
+@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("pattern", [r"^[\p{L} ]+$", "^(?!x).+$", "^(?<year>.+)$", "[[:alpha:]]", r"(.)\1"])
+def test_a_pattern_that_only_some_engines_read_moves_into_the_description(format, pattern):
+    names = {"type": "array", "items": {"type": "string", "pattern": pattern}}
+    exported = schema_for(format, {"properties": {"names": names}})["properties"]["names"]["items"]
+    assert exported == {"type": "string", "description": f"(pattern: {json.dumps(pattern)})"}
+
+
+@pytest.mark.parametrize("format", ["openai", "openai-responses", "anthropic"])
+def test_a_plain_pattern_stays_and_repeated_values_go(format):
+    plain = {"pattern": r"^(?:\(?\d+\)?|\\p)$"}
+    repeats = {"type": ["object", "object"], "required": ["a", "a"], "enum": [1, True, 1, "1"]}
+    exported = schema_for(format, {"properties": {"plain": plain, "repeats": repeats}})["properties"]
+    assert exported["plain"] == plain
+    assert (
+        json.dumps(exported["repeats"]) == '{"type": ["object"], "required": ["a"], "enum": [1, true, "1"]}'
+    )
+
+
+@pytest.mark.parametrize("format", PROVIDERS)
+def test_a_removed_pattern_never_makes_a_schema_accept_less(format):
+    letters = {"pattern": r"^\p{L}+$"}
+    properties = {
+        "code": {"not": letters},
+        "either": {"oneOf": [letters, {"pattern": "^[0-9]+$"}]},
+        "labels": {"patternProperties": {letters["pattern"]: {}}, "additionalProperties": False},
+    }
+    validator = jsonschema_rs.validator_for(schema_for(format, {"properties": properties}), offline=True)
+    assert validator.is_valid({"code": "1", "either": "1", "labels": {"é": 1}})
+
+
+def test_a_fleet_exports_an_imported_schema_cleanly_and_still_enforces_it(tmp_path):
+    schemas = {"name": {"type": "string", "pattern": r"^[\p{L} ]+$"}, "kind": {"enum": ["a", "a", "b"]}}
+    parameters = [{"name": name, "in": "query", "schema": schema} for name, schema in schemas.items()]
+    find = {"operationId": "find", "parameters": parameters, "responses": {"200": {"description": "ok"}}}
+    document = {"openapi": "3.0.3", "info": {"title": "t", "version": "1"}, "paths": {"/x": {"get": find}}}
+    with Upstream() as api:
+        registry = f"""
+            agents: {{bot: {{scopes: ["api.*"]}}}}
+            upstreams: {{api: {{openapi: specs/api.json, base_url: "http://{api.address}"}}}}
+        """
+        with Fleet(tmp_path, {"api.yaml": registry, "specs/api.json": json.dumps(document)}) as fleet:
+            fleet.worker()
+            reach = fleet.client()
+            [exported] = reach.tools(group="api", format="openai")
+            properties = exported["function"]["parameters"]["properties"]
+            assert "pattern" not in properties["name"]
+            assert properties["kind"]["enum"] == ["a", "b"]
+            assert reach.call("api.find", {"name": "Zoë"}).status == "success"
+            assert reach.call("api.find", {"name": "R2"}).error.type == "ValidationError"

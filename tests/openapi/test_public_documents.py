@@ -15,7 +15,7 @@ from werkzeug.test import EnvironBuilder
 
 from benchmarks.openapi import count_operations
 from reach_workers.catalog.schemas import compile_schema
-from reach_workers.client.formats.lowering import rewrite
+from reach_workers.client.formats.provider_schemas import rewrite
 from tests.openapi.support import BEARER, PUBLIC, Api, needs_public_data, registry_files
 from tests.sandbox.upstream import Upstream
 from tests.support.fleet import Fleet

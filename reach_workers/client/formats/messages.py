@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reach_workers.calls import CallError, Result
-from reach_workers.client.formats import anthropic
-from reach_workers.client.formats.endings import is_finished
+from reach_workers.client.formats.provider_schemas import with_real_names
 
 Message = dict[str, Any]
 
@@ -81,7 +80,7 @@ def _as_call(node: Any) -> tuple[str, ToolCall] | None:
         return "openai-responses", _call(_get(node, "call_id"), node, "arguments")
     if kind == "tool_use":
         call = _call(_get(node, "id"), node, "input")
-        return "anthropic", call._replace(arguments=anthropic.with_real_names(call.arguments))
+        return "anthropic", call._replace(arguments=with_real_names(call.arguments))
     if function := _get(node, "function"):
         return "openai", _call(_get(node, "id"), function, "arguments")
     if kind is None and _get(node, "name") and not _has(node, "role"):
@@ -151,3 +150,18 @@ _REPLIES: dict[str, Callable[[ToolCall, Result], Message]] = {
     "anthropic": _anthropic,
     "gemini": _gemini,
 }
+
+
+# The three providers' own words, and those of servers that speak OpenAI's format.
+_FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed"}
+_FINISHED |= {"eos", "eos_token"}
+_OUT_OF_ROOM = {"length", "model_length", "max_tokens", "model_context_window_exceeded"}
+
+
+def is_finished(ending: str) -> bool:
+    """No call may run from a reply that ended early: an amount of 125 may have been cut to 1."""
+    return ending.lower() in _FINISHED
+
+
+def is_out_of_room(ending: str) -> bool:
+    return ending.lower() in _OUT_OF_ROOM
