@@ -62,6 +62,7 @@ class _Turn:
         self._as_json = as_json
         self._line = ""  # the text that has been streamed since the last call
         self._call_id = ""
+        self._interrupted = False
 
     def take(self, agent: str, arguments: dict[str, str], user: str | None) -> Result:
         send = partial(self._reach.call, AGENT_PREFIX + agent, arguments, user=user, req_id=uuid4().hex)
@@ -69,6 +70,7 @@ class _Turn:
             result = send(on_progress=self._show)
             result = result if result.done else self._through_pauses(result)
         except (KeyboardInterrupt, typer.Abort):  # left alone, the run would go on unwatched
+            self._interrupted = True
             self._reach.cancel(self._call_id or send(wait=0).call_id)
             raise
         self._conclude(result, agent)
@@ -88,8 +90,13 @@ class _Turn:
         return result
 
     def _listen(self) -> None:
-        with suppress(Exception):  # the client is closed under it after Ctrl-C
+        try:
             self._reach.wait(self._call_id, on_progress=self._show)
+        except ReachError:
+            pass  # the main thread asks about the same call, and reports this
+        except Exception:
+            if not self._interrupted:  # after Ctrl-C, the client is closed while this still waits
+                raise
 
     def _ask(self, url: str) -> None:
         self._aside(f"Waiting for approval at {url}", "yellow")

@@ -4,6 +4,7 @@ import time
 from urllib.parse import urlsplit
 
 import pytest
+import rattler.exceptions
 import redis
 
 from reach_workers.devstack.redis_server import LocalRedis
@@ -90,6 +91,8 @@ async def test_valkey_is_fetched_when_the_redis_on_path_is_too_old(tmp_path, mon
     try:
         assert ask(server.start(), "INFO", "server")["server_name"] == "valkey"
     except ConfigError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        if os.environ.get("CI") or not isinstance(error.__cause__, rattler.exceptions.GatewayError):
+            raise  # only a machine without a network is excused
+        pytest.skip("conda-forge cannot be reached")
     finally:
         server.stop()

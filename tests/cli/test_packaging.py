@@ -1,7 +1,10 @@
 """What an installation declares, and what we tell people to install."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -26,3 +29,21 @@ def test_nothing_tells_people_to_install_this_project_from_an_index():
     files = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]
     files += REPOSITORY.glob("reach_workers/**/*.py")
     assert [str(path) for path in files if by_name.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize("in_ci", [False, True])
+def test_a_run_without_some_programs_says_what_to_install_and_fails_in_ci(tmp_path, in_ci):
+    (tmp_path / "test_needs.py").write_text(
+        "import pytest\n"
+        "from tests.support.programs import missing\n"
+        "@pytest.mark.parametrize('name', ['initdb', 'chromium', 'vault', 'abacus'])\n"
+        "def test_it(name): missing(name)\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "--numprocesses", "1"]
+    env = os.environ | {"CI": "1" if in_ci else "", "PYTHONPATH": str(REPOSITORY)}
+    output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    if in_ci:
+        assert "4 failed" in output
+    else:
+        assert "  apt install chromium postgresql\n  micromamba install -c conda-forge vault\n" in output
+        assert "1 skipped: abacus is not installed" in output

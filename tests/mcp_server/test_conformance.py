@@ -13,8 +13,7 @@ from tests.mcp_server.conformance_registry import REGISTRY
 from tests.mcp_server.support import LEGACY, MODERN, rpc
 from tests.support.fleet import Fleet
 from tests.support.gateway import Gateway
-from tests.support.node import node_program
-from tests.support.programs import REPOSITORY, need
+from tests.support.programs import REPOSITORY, need, node_program
 
 # The manual's tables are the only excuses: scenarios, and single checks of scenarios that do apply.
 _TABLES = (REPOSITORY / "docs" / "reference/mcp.md").read_text().partition("## Conformance")[2]

@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 
 from reach_workers.devstack.system import free_port, wait_until
-from tests.support.programs import REPOSITORY, need
+from tests.support.programs import REPOSITORY, missing, need
 
 # PostgreSQL refuses to run as root.
 _ACCOUNT = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
@@ -26,7 +26,8 @@ def _programs():
 
 def _with_pgvector():
     """Debian has no package of it, so .ci/run installs a second server from conda-forge."""
-    return Path(need(str(REPOSITORY / ".tools" / "postgres" / "bin" / "initdb"))).parent
+    folder = REPOSITORY / ".tools" / "postgres" / "bin"
+    return folder if folder.is_dir() else missing("PostgreSQL with pgvector")
 
 
 class Postgres:

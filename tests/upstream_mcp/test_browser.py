@@ -7,8 +7,7 @@ import pytest
 from reach_workers.sandbox.confinement import in_force
 from tests.support import manual
 from tests.support.fleet import Fleet, eventually
-from tests.support.node import NODE_MODULES, node_program
-from tests.support.programs import need
+from tests.support.programs import NODE_MODULES, need, node_program
 from tests.upstream_mcp.support import Listener, descendants, is_gone, served
 
 PAGE = """<!doctype html><title>Shop</title>

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import manual
 from tests.support.fleet import Fleet, eventually
-from tests.support.node import node_program
+from tests.support.programs import node_program
 from tests.upstream_mcp.support import ACCESS, HERE, Listener, data, served
 
 

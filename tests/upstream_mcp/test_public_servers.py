@@ -6,8 +6,7 @@ import pytest
 
 from tests.support import manual
 from tests.support.fleet import Fleet
-from tests.support.node import NODE_MODULES, node_program
-from tests.support.programs import need
+from tests.support.programs import NODE_MODULES, need, node_program
 from tests.upstream_mcp.support import ACCESS, data, descendants, kill, served
 
 

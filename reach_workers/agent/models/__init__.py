@@ -1,27 +1,22 @@
 """Model adapters. The module named by a brief's provider exports its class as `ADAPTER`."""
 
-from abc import ABC
-from abc import abstractmethod
-from collections.abc import Callable
-from collections.abc import Iterator
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from importlib import import_module
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
 from reach_workers.agent.context import Prompt
 from reach_workers.agent.runs import Step
 from reach_workers.catalog.definitions import AgentConfig
-from reach_workers.client.formats.messages import is_finished
-from reach_workers.client.formats.messages import is_out_of_room
-from reach_workers.errors import ConfigError
-from reach_workers.errors import ReachError
-from reach_workers.errors import install_command
+from reach_workers.client.formats.messages import is_finished, is_out_of_room
+from reach_workers.errors import ConfigError, ReachError, install_command
 from reach_workers.results.secrets import Scrubber
-from typing import Any
-from typing import NamedTuple
-from typing import Self
-import asyncio
-import msgspec
 
 OnText = Callable[[str], None]
 

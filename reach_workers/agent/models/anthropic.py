@@ -1,23 +1,19 @@
 """Anthropic's Messages API."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
-from reach_workers.agent.context import Prompt
-from reach_workers.agent.context import Said
-from reach_workers.agent.models import Decision
-from reach_workers.agent.models import Model
-from reach_workers.agent.models import OnText
-from reach_workers.agent.models import streaming
-from reach_workers.agent.models import whole
-from reach_workers.agent.runs import Action
-from reach_workers.agent.runs import Step
+from typing import Any
+
+import anthropic
+
+from reach_workers.agent.context import Prompt, Said
+from reach_workers.agent.models import Decision, Model, OnText, streaming, whole
+from reach_workers.agent.runs import Action, Step
 from reach_workers.catalog.names import alias
 from reach_workers.client.formats.provider_schemas import with_real_names
 from reach_workers.client.tool_calls import in_format
-from typing import Any
-import anthropic
-import json
 
 Block = dict[str, Any]
 
