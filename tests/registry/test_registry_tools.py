@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from reach_workers.catalog.definitions import Breaker, Limits, Rate, RetryPolicy, SandboxSpec, Shaping, Tool
-from reach_workers.connectors.http.spec import Endpoint, Placement
+from reach_workers.connectors.http.spec import HttpEndpoint, Placement
 from tests.registry.registries import SHOP, load, one_tool, problems
 
 STRING = {"type": "string"}
@@ -189,7 +189,7 @@ def test_the_endpoint_is_whole_and_arguments_are_placed(tmp_path):
         "request: {order: id, lang: {in: header, name: Accept-Language}, text: note.text}",
         endpoint="/{v}/{me}/orders/{id}?a=1",
     )
-    assert msgspec.convert(read.config, Endpoint) == Endpoint(
+    assert msgspec.convert(read.config, HttpEndpoint) == HttpEndpoint(
         method="POST",
         url="https://shop.example/api/{v}/{me}/orders/{id}?a=1",
         headers={"X-Version": "1.10"},

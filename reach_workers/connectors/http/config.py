@@ -8,7 +8,7 @@ import msgspec
 
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Operation, SandboxSpec, Tool
-from reach_workers.connectors.http.spec import Endpoint, Place, Placement, Server
+from reach_workers.connectors.http.spec import HttpEndpoint, Place, Placement, Server
 from reach_workers.registry import servers
 from reach_workers.registry.expanded import with_masks
 from reach_workers.registry.fields import Fields, Readers, Unfit, choice, mapping, matching, record, text
@@ -83,7 +83,7 @@ class HttpTools:
         url = _whole_url(fields, server)
         request = _placements(fields, tool, url, method)
         _check_placeholders(fields, tool, url, request)
-        endpoint = Endpoint(
+        endpoint = HttpEndpoint(
             method=method, url=url, request=request, **fields.pick("headers", "idempotency_header")
         )
         operation = Operation(tool=tool, config=msgspec.to_builtins(endpoint), shaping=shaping)

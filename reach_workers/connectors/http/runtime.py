@@ -8,7 +8,7 @@ from reach_workers.calls import Outcome
 from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.requests import UrlTemplate, form, header_value, refusal
 from reach_workers.connectors.http.sender import Request, Route, Sender
-from reach_workers.connectors.http.spec import Endpoint, Server
+from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.connector import Runtime
 from reach_workers.sandbox.protocol import Job
@@ -18,7 +18,7 @@ _WITHOUT_BODY = ("GET", "HEAD", "DELETE", "OPTIONS")
 
 class Plan:
     def __init__(self, operation: Operation, server: Server) -> None:
-        self._endpoint = endpoint = msgspec.convert(operation.config, Endpoint)
+        self._endpoint = endpoint = msgspec.convert(operation.config, HttpEndpoint)
         self.route = Route(operation, endpoint.method, endpoint.idempotency_header)
         self._url = UrlTemplate(endpoint.url)
         self._has_body = self.route.method not in _WITHOUT_BODY

@@ -34,7 +34,7 @@ class Placement(Definition, frozen=True, kw_only=True):
     place: Place
 
 
-class Endpoint(Definition, frozen=True, kw_only=True):
+class HttpEndpoint(Definition, frozen=True, kw_only=True):
     """`Operation.config` of the http kind."""
 
     method: str

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec
 from reach_workers.connectors.mcp.schemas import usable_schema, visible_text
-from reach_workers.connectors.mcp.spec import Address, Command
+from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
 from reach_workers.errors import RegistryError
 from reach_workers.registry import servers
 from reach_workers.registry.expanded import SECRET_VARIABLE, with_masks
@@ -106,7 +106,7 @@ class McpServer(Part):
             raise self._fields.problem(key, f"`{key}` has no meaning for a `command`; use `mcp.secrets`")
         settings = self._settings
         secrets, paths = settings.get("secrets", {}), settings.get("paths", {})
-        command = Command(command=settings["command"], env=settings.get("env", {}), secrets=secrets)
+        command = StdioServer(command=settings["command"], env=settings.get("env", {}), secrets=secrets)
         return {
             "config": msgspec.to_builtins(command),
             "secrets": tuple(sorted(set(secrets.values()))),
@@ -119,7 +119,7 @@ class McpServer(Part):
             raise self._fields.problem("base_url", "an MCP server's address goes in `mcp.url` alone")
         url, server = self._settings["url"], self._project.servers[self._name]
         usual = "sse" if url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
-        address = Address(url=url, transport=self._settings.get("transport", usual), server=server)
+        address = RemoteServer(url=url, transport=self._settings.get("transport", usual), server=server)
         return {
             "config": msgspec.to_builtins(address),
             "secrets": servers.secrets_of(server),

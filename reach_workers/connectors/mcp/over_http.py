@@ -16,7 +16,7 @@ from reach_workers.calls import CallError, Outcome, failure
 from reach_workers.connectors.http import KEEP_ALIVE_SECONDS
 from reach_workers.connectors.http.auth import Credentials, NoCredential, Pass
 from reach_workers.connectors.http.retry_after import seconds_in
-from reach_workers.connectors.mcp.spec import Address
+from reach_workers.connectors.mcp.spec import RemoteServer
 from reach_workers.connectors.mcp.troubles import LARGEST_MESSAGE, NotDelivered, outage, too_large
 from reach_workers.sandbox.connector import Failed, Sandbox
 
@@ -38,7 +38,7 @@ class OverHttp:
     is_local = False
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self._address = msgspec.convert(sandbox.spec.config, Address)
+        self._address = msgspec.convert(sandbox.spec.config, RemoteServer)
         self._signer = _Signer(Credentials(self._address.server, sandbox))
         self._tls = ssl.create_default_context()
         self.modes: tuple[str, ...] = ("legacy",) if self._address.transport == "sse" else ("auto",)

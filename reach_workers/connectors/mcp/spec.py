@@ -4,7 +4,7 @@ from reach_workers.catalog.definitions import Definition
 from reach_workers.connectors.http.spec import Server
 
 
-class Command(Definition, frozen=True, kw_only=True):
+class StdioServer(Definition, frozen=True, kw_only=True):
     """`SandboxSpec.config` of a server on stdio."""
 
     command: tuple[str, ...]
@@ -12,7 +12,7 @@ class Command(Definition, frozen=True, kw_only=True):
     secrets: dict[str, str]  # variable -> alias
 
 
-class Address(Definition, frozen=True, kw_only=True):
+class RemoteServer(Definition, frozen=True, kw_only=True):
     """`SandboxSpec.config` of a server over HTTP."""
 
     url: str

@@ -30,7 +30,7 @@ from mcp_types import (
 )
 
 from reach_workers.connectors.mcp.program import Program
-from reach_workers.connectors.mcp.spec import Command
+from reach_workers.connectors.mcp.spec import StdioServer
 from reach_workers.connectors.mcp.troubles import LARGEST_MESSAGE, UNREADABLE, NotDelivered, outage, too_large
 from reach_workers.sandbox.connector import Failed, Sandbox
 
@@ -55,7 +55,7 @@ class Stdio:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        self._settings = msgspec.convert(sandbox.spec.config, Command)
+        self._settings = msgspec.convert(sandbox.spec.config, StdioServer)
         self._program = Program(self._settings.command, sandbox.setup.root)
         self._overflowed = False
 

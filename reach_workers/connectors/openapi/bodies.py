@@ -11,7 +11,7 @@ import msgspec
 
 from reach_workers.connectors.http.requests import as_text, header_value, refusal
 from reach_workers.connectors.openapi import styles
-from reach_workers.connectors.openapi.spec import Body, Input, is_json
+from reach_workers.connectors.openapi.spec import ApiInput, RequestBody, is_json
 
 _UNQUOTABLE = re.compile(r'["\\\x00-\x1f\x7f]')
 _BYTES = "application/octet-stream"
@@ -29,7 +29,7 @@ class _Part(NamedTuple):
 
 
 class BodyWriter:
-    def __init__(self, body: Body, elsewhere: Collection[str]) -> None:
+    def __init__(self, body: RequestBody, elsewhere: Collection[str]) -> None:
         """`elsewhere` are the arguments that parameters take."""
         self._body = body
         self._fields = {each.name: each for each in body.fields}
@@ -69,10 +69,10 @@ class BodyWriter:
             given |= others
         return given if given or body.required else _ABSENT
 
-    def _field(self, name: str) -> Input:
-        return self._fields.get(name) or Input(argument=name, name=name, place="body")
+    def _field(self, name: str) -> ApiInput:
+        return self._fields.get(name) or ApiInput(argument=name, name=name, place="body")
 
-    def _parts(self, spec: Input, value: Any) -> Iterator[_Part]:
+    def _parts(self, spec: ApiInput, value: Any) -> Iterator[_Part]:
         if spec.style and not spec.file:
             pairs = styles.check_names(spec, styles.in_part(spec, value), self._names)
             yield from (_Part(name, text.encode()) for name, text in pairs)

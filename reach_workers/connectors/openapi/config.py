@@ -11,15 +11,20 @@ from msgspec.structs import replace
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import MAX_TOOLS, Operation, SandboxSpec
 from reach_workers.connectors.http.config import LEVELS, idempotency_header
-from reach_workers.connectors.openapi.addresses import url_of, usable
-from reach_workers.connectors.openapi.importer.arguments import Arguments
-from reach_workers.connectors.openapi.importer.bodies import add_body
-from reach_workers.connectors.openapi.importer.document import Document, Unusable, prose, sentences
-from reach_workers.connectors.openapi.importer.operations import Described, operations, server_url, version
-from reach_workers.connectors.openapi.importer.outlines import Outlines
-from reach_workers.connectors.openapi.importer.withheld import Withheld
+from reach_workers.connectors.openapi.arguments import ArgumentCollector, add_body
+from reach_workers.connectors.openapi.document import ApiDocument, UnusableOperation, prose, sentences
+from reach_workers.connectors.openapi.operations import (
+    ApiOperation,
+    ReservedParameters,
+    operations,
+    server_url,
+    url_of,
+    usable,
+    version,
+)
 from reach_workers.connectors.openapi.pagination import HOW_TO_PAGE, pagination, paging_of
-from reach_workers.connectors.openapi.spec import Endpoint
+from reach_workers.connectors.openapi.schemas import SchemaResolver
+from reach_workers.connectors.openapi.spec import ApiEndpoint
 from reach_workers.registry import servers
 from reach_workers.registry.documents import too_many_tools
 from reach_workers.registry.fields import Fields, Readers, text, words
@@ -45,7 +50,7 @@ def openapi_part(name: str, fields: Fields, project: Project) -> Part:
     return _Importer(name, fields, project).part()
 
 
-def _open(fields: Fields, project: Project) -> Document:
+def _open(fields: Fields, project: Project) -> ApiDocument:
     if "openapi" not in fields or "://" in fields["openapi"]:
         raise fields.problem(
             "openapi", "`openapi` must be a file; save the document in the registry's specs/"
@@ -55,7 +60,7 @@ def _open(fields: Fields, project: Project) -> Document:
     paths = (Path(os.path.normpath(start / fields["openapi"])) for start in starts)
     if not (path := next(filter(os.path.exists, paths), None)):
         raise fields.problem("openapi", f"the registry has no file {fields['openapi']!r}")
-    document = Document(path, folder)
+    document = ApiDocument(path, folder)
     if not re.match(r"[23](\.|$)", version(document.root)):
         message = "is not an OpenAPI document: it needs `openapi: 3.x` or `swagger: '2.0'` at its top"
         raise fields.problem("openapi", f"{fields['openapi']} {message}")
@@ -68,8 +73,8 @@ class _Importer:
         self._server = project.servers[upstream]
         self._document = _open(fields, project)
         self._home = usable(server_url(self._document.root))
-        self._outlines = Outlines(self._document)
-        self._withheld = Withheld(self._document, self._server)
+        self._outlines = SchemaResolver(self._document)
+        self._withheld = ReservedParameters(self._document, self._server)
         self._wishes = _Wishes()
         self._faults: list[str] = []
 
@@ -81,7 +86,7 @@ class _Importer:
                 with problems:
                     imported.append(self._operation(name, described, fields))
                     written[imported[-1].tool.name] = fields
-            except (Unusable, ValueError, RecursionError) as reason:
+            except (UnusableOperation, ValueError, RecursionError) as reason:
                 self._faults.append(f"{name} ({described.label}) is not imported: {reason}")
         problems.raise_any()
         self._wishes.check()
@@ -91,7 +96,7 @@ class _Importer:
         part.warnings = [*warnings, *selection.unmatched()]
         return part
 
-    def _chosen(self, selection: Selection) -> list[tuple[str, Described, Fields]]:
+    def _chosen(self, selection: Selection) -> list[tuple[str, ApiOperation, Fields]]:
         every = list(operations(self._document, self._faults))
         if not every:
             self._faults.append("it has no operations under `paths`")
@@ -109,10 +114,10 @@ class _Importer:
                 raise too_many_tools(self._fields.node.place)
         return chosen
 
-    def _operation(self, name: str, described: Described, fields: Fields) -> Operation:
+    def _operation(self, name: str, described: ApiOperation, fields: Fields) -> Operation:
         if not _METHOD.fullmatch(described.method):
-            raise Unusable(f"{described.method} requests are never sent")
-        arguments = Arguments(self._document, self._outlines, fields.get("bind", {}))
+            raise UnusableOperation(f"{described.method} requests are never sent")
+        arguments = ArgumentCollector(self._document, self._outlines, fields.get("bind", {}))
         endpoint = self._paged(self._endpoint(described, fields, arguments), fields, arguments)
         tool, shaping = define_tool(
             self._suited(fields, endpoint, arguments),
@@ -129,12 +134,12 @@ class _Importer:
         msgspec.json.encode(operation)  # half a surrogate pair fails here, and costs only this operation
         return operation
 
-    def _endpoint(self, described: Described, fields: Fields, arguments: Arguments) -> Endpoint:
+    def _endpoint(self, described: ApiOperation, fields: Fields, arguments: ArgumentCollector) -> ApiEndpoint:
         url = url_of(described, self._server, self._home)
         declared, raw_body = described.inputs()
         arguments.declared = {each["name"] for each in declared}
         settings = self._fields.pick("idempotency_header") | fields.pick("idempotency_header", "headers")
-        endpoint = Endpoint(method=described.method, url=url, withheld=self._withheld.in_query, **settings)
+        endpoint = ApiEndpoint(method=described.method, url=url, withheld=self._withheld.in_query, **settings)
         given = {name.lower() for name in (*endpoint.headers, *self._server.headers)}
         if described.method not in ("GET", "HEAD", "OPTIONS") and endpoint.idempotency_header:
             given.add(endpoint.idempotency_header.lower())
@@ -158,7 +163,7 @@ class _Importer:
         accept = {"Accept": kind} if "accept" not in given and (kind := described.accept()) else {}
         return replace(endpoint, parameters=parameters, body=body, headers=accept | endpoint.headers)
 
-    def _paged(self, endpoint: Endpoint, fields: Fields, arguments: Arguments) -> Endpoint:
+    def _paged(self, endpoint: ApiEndpoint, fields: Fields, arguments: ArgumentCollector) -> ApiEndpoint:
         source = fields if "pagination" in fields else self._fields
         if not (wish := source.get("pagination")):
             return endpoint
@@ -168,7 +173,7 @@ class _Importer:
             self._wishes.note(source, "pagination", wish.parameter, [wish.parameter] if paging else others)
         return replace(endpoint, pagination=paging)
 
-    def _suited(self, fields: Fields, endpoint: Endpoint, arguments: Arguments) -> Fields:
+    def _suited(self, fields: Fields, endpoint: ApiEndpoint, arguments: ArgumentCollector) -> Fields:
         """An override may cover many operations, and each takes the part that is about its own arguments."""
         if not fields.pick("bind", "sensitive", "input_schema"):
             return fields

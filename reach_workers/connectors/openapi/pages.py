@@ -19,7 +19,7 @@ from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.connections import Response
 from reach_workers.connectors.http.requests import as_text, refusal
 from reach_workers.connectors.http.responses import Reader
-from reach_workers.connectors.openapi.spec import Endpoint, Pagination
+from reach_workers.connectors.openapi.spec import ApiEndpoint, Pagination
 from reach_workers.results import summary
 from reach_workers.results.documents import Document
 from reach_workers.results.secrets import Scrubber
@@ -68,7 +68,7 @@ class _Stuck(Exception):
 
 class Pager:
     def __init__(
-        self, rule: Pagination, endpoint: Endpoint, operation: Operation, taken: frozenset[str]
+        self, rule: Pagination, endpoint: ApiEndpoint, operation: Operation, taken: frozenset[str]
     ) -> None:
         self._rule, self._tool, self._taken = rule, operation.tool, taken
         self._has_own_summary = operation.shaping.summary_template or operation.shaping.summary_function

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from reach_workers.connectors.openapi.importer.arguments import Arguments
-from reach_workers.connectors.openapi.importer.outlines import Outline
-from reach_workers.connectors.openapi.spec import PAGE_QUERY, Endpoint, Pagination
+from reach_workers.connectors.openapi.arguments import ArgumentCollector
+from reach_workers.connectors.openapi.schemas import SchemaNode
+from reach_workers.connectors.openapi.spec import PAGE_QUERY, ApiEndpoint, Pagination
 from reach_workers.registry.fields import Readers, choice, integer, record, text, words
 from reach_workers.registry.nodes import Node
 from reach_workers.registry.tools import expression
@@ -44,13 +44,13 @@ def pagination(node: Node) -> Pagination | None:
 
 
 def paging_of(
-    wish: Pagination, endpoint: Endpoint, arguments: Arguments, *, chosen: bool
+    wish: Pagination, endpoint: ApiEndpoint, arguments: ArgumentCollector, *, chosen: bool
 ) -> Pagination | None:
     """None if the operation has no pages. `chosen` means that an override names it, so less is assumed."""
     if wish.type == "link":
         if not chosen and (endpoint.method != "GET" or endpoint.url.partition("?")[0].endswith("}")):
             return None
-        outline = Outline({"type": "string"}, "Only as `next_page` gives it.")
+        outline = SchemaNode({"type": "string"}, "Only as `next_page` gives it.")
         return replace(wish, parameter=arguments.add(PAGE_QUERY, "link", outline, required=False))
     inputs = [each for each in endpoint.parameters if chosen or each.place == "query"]
     inputs += endpoint.body.fields if chosen and endpoint.body else ()

@@ -10,11 +10,11 @@ from reach_workers.connectors.http.requests import UrlTemplate
 from reach_workers.connectors.http.sender import Request
 from reach_workers.connectors.openapi import styles
 from reach_workers.connectors.openapi.bodies import BodyWriter
-from reach_workers.connectors.openapi.spec import FORM, Endpoint, Input
+from reach_workers.connectors.openapi.spec import FORM, ApiEndpoint, ApiInput
 
 
 class RequestWriter:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: ApiEndpoint) -> None:
         self._endpoint = endpoint
         self._url = UrlTemplate(endpoint.url)
         self._in_path = [each for each in endpoint.parameters if each.place == "path"]
@@ -36,7 +36,7 @@ class RequestWriter:
             request.headers["Content-Type"], request.body = body
         return request
 
-    def _add(self, request: Request, spec: Input, value: Any) -> None:
+    def _add(self, request: Request, spec: ApiInput, value: Any) -> None:
         if spec.place == "header":
             request.headers[spec.name] = styles.in_header(spec, value)
         elif spec.place == "cookie":
@@ -46,7 +46,7 @@ class RequestWriter:
         else:
             request.url = with_query(request.url, self._query(spec, value))
 
-    def _query(self, spec: Input, value: Any) -> str:
+    def _query(self, spec: ApiInput, value: Any) -> str:
         if spec.place == "querystring":
             if not (isinstance(value, dict) and (spec.media_type or FORM).startswith(FORM)):
                 return styles.encoded(styles.as_content(spec, value))

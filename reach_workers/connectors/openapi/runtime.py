@@ -9,7 +9,7 @@ from reach_workers.connectors.http.sender import Route, Sender
 from reach_workers.connectors.http.spec import Server
 from reach_workers.connectors.openapi.pages import Page, Pager, PageReader
 from reach_workers.connectors.openapi.requests import RequestWriter
-from reach_workers.connectors.openapi.spec import Endpoint
+from reach_workers.connectors.openapi.spec import ApiEndpoint
 from reach_workers.results.aside import aside_if_large
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.connector import Runtime
@@ -18,7 +18,7 @@ from reach_workers.sandbox.protocol import Job
 
 class Plan:
     def __init__(self, operation: Operation) -> None:
-        endpoint = msgspec.convert(operation.config, Endpoint)
+        endpoint = msgspec.convert(operation.config, ApiEndpoint)
         self.route = Route(operation, endpoint.method, endpoint.idempotency_header)
         self.writer = RequestWriter(endpoint)
         self.pager = endpoint.pagination and Pager(

@@ -13,7 +13,7 @@ PAGE_QUERY = "page_query"  # the argument for those parameters of a next-page li
 _JSON = re.compile(r"[^;]*[/+]json\s*(;|$)", re.IGNORECASE)
 
 
-class Input(Definition, frozen=True, kw_only=True):
+class ApiInput(Definition, frozen=True, kw_only=True):
     """A parameter, or a field of the body."""
 
     argument: str
@@ -26,12 +26,12 @@ class Input(Definition, frozen=True, kw_only=True):
     file: bool = False
 
 
-class Body(Definition, frozen=True, kw_only=True):
+class RequestBody(Definition, frozen=True, kw_only=True):
     media_type: str
     encoding: Literal["json", "form", "multipart", "raw"]
     required: bool = False
     argument: str | None = None  # holds the whole body; without it, each field is an argument
-    fields: tuple[Input, ...] = ()  # beside `argument`, only those that need saying
+    fields: tuple[ApiInput, ...] = ()  # beside `argument`, only those that need saying
     open: bool = False  # arguments that go nowhere else are fields too
 
 
@@ -45,14 +45,14 @@ class Pagination(Definition, frozen=True, kw_only=True):
     keep: tuple[str, ...] = ()  # parameters of a link that are neither declared nor usual for paging
 
 
-class Endpoint(Definition, frozen=True, kw_only=True):
+class ApiEndpoint(Definition, frozen=True, kw_only=True):
     """`Operation.config` of the openapi kind. `SandboxSpec.config` is a `catalog.http.Server`."""
 
     method: str
     url: str  # whole, with {placeholders}
     headers: dict[str, str] = field(default_factory=dict)
-    parameters: tuple[Input, ...] = ()
-    body: Body | None = None
+    parameters: tuple[ApiInput, ...] = ()
+    body: RequestBody | None = None
     withheld: tuple[str, ...] = ()  # names in the query that no argument may set, such as the API key's
     pagination: Pagination | None = None
     idempotency_header: str | None = "Idempotency-Key"

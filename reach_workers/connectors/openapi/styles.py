@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from reach_workers.connectors.http.requests import as_text, header_value, refusal, segment
-from reach_workers.connectors.openapi.spec import Input, is_json
+from reach_workers.connectors.openapi.spec import ApiInput, is_json
 
 Escape = Callable[[str], str]
 Pairs = list[tuple[str, str]]  # plain names, encoded values
@@ -21,7 +21,7 @@ _with_reserved = partial(quote, safe=":/?@!$'()*,[]")
 _for_cookie = partial(quote, safe="!#$%&'()*+/:<=>?@[]^`{|}")
 
 
-def in_path(spec: Input, value: Any) -> str:
+def in_path(spec: ApiInput, value: Any) -> str:
     if spec.media_type:
         value = as_content(spec, value)
     if value in (None, [], {}):
@@ -36,23 +36,23 @@ def in_path(spec: Input, value: Any) -> str:
     return _listed(spec, value, escape, quote(_delimiter(spec), safe=","))
 
 
-def in_header(spec: Input, value: Any) -> str:
+def in_header(spec: ApiInput, value: Any) -> str:
     text = as_content(spec, value) if spec.media_type else _listed(spec, value, str, _delimiter(spec))
     return header_value(spec.argument, text)
 
 
-def in_query(spec: Input, value: Any) -> Pairs:
+def in_query(spec: ApiInput, value: Any) -> Pairs:
     """Also for a form."""
     return _pairs(
         spec, value, _with_reserved if spec.allow_reserved else encoded, quote(_delimiter(spec), safe=",")
     )
 
 
-def in_cookie(spec: Input, value: Any) -> Pairs:
+def in_cookie(spec: ApiInput, value: Any) -> Pairs:
     return _pairs(spec, value, _for_cookie if spec.style == "cookie" else encoded, ",")
 
 
-def in_part(spec: Input, value: Any) -> Pairs:
+def in_part(spec: ApiInput, value: Any) -> Pairs:
     return _pairs(spec, value, str, _delimiter(spec))
 
 
@@ -60,11 +60,11 @@ def joined(pairs: Pairs, separator: str = "&") -> str:
     return separator.join([f"{encoded(name)}={text}" for name, text in pairs])
 
 
-def as_content(spec: Input, value: Any) -> str:
+def as_content(spec: ApiInput, value: Any) -> str:
     return msgspec.json.encode(value).decode() if is_json(spec.media_type or "") else as_text(value)
 
 
-def check_names(spec: Input, pairs: Pairs, taken: frozenset[str]) -> Pairs:
+def check_names(spec: ApiInput, pairs: Pairs, taken: frozenset[str]) -> Pairs:
     """An exploded object's keys become names, and must not pose as other inputs, such as a bound one."""
     for name, _ in pairs:
         if name != spec.name and name.lower() in taken:
@@ -72,7 +72,7 @@ def check_names(spec: Input, pairs: Pairs, taken: frozenset[str]) -> Pairs:
     return pairs
 
 
-def _pairs(spec: Input, value: Any, escape: Escape, delimiter: str) -> Pairs:
+def _pairs(spec: ApiInput, value: Any, escape: Escape, delimiter: str) -> Pairs:
     if spec.style == "deepObject":
         return [(name, escape(as_text(each))) for name, each in _nested(spec.name, value)]
     if spec.style:
@@ -82,7 +82,7 @@ def _pairs(spec: Input, value: Any, escape: Escape, delimiter: str) -> Pairs:
     return [(spec.name, escape(as_content(spec, each))) for each in values if each is not None]
 
 
-def _form(spec: Input, value: Any, escape: Escape, delimiter: str) -> Pairs:
+def _form(spec: ApiInput, value: Any, escape: Escape, delimiter: str) -> Pairs:
     if not isinstance(value, list | dict):
         return [(spec.name, escape(as_text(value)))]
     if not spec.explode:
@@ -96,7 +96,7 @@ def _form(spec: Input, value: Any, escape: Escape, delimiter: str) -> Pairs:
     ]
 
 
-def _listed(spec: Input, value: Any, escape: Escape, delimiter: str) -> str:
+def _listed(spec: ApiInput, value: Any, escape: Escape, delimiter: str) -> str:
     if isinstance(value, dict):
         between = "=" if spec.explode else delimiter
         members = ((key, each) for key, each in value.items() if each is not None)
@@ -114,5 +114,5 @@ def _nested(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _delimiter(spec: Input) -> str:
+def _delimiter(spec: ApiInput) -> str:
     return _DELIMITERS.get(spec.style or "", ",")

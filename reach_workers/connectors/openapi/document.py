@@ -22,11 +22,11 @@ _TEXTS = ("name", "operationId", "summary", "description", "pattern", "required"
 _VALUES = ("enum", "const", "default", "example")
 
 
-class Unusable(Exception):
+class UnusableOperation(Exception):
     """Why an operation cannot be imported."""
 
 
-class Document:
+class ApiDocument:
     def __init__(self, path: Path, registry: Path) -> None:
         """Raises `RegistryError`. `$ref`s stay in the registry or, if it lies outside, in its folder."""
         self._path, self._registry = path, registry
@@ -43,7 +43,7 @@ class Document:
                 return found
             beside = {key: each for key, each in found.items() if key != "$ref"}
             found = mapping(self.target(str(found["$ref"]))) | beside
-        raise Unusable(f"the $ref {value['$ref']!r} leads in a circle")
+        raise UnusableOperation(f"the $ref {value['$ref']!r} leads in a circle")
 
     def target(self, reference: str) -> Any:
         if reference not in self._targets:
@@ -53,21 +53,23 @@ class Document:
 
     def _file(self, name: str) -> Any:
         if _REMOTE.match(name):
-            raise Unusable(f"{name!r} is not fetched; save it beside the document, and refer to that file")
+            raise UnusableOperation(
+                f"{name!r} is not fetched; save it beside the document, and refer to that file"
+            )
         path = Path(os.path.normpath(self._path.parent / unquote(name)))
         if path not in self._files:
             self._files[path] = self._neighbour(path, name)
-        if isinstance(found := self._files[path], Unusable):
-            raise Unusable(*found.args)
+        if isinstance(found := self._files[path], UnusableOperation):
+            raise UnusableOperation(*found.args)
         return found
 
     def _neighbour(self, path: Path, name: str) -> Any:
         if not path.resolve().is_relative_to(self._bounds):
-            return Unusable(f"the $ref to {name!r} leaves the folder {self._bounds.name!r}")
+            return UnusableOperation(f"the $ref to {name!r} leaves the folder {self._bounds.name!r}")
         try:
             content = self._read(path)
         except RegistryError as error:
-            return Unusable(error.problems[0])
+            return UnusableOperation(error.problems[0])
         _rebase(content, quote(os.path.relpath(path, self._path.parent)))
         return content
 
@@ -117,7 +119,7 @@ def _at(found: Any, pointer: str, reference: str) -> Any:
         for step in steps:
             found = found[int(step) if type(found) is list else step.replace("~1", "/").replace("~0", "~")]
     except (LookupError, TypeError, ValueError):
-        raise Unusable(f"the $ref {reference!r} points at nothing") from None
+        raise UnusableOperation(f"the $ref {reference!r} points at nothing") from None
     return found
 
 
