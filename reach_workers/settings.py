@@ -40,6 +40,11 @@ class Settings:
         return self.env.get(f"REACH_{name}", "").strip() or None
 
     @property
+    def unconfined(self) -> bool:
+        """Whether tool code may run on a kernel that cannot confine it."""
+        return (self.get("UNCONFINED") or "").lower() in ("1", "true")
+
+    @property
     def env_file(self) -> Path:
         return self.root / ".env"
 

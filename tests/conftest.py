@@ -1,8 +1,12 @@
+import os
 import signal
 
 from celery.result import AsyncResult
 
+from tests.support.kernel import UNCONFINED_IF_NEEDED
 from tests.support.programs import advice_on_skips
+
+os.environ.update(UNCONFINED_IF_NEEDED)
 
 # A result that is collected after its test would try its stopped Redis for 20 s, inside some other test.
 del AsyncResult.__del__

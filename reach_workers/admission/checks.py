@@ -126,6 +126,8 @@ class Admission:
         call.sensitive += tuple(name for each in near for name in self.catalog.tools[each].sensitive)
         hint = f"Did you mean {' or '.join(near)}?" if near else "Use one of the tools that you were given."
         message = f"There is no tool {quoted(call.tool_name)}. {hint}"
+        if self.catalog.refusals:
+            message += f" Some tools are not loaded, such as those of {self.catalog.refusals[0]}"
         return Refusal("NotFound", "hidden" if hidden else "no such tool", message, suggestions=near)
 
 

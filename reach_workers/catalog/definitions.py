@@ -139,6 +139,7 @@ class Source(Definition, frozen=True, kw_only=True):
     people: dict[str, Person] = field(default_factory=dict)
     schedules: dict[str, Schedule] = field(default_factory=dict)
     triggers: dict[str, Trigger] = field(default_factory=dict)
+    refusal: str | None = None  # why the worker would not run this part's code, and so has none of its tools
 
 
 class Catalog:
@@ -147,6 +148,7 @@ class Catalog:
     def __init__(self, sources: list[Source], version: str = "") -> None:
         self.version = version
         self.tools = {tool.name: tool for source in sources for tool in source.tools}
+        self.refusals = sorted(source.refusal for source in sources if source.refusal)
         self.upstreams = {name: each for source in sources for name, each in source.upstreams.items()}
         self.roles = {name: each for source in sources for name, each in source.roles.items()}
         self.agents = {name: each for source in sources for name, each in source.agents.items()}

@@ -99,8 +99,8 @@ def _print_workers(workers: list["WorkerStatus"]) -> None:
         return
     print_table(["WORKER", "PID", "RUNNING", "TOOLS", "CONFINEMENT"], map(_worker_row, workers))
     for worker in workers:
-        for problem in worker.problems:
-            say(Styled(f"{worker.name}: {problem}", "red"))
+        for warning in worker.warnings():
+            say(Styled(warning, "red"))
 
 
 def _worker_row(worker: "WorkerStatus") -> list[object]:

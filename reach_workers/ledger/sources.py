@@ -13,6 +13,7 @@ class Published(Struct, frozen=True):
     version: str
     body: str = ""
     limits: str = ""
+    fallback: bool = False  # it counts only while no live worker has loaded the source
 
 
 # A source that the worker's registry names, but that it has not loaded.
@@ -28,7 +29,7 @@ def publishable(source: Source) -> Published:
         gates[f"agent:{name}"] = gate_limits(agent.limits) | {"rules": _version(msgspec.json.encode(agent))}
     body = msgspec.json.encode(source)
     limits = msgspec.json.encode({name: msgspec.json.encode(gate).decode() for name, gate in gates.items()})
-    return Published(_version(body), body.decode(), limits.decode())
+    return Published(_version(body), body.decode(), limits.decode(), fallback=bool(source.refusal))
 
 
 def gate_limits(limits: Limits) -> dict[str, Any]:

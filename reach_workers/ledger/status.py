@@ -22,8 +22,14 @@ class WorkerStatus(Struct, kw_only=True):
     tools: list[str]  # globs; none means all
     exclude: list[str]
     confinement: list[str]
+    unconfined: bool = False  # it runs tool code that its kernel cannot confine
     problems: list[str] = []  # why its registry, or a part of it, is not loaded
     running: int = 0
+
+    def warnings(self) -> list[str]:
+        risk = "runs tool code unconfined (REACH_UNCONFINED=1), so any tool can read all of its secrets."
+        notes = [f"{self.name} {risk}"] if self.unconfined else []
+        return notes + [f"{self.name}: {problem}" for problem in self.problems]
 
     def serves(self, tool: str) -> bool:
         wanted = not self.tools or any(fnmatchcase(tool, glob) for glob in self.tools)
@@ -79,7 +85,7 @@ class FleetStatus(Struct, kw_only=True):
         if self.audit_lag_seconds >= LATE_SECONDS:
             late = f"The figures and the audit are {self.audit_lag_seconds:,.0f} s behind."
             notes.append(f"{late} Is `reach keeper` running, and its database up?")
-        return notes + [f"{each.name}: {problem}" for each in self.workers for problem in each.problems]
+        return notes + [note for worker in self.workers for note in worker.warnings()]
 
 
 async def read_status(link: Link, catalog: Catalog | None) -> FleetStatus:

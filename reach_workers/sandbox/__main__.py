@@ -14,7 +14,7 @@ from reach_workers.sandbox.connector import Sandbox, runtime_for
 from reach_workers.sandbox.failures import Explainer
 from reach_workers.sandbox.jobs import Jobs
 from reach_workers.sandbox.loop import Loop
-from reach_workers.sandbox.protocol import Broken, Setup
+from reach_workers.sandbox.protocol import Setup
 
 
 def main(descriptor: int) -> None:
@@ -31,7 +31,7 @@ def main(descriptor: int) -> None:
         os.chdir(sandbox.setup.root)
         connector = kind(sandbox)
     except BaseException as error:
-        frame = msgspec.msgpack.encode(Broken(Explainer(sandbox).for_author(error)))
+        frame = msgspec.msgpack.encode(Explainer(sandbox).broken(error))
         channel.sendall(len(frame).to_bytes(4) + frame)
         _receive(channel, sys.maxsize)
         return

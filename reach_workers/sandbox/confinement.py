@@ -7,8 +7,10 @@ import os
 import resource
 import stat
 import sys
+from functools import cache
 from typing import TYPE_CHECKING
 
+from reach_workers.errors import ConfigError
 from reach_workers.sandbox.grants import Access, Grants
 from reach_workers.sandbox.network import Network
 from reach_workers.sandbox.protocol import Setup
@@ -20,6 +22,27 @@ _SINCE_LANDLOCK_VERSION = {"files": 1, "ports": 4, "signals": 6}
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_SET_NO_NEW_PRIVS = 38
 _DNS_PORT = 53
+
+
+class NotConfined(ConfigError):
+    """Code that is not ours was about to run where the kernel cannot confine it."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This kernel cannot confine files (it has no Landlock), so Python tools, summary functions and "
+            "stdio MCP servers are not run: they could read every secret of the worker. Use Linux 5.13 or "
+            "later with Landlock allowed, or set REACH_UNCONFINED=1 to accept that risk."
+        )
+
+
+def confines_files() -> bool:
+    return "files" in in_force()
+
+
+def require_confinement(setup: Setup) -> None:
+    """Call this before running any code or program that the registry names."""
+    if not (setup.unconfined or confines_files()):
+        raise NotConfined
 
 
 def in_force() -> list[str]:
@@ -42,6 +65,7 @@ def confine(setup: Setup) -> None:
     _limit_memory(setup.spec.memory_mb << 20)
 
 
+@cache
 def _landlock_version() -> int:
     # The library runs a program to find libc. Should that fail, as in a slim image or for want of a process,
     # it says that there is no Landlock, and the sandbox would go unconfined. musl knows this name too.

@@ -19,6 +19,7 @@ from reach_workers.errors import ConfigError
 from reach_workers.results.secrets import Scrubber
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.code import Modules
+from reach_workers.sandbox.confinement import require_confinement
 from reach_workers.sandbox.protocol import Ask, ChildCall, Job, Learned, Message, Report, Setup
 
 Plan = TypeVar("Plan")
@@ -56,6 +57,7 @@ class Sandbox:
         """The registry's Python files."""
         if self.spec.code is None:
             raise ConfigError(f"{self.spec.name} was given no code to run.")
+        require_confinement(self.setup)
         return Modules(self.spec.code, self.setup.root)
 
     def learn(self, secret: str) -> None:

@@ -12,7 +12,9 @@ from reach_workers.calls import Outcome, failure
 from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.patterns import mask_tokens
 from reach_workers.sandbox.blocked import advice, causes
+from reach_workers.sandbox.confinement import NotConfined
 from reach_workers.sandbox.connector import Failed, Sandbox
+from reach_workers.sandbox.protocol import Broken
 
 _MAX_MESSAGE_CHARS = 2000
 _BLOCKED_ON_IMPORT = (
@@ -49,6 +51,9 @@ class Explainer:
                 failure("UpstreamError", message, "yes"), upstream_ok=None if status < 500 else False
             )
         return failure("ToolError", message, "yes")
+
+    def broken(self, error: BaseException) -> Broken:
+        return Broken(self.for_author(error), not_confined=isinstance(error, NotConfined))
 
     def for_author(self, error: BaseException) -> str:
         """For a failure to load or describe: it starts with the registry's file and line."""

@@ -13,7 +13,7 @@ from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import lifetime, protocol
 from reach_workers.sandbox.connector import Failed, Outgrown, Runtime, Sandbox
 from reach_workers.sandbox.failures import Explainer
-from reach_workers.sandbox.protocol import Broken, Described, Done, Job, Late, Pipe, Ready, ToSandbox
+from reach_workers.sandbox.protocol import Described, Done, Job, Late, Pipe, Ready, ToSandbox
 
 
 class Jobs:
@@ -39,7 +39,7 @@ class Jobs:
             await self._connector.start()
             self._send(Ready())
         except BaseException as error:
-            self._send(Broken(self._explainer.for_author(error)))
+            self._send(self._explainer.broken(error))
 
     def _receive(self, message: ToSandbox) -> None:
         match message:
@@ -65,7 +65,7 @@ class Jobs:
             description = msgspec.json.encode(await self._connector.describe())
             self._send(Described(self._sandbox.scrubber.json(description)))
         except BaseException as error:
-            self._send(Broken(self._explainer.for_author(error)))
+            self._send(self._explainer.broken(error))
 
     def _define(self, operation: Operation) -> None:
         tool, sandbox = operation.tool, self._sandbox

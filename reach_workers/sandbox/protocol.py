@@ -24,6 +24,7 @@ class Setup(Message):
     root: str  # the project folder, whose Python code a tool may import
     private: list[str]  # files and folders that must stay unreadable, whatever else is granted
     temp: str  # the one folder that it may always write; the worker removes it
+    unconfined: bool = False  # tool code may run even if the kernel cannot confine it
 
 
 class Secrets(Message):
@@ -73,6 +74,7 @@ class Broken(Message):
     """`Setup` or `Describe` failed; the message is for the tool's author."""
 
     message: str
+    not_confined: bool = False  # the kernel is at fault, not the tool
 
 
 class Described(Message):

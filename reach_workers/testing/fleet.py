@@ -93,7 +93,8 @@ class LocalFleet:
         blanked = dict.fromkeys(self._project.env, "")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("REACH_")}
         own = {"REACH_HOME": home, "REACH_REGISTRY": str(self._registry)}
-        return Settings(self._project.root, blanked | inherited | self._env | own)
+        kernel = {"REACH_UNCONFINED": "1"} if self._project.unconfined else {}
+        return Settings(self._project.root, blanked | inherited | kernel | self._env | own)
 
     def _assert(self, expected: str, tool: str, arguments: Any, agent: str, user: str | None) -> Result:
         """Only a call that cannot run is sent, so a failing test does no harm."""

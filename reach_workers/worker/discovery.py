@@ -18,10 +18,11 @@ from reach_workers.ledger.status import WorkerStatus
 from reach_workers.registry.folder import Registry, read_registry
 from reach_workers.registry.parts import Part
 from reach_workers.results.secrets import Scrubber
+from reach_workers.sandbox.confinement import NotConfined, confines_files
 from reach_workers.sandbox.protocol import Describe, Described
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.builtins import BUILTINS
-from reach_workers.worker.process import Process, SandboxFailed
+from reach_workers.worker.process import ConfinementMissing, Process, SandboxFailed
 from reach_workers.worker.secrets import MissingSecret, Secrets
 from reach_workers.worker.shaping_checks import check_shapings
 from reach_workers.worker.stamps import Stamp, files_in, stamp_of
@@ -41,6 +42,7 @@ class Answer:
     spec: SandboxSpec | None
     described: Any = None
     failure: str | None = None
+    not_confined: bool = False
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Loaded:
     stamp: Stamp
     parts: dict[str, list[Binding]] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)  # source -> why it is not loaded
+    refused: frozenset[str] = frozenset()  # those of `missing` whose code this kernel cannot confine
     answers: dict[str, Answer] = field(default_factory=dict)  # the last good one of each outside system
 
     @property
@@ -69,6 +72,7 @@ class Loaded:
             self.registry.access, [tool for each in tools.values() for tool in each]
         )
         fixed = {"(access)": self.registry.access, _BUILT_IN: Source(tools=built_in)}
+        fixed |= {name: Source(refusal=self.missing[name]) for name in self.refused & self.missing.keys()}
         return fixed | {name: Source(tools=each) for name, each in tools.items()}
 
     def check_starts(self) -> None:
@@ -139,7 +143,7 @@ class Discovery:
         try:
             return Answer(spec, spec and await self._describe(spec, registry))
         except (SandboxFailed, MissingSecret, ConfigError) as error:
-            return Answer(spec, failure=str(error))
+            return Answer(spec, failure=str(error), not_confined=isinstance(error, ConfinementMissing))
 
     async def with_answer(self, loaded: Loaded, name: str, answer: Answer, *, strict: bool = False) -> Loaded:
         """A copy. Unless `strict`, an answer that fails the checks leaves the last good tools in place."""
@@ -158,7 +162,8 @@ class Discovery:
             else:
                 missing = {each: why for each, why in loaded.missing.items() if each != name}
                 return replace(loaded, parts=parts, missing=missing, answers=loaded.answers | {name: answer})
-        return replace(loaded, missing=loaded.missing | {name: f"{name}: {failure}"})
+        refused = loaded.refused | {name} if answer.not_confined and not self._partial else loaded.refused
+        return replace(loaded, missing=loaded.missing | {name: f"{name}: {failure}"}, refused=refused)
 
     async def report(self) -> Report:
         loaded = await self.load()
@@ -166,6 +171,11 @@ class Discovery:
         secrets = self._secrets(loaded.registry)
         warnings = list(loaded.missing.values())
         warnings += (warning for part in loaded.registry.parts.values() for warning in part.warnings)
+        if not (self._settings.unconfined or confines_files()):
+            summarised = (
+                name for name, each in loaded.bindings.items() if each.operation.shaping.summary_function
+            )
+            warnings += (f"{name}: {NotConfined()}" for name in summarised)
         for alias in sorted({alias for each in loaded.bindings.values() for alias in each.sandbox.secrets}):
             try:
                 await secrets.values([alias], Scrubber())
@@ -203,6 +213,10 @@ class Discovery:
                 async with slots:
                     described = part.probe and await self._describe(part.probe, loaded.registry)
                 loaded.parts[name] = await asyncio.to_thread(_tools_of, name, part, described)
+            except ConfinementMissing as error:
+                loaded.missing[name] = f"{name}: {error}"
+                if not self._partial:  # or the tools may belong to a pool that is scaled to zero
+                    loaded.refused |= {name}
             except (SandboxFailed, MissingSecret) as error:
                 served_before = previous is not None and name in previous.parts
                 if self._partial and not served_before:

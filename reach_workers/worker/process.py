@@ -25,6 +25,10 @@ class SandboxFailed(ReachError):
     """The sandbox could not start or describe itself. Secrets are masked in the message."""
 
 
+class ConfinementMissing(SandboxFailed):
+    """The sandbox would not run tool code, because the kernel cannot confine it."""
+
+
 class Process:
     _temp: TempFolder  # once it has been started
 
@@ -56,7 +60,9 @@ class Process:
             if hasattr(self, "_temp") and not self._child:
                 self._temp.remove()
             raise SandboxFailed(f"No process could be started: {error}") from error
-        await self.ask(Setup(self._spec, secrets, str(settings.root), private, self._temp.path))
+        await self.ask(
+            Setup(self._spec, secrets, str(settings.root), private, self._temp.path, settings.unconfined)
+        )
 
     async def ask(self, question: Message) -> Message:
         """For `Setup` and `Describe`, which have one answer each."""
@@ -69,7 +75,8 @@ class Process:
         except TimeoutError:
             raise SandboxFailed(f"It did not answer within {ANSWER_SECONDS} s.") from None
         if isinstance(answer, Broken):
-            raise SandboxFailed(self._scrubber.text(answer.message)[:2000])
+            kind = ConfinementMissing if answer.not_confined else SandboxFailed
+            raise kind(self._scrubber.text(answer.message)[:2000])
         return answer
 
     @property

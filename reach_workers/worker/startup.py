@@ -10,7 +10,7 @@ from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.logs import log_to_stdout, warn
-from reach_workers.sandbox.confinement import in_force
+from reach_workers.sandbox.confinement import confines_files, in_force
 from reach_workers.settings import Settings
 from reach_workers.worker.discovery import Discovery, Loaded
 from reach_workers.worker.pool import run_celery
@@ -27,7 +27,10 @@ def start(settings: Settings, tools: list[str], exclude: list[str], name: str | 
         tools=tools,
         exclude=exclude,
         confinement=in_force(),
+        unconfined=settings.unconfined and not confines_files(),
     )
+    for warning in me.warnings():
+        warn("unconfined", warning)
     url = settings.redis_url
     discovery = Discovery(settings, me)
     loaded = asyncio.run(_prepare(url, discovery))

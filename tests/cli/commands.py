@@ -10,14 +10,17 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from reach_workers.devstack.system import wait_until
+from tests.support.kernel import UNCONFINED_IF_NEEDED
 
 REACH = [sys.executable, "-m", "reach_workers"]
 
 
 def environment(**extra):
-    return {
-        name: value for name, value in os.environ.items() if not name.startswith(("REACH_", "SHOP_"))
-    } | extra
+    return (
+        {name: value for name, value in os.environ.items() if not name.startswith(("REACH_", "SHOP_"))}
+        | UNCONFINED_IF_NEEDED
+        | extra
+    )
 
 
 def reach(folder, *arguments, stdin=None, **env):

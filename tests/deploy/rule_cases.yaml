@@ -24,6 +24,19 @@ tests:
             exp_annotations:
               summary: No keeper answers, so no other alert can fire, and audit events may be piling up in Redis.
 
+  - name: a worker starts with REACH_UNCONFINED on a kernel without Landlock
+    interval: 1m
+    input_series:
+      - {series: 'reach_workers_unconfined{job="reach"}', values: 0x3 1x3}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: ReachWorkersUnconfined}
+      - eval_time: 5m
+        alertname: ReachWorkersUnconfined
+        exp_alerts:
+          - exp_labels: {job: reach, severity: warning}
+            exp_annotations:
+              summary: A worker runs tool code unconfined, so any tool can read all of its secrets. See `reach status`.
+
   - name: the workers and the database go
     interval: 1m
     input_series:

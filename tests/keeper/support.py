@@ -18,6 +18,7 @@ from reach_workers.ledger.stream import STREAM
 from reach_workers.store import AuditStore
 from tests.store.support import SECRET
 from tests.support.fleet import eventually
+from tests.support.kernel import UNCONFINED_IF_NEEDED
 
 REACH = str(Path(sys.executable).with_name("reach"))
 
@@ -81,7 +82,9 @@ class Site:
 
     def __init__(self, folder, redis_url, database_url):
         self.folder, self.redis_url, self.database_url = folder, redis_url, database_url
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith("REACH_")}
+        self.env = {
+            name: value for name, value in os.environ.items() if not name.startswith("REACH_")
+        } | UNCONFINED_IF_NEEDED
         self.env |= {"REACH_REDIS_URL": redis_url, "REACH_DATABASE_URL": database_url}
         self.env |= {"REACH_SECRET_KEY": SECRET}
         self.redis = redis.Redis.from_url(redis_url)

@@ -13,6 +13,7 @@ from reach_workers.settings import Settings
 from reach_workers.worker.discovery import check_registry
 from tests.cli.commands import reach
 from tests.registry.registries import write
+from tests.support.kernel import UNCONFINED_IF_NEEDED
 
 ROOT = Path(__file__).parents[2]
 OPEN = "agents: {bot: {scopes: ['*'], acts_for: ['*']}}"
@@ -29,7 +30,7 @@ def warnings(root, *tools, access=OPEN, files=None, with_tokens=False):
     fields = ([f"{key}: {json.dumps(value)}" for key, value in (GOOD | tool).items()] for tool in tools)
     text = "\n".join("- " + "\n  ".join(lines) for lines in fields)
     write(root, {"tools.yaml": text, "access.yaml": access} | (files or {}))
-    report = check_registry(Settings(root, {}))
+    report = check_registry(Settings(root, UNCONFINED_IF_NEEDED))
     return lint(report.loaded, report.catalog, with_tokens=with_tokens)
 
 

@@ -36,7 +36,8 @@ class Box:
                 stderr=log,
                 start_new_session=True,
             )
-        self.send(protocol.Setup(spec, secrets or {}, str(root), [str(p) for p in private], str(self.temp)))
+        closed = [str(path) for path in private]
+        self.send(protocol.Setup(spec, secrets or {}, str(root), closed, str(self.temp), unconfined=True))
         self.learned = []
         self.greeting = self.receive()
 

@@ -5,6 +5,7 @@ import pytest
 from reach_workers.errors import RegistryError
 from reach_workers.settings import Settings
 from reach_workers.worker.discovery import check_registry
+from tests.support.kernel import UNCONFINED_IF_NEEDED
 
 BASE = """
 tools:
@@ -23,7 +24,7 @@ def check(folder, section, entry):
     (folder / "registry").mkdir()
     (folder / "registry" / "base.yaml").write_text(BASE)
     (folder / "registry" / "starts.yaml").write_text(f"{section}:\n  one: {{{entry}}}\n")
-    return check_registry(Settings(folder, {})).catalog
+    return check_registry(Settings(folder, UNCONFINED_IF_NEEDED)).catalog
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from reach_workers import AsyncReach, Reach
 from reach_workers.devstack.redis_server import LocalRedis
 from reach_workers.ledger import Ledger
 from reach_workers.settings import Settings
+from tests.support.kernel import UNCONFINED_IF_NEEDED
 
 
 def eventually(condition, seconds=20):
@@ -55,7 +56,7 @@ class Fleet:
         (root / ".reach" / "redis-url").write_text(self.url)
         self.redis = redis.Redis.from_url(self.url)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("REACH_")}
-        self.env |= env or {}
+        self.env |= UNCONFINED_IF_NEEDED | (env or {})
         self.processes = []
         self._clients = []
 

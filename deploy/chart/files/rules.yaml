@@ -39,6 +39,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No worker is alive. A registry that fails its checks stops them at start; see their logs.
+      - alert: ReachWorkersUnconfined
+        expr: max by (job) (reach_workers_unconfined{job="reach"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A worker runs tool code unconfined, so any tool can read all of its secrets. See `reach status`.
       - alert: ReachAuditLagging
         expr: max by (job) (reach_audit_lag_seconds{job="reach"}) > 60
         for: 2m

@@ -19,6 +19,7 @@ from reach_workers.cli.output import Styled, say
 from reach_workers.client import AsyncReach
 from reach_workers.devstack.local_stack import LocalStack
 from reach_workers.devstack.log_lines import parse_line
+from reach_workers.sandbox.confinement import confines_files
 from reach_workers.settings import Settings
 
 AGENTS = ("support-bot", "faq-bot")
@@ -37,6 +38,11 @@ STEPS = (
 def run_demo() -> None:
     say(Styled("Reach Workers demo", "bold"))
     say(Styled("Starting Redis, two workers, the gateway, the audit keeper and a small shop's API…", "dim"))
+    if not confines_files():
+        note = (
+            "This kernel cannot confine tools. The demo holds no real secrets, so it sets REACH_UNCONFINED=1."
+        )
+        say(Styled(note, "yellow"))
     started = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="reach-demo-") as folder, chdir(folder):
@@ -80,7 +86,7 @@ def _project(folder: Path, api: ShopApi) -> Settings:
     for name in [name for name in os.environ if name.startswith(("REACH_", "CELERY_"))]:
         del os.environ[name]
     # TMPDIR: the killed worker cannot remove its sandboxes' temporary folders.
-    own = {"SHOP_URL": api.url, "SHOP_TOKEN": api.token, "TMPDIR": str(folder)}
+    own = {"SHOP_URL": api.url, "SHOP_TOKEN": api.token, "TMPDIR": str(folder), "REACH_UNCONFINED": "1"}
     return Settings(folder / "shop", {**os.environ, **own})
 
 

@@ -32,6 +32,7 @@ from mcp_types import (
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.spec import StdioServer
 from reach_workers.connectors.mcp.troubles import LARGEST_MESSAGE, UNREADABLE, NotDelivered, outage, too_large
+from reach_workers.sandbox.confinement import require_confinement
 from reach_workers.sandbox.connector import Failed, Sandbox
 
 _EXIT_SECONDS = 0.4
@@ -54,6 +55,7 @@ class Stdio:
     modes: tuple[str, ...] = ("legacy", "auto")
 
     def __init__(self, sandbox: Sandbox) -> None:
+        require_confinement(sandbox.setup)
         self._sandbox = sandbox
         self._settings = msgspec.convert(sandbox.spec.config, StdioServer)
         self._program = Program(self._settings.command, sandbox.setup.root)

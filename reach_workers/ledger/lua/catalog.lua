@@ -13,6 +13,7 @@ do
   function catalog.store(name, source)
     local key = key_of(name, source.version)
     if command('SADD', 'reach:sources', key) == 1 then command('HSET', key, 'body', source.body, 'limits', source.limits) end
+    if source.fallback then return end -- with no rank, it gives way to any version that a worker has loaded
     local latest = command('ZRANGE', 'reach:seen:' .. name, -1, -1, 'WITHSCORES')[2]
     command('ZADD', 'reach:seen:' .. name, 'NX', math.max(next_turn(), (tonumber(latest) or 0) + 1), source.version)
     command('ZREMRANGEBYRANK', 'reach:seen:' .. name, 0, -REMEMBERED_VERSIONS - 1)
