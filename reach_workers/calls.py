@@ -108,13 +108,20 @@ class Result(Struct, kw_only=True):
     attempts: int = 0
     duration_ms: int = 0
     approval_url: str | None = None
-    summary: str | None = None
+    summary: str | None = None  # of `data`; for an agent's run that has no answer, the calls that have run
     truncated: bool = False  # `data` was left out for its size, and `summary` stands for it
     data_expired: bool = False  # the call succeeded, but its `data` is no longer kept
 
     @property
     def done(self) -> bool:
         return self.status in ("success", "error")
+
+    @property
+    def so_far(self) -> str:
+        """What has run already, for a call that awaits approval. An agent may be halfway through its work."""
+        if self.summary:
+            return self.summary
+        return "Nothing has run." if self.executed == "no" else "Part of this call may have run already."
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON envelope; the last four fields appear only where they apply."""
@@ -128,7 +135,8 @@ class Result(Struct, kw_only=True):
     def for_model(self) -> str:
         """The text to show a model: bounded by the tool's `max_chars`."""
         if self.error:
-            return _json_text({"error": self.error, "executed": self.executed})
+            so_far = {"so_far": self.summary} if self.summary else {}
+            return _json_text({"error": self.error, "executed": self.executed, **so_far})
         if not self.done:
             return _json_text(self._how_to_continue())
         if self.summary is not None:
@@ -144,7 +152,7 @@ class Result(Struct, kw_only=True):
             return note | {"next": f"The call has not finished. To get its result, {then}"}
         return note | {
             "approval_url": self.approval_url or "",
-            "next": f"Nothing has run. A person must approve it at approval_url; after that, {then}",
+            "next": f"{self.so_far} A person must approve a call at approval_url; after that, {then}",
         }
 
 

@@ -80,5 +80,5 @@ def _explain(result: Result) -> None:
     if result.error:
         complain(f"{result.error.type}: {result.error.message}")
     elif result.status == "need_approval":
-        note = f"Nothing has run yet. A person must approve it at {result.approval_url}"
+        note = f"{result.so_far} A person must approve a call at {result.approval_url}"
         say(Styled(note, "yellow"), stderr=True)

@@ -56,4 +56,8 @@ def test_a_real_server_keeps_to_the_json_protocol(tmp_path, server):
     assert run.status in ("done", "stopped") and run.steps and run.input_tokens and run.output_tokens
     assert not any("could not be read" in step.correction for step in run.steps)
     assert all(call.status == "success" or call.error == "Conflict" for call in run.calls)
-    assert result.status == "success" and result.data["tokens"]
+    # A small model may never come to an answer. That is a budget's stop, and no fault of the protocol.
+    if result.error:
+        assert result.error.type == "ToolError" and "The run stopped before" in result.error.message
+    else:
+        assert result.data["answer"] and result.data["tokens"]

@@ -89,8 +89,8 @@ class Agents(Runtime[None]):
 
 def _unfinished(run: Run) -> Outcome:
     """An error also at a budget: a parent agent, the audit and the metrics all go by the status."""
-    ran = any(each.executed != "no" for each in run.calls)
-    executed: Executed = "unknown" if run.open_calls else "yes" if ran else "no"
+    fates = {each.executed if each.done else "unknown" for each in run.calls}
+    executed: Executed = "yes" if "yes" in fates else "unknown" if "unknown" in fates else "no"
     # Not marked as the upstream's fault: an open breaker would also end the runs that wake from a pause.
     if run.error:
         return failure("UpstreamError", f"{run.error} {run.progress}", executed)
