@@ -70,7 +70,7 @@ class Visit:
                 (path, label) for path, label, who in _NAVIGATION if self.admin or who != "admins"
             ],
             "admin": self.admin,
-            "single_sign_on": self.services.code_flow is not None,
+            "single_sign_on": self.services.single_sign_on is not None,
             "person": self.identity.person,
             "form_token": self.browser.form_token,
         }

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from reach_workers.errors import Denied
 from reach_workers.gateway.auth import Identity, Unauthenticated
-from reach_workers.gateway.auth.code_flow import ATTEMPT_SECONDS, Attempt
+from reach_workers.gateway.auth.single_sign_on import ATTEMPT_SECONDS, SignInAttempt
 from reach_workers.gateway.bodies import read_headers
 from reach_workers.gateway.services import services_of
 from reach_workers.gateway.signing import Signer
@@ -70,10 +70,10 @@ class Browser:
         return person in (await self._services.session.admission()).catalog.people
 
     @property
-    def attempt(self) -> Attempt | None:
-        return self._attempts.read(self._request.cookies.get(self._attempt_cookie, ""), Attempt)
+    def attempt(self) -> SignInAttempt | None:
+        return self._attempts.read(self._request.cookies.get(self._attempt_cookie, ""), SignInAttempt)
 
-    def keep_attempt(self, response: Response, attempt: Attempt | None) -> None:
+    def keep_attempt(self, response: Response, attempt: SignInAttempt | None) -> None:
         value, seconds = (self._attempts.sign(attempt), ATTEMPT_SECONDS) if attempt else ("", 0)
         self._set(response, self._attempt_cookie, value, seconds)
 

@@ -10,7 +10,7 @@ from reach_workers.console.layout import Visit, page
 from reach_workers.events import Event
 from reach_workers.gateway import links
 from reach_workers.gateway.auth import Identity, Unauthenticated
-from reach_workers.gateway.auth.code_flow import CALLBACK, Attempt, CodeFlow
+from reach_workers.gateway.auth.single_sign_on import CALLBACK, SignInAttempt, SingleSignOn
 from reach_workers.gateway.problems import Problem
 
 HOME = "/"
@@ -48,8 +48,8 @@ async def with_link(visit: Visit) -> Response:
 
 
 async def to_issuer(visit: Visit) -> Response:
-    attempt = Attempt.new(_own(visit.request.query_params.get("next")))
-    response = RedirectResponse(await _flow(visit).address(attempt), 303)
+    attempt = SignInAttempt.new(_own(visit.request.query_params.get("next")))
+    response = RedirectResponse(await _flow(visit).authorization_url(attempt), 303)
     visit.browser.keep_attempt(response, attempt)
     return response
 
@@ -95,10 +95,10 @@ async def _let_in(visit: Visit, identity: Identity, wanted: str) -> Response:
     return response
 
 
-def _flow(visit: Visit) -> CodeFlow:
-    if not visit.services.code_flow:
+def _flow(visit: Visit) -> SingleSignOn:
+    if not visit.services.single_sign_on:
         raise Problem(404, "NotFound", "Single sign-on is not set up here. Sign in with a key.")
-    return visit.services.code_flow
+    return visit.services.single_sign_on
 
 
 def _roles_that_matter(roles: tuple[str, ...], catalog: Catalog) -> tuple[str, ...]:

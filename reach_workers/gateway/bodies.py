@@ -12,7 +12,7 @@ import msgspec
 from starlette.types import Receive, Scope
 
 from reach_workers.admission.refusal import clip
-from reach_workers.calls import MAX_ARGUMENT_BYTES, MAX_ARGUMENT_DEPTH
+from reach_workers.calls import MAX_ARGUMENT_BYTES, MAX_ARGUMENT_DEPTH, Name
 from reach_workers.catalog.json_text import GivenTwice, check_keys, once_each
 from reach_workers.gateway.problems import Problem
 
@@ -33,6 +33,28 @@ def read_headers(scope: Scope) -> Headers:
     if len(headers) < len(scope["headers"]):
         _once_each((name.decode(), value) for name, value in scope["headers"] if name in _NAMING_THE_CALLER)
     return headers
+
+
+def named_user(headers: Headers, *names: Any) -> Any:
+    """The user that the `Reach-User` header and the request's own fields agree on, if they name one."""
+    if (header := headers.get(b"reach-user")) is not None:
+        try:
+            names = (*names, msgspec.convert(header.decode(), Name))
+        except ValueError:
+            raise _invalid("The Reach-User header must hold a user_id, in UTF-8.") from None
+    user = None
+    for name in names:
+        if name is not None:
+            if user not in (None, name):
+                raise _invalid("The request and its Reach-User header must name one and the same user.")
+            user = name
+    return user
+
+
+def refuse_query(scope: Scope) -> None:
+    """If it were ignored, `?user_id=` or `?require_confirmation=` would seem to have taken effect."""
+    if scope["query_string"]:
+        raise _invalid("This route takes no query string. Put its fields in the JSON body.")
 
 
 async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
@@ -125,7 +147,7 @@ def _given_twice(error: GivenTwice) -> Problem:
     return _invalid(f"The request gives {error}.")
 
 
-def malformed(error: Exception) -> Problem:
+def malformed(error: object) -> Problem:
     return _invalid(clip(f"The request is malformed: {error}", 500))
 
 

@@ -2,8 +2,9 @@
 
 from reach_workers.calls import CallError, ErrorType, Result
 from reach_workers.client.transport import MAY_STILL_RUN, Undelivered
-from reach_workers.errors import Denied, ReachError
+from reach_workers.errors import Denied, ReachError, Unavailable
 from reach_workers.gateway.auth import Unauthenticated
+from reach_workers.logs import warn
 
 # The real cause names hosts and files, which are for the gateway's log and not for its callers.
 _AWAY = "The gateway cannot reach the fleet, its database or the token issuer at the moment."
@@ -43,4 +44,6 @@ def _as_problem(error: ReachError) -> Problem:
         return Problem(401, "Unauthorized", str(error))
     if isinstance(error, Denied):
         return Problem(403, "Forbidden", str(error))
+    if not isinstance(error, Unavailable):  # an outage is logged where it is noticed
+        warn("request_failed", f"{type(error).__name__}: {error}")
     return Problem(503, "Unavailable", _AWAY)

@@ -13,9 +13,9 @@ from reach_workers.client.session import Session
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.gateway.approvals import Approvals
 from reach_workers.gateway.auth import Authenticator, Identity
-from reach_workers.gateway.auth.code_flow import CodeFlow
 from reach_workers.gateway.auth.keys import KeyIndex
-from reach_workers.gateway.auth.tokens import Tokens
+from reach_workers.gateway.auth.single_sign_on import SingleSignOn
+from reach_workers.gateway.auth.tokens import TokenVerifier
 from reach_workers.gateway.calls import Calls
 from reach_workers.ledger.sign_ins import SignIns
 from reach_workers.logs import log
@@ -43,8 +43,8 @@ class Services:
         self.secret_key = settings.secret_key
         self._redis_url = settings.redis_url
         self._database_url = settings.database_url
-        self._tokens = Tokens.from_settings(settings)
-        self.code_flow = CodeFlow.from_settings(settings, self._tokens, public_url)
+        self.tokens = TokenVerifier.from_settings(settings)
+        self.single_sign_on = SingleSignOn.from_settings(settings, self.tokens, public_url)
         self._store: AuditStore | None = None
         self._opening = threading.Lock()
 
@@ -52,7 +52,7 @@ class Services:
     async def running(self) -> AsyncIterator[None]:
         keys = KeyIndex(self._redis_url, self._database_url, self.secret_key, self.store)
         self.session = Session(self._redis_url, self.public_url)
-        self.authenticator = Authenticator(keys, self._tokens)
+        self.authenticator = Authenticator(keys, self.tokens)
         self.calls = Calls(self.session)
         self.approvals = Approvals(self.session)
         self.events = Events(self._redis_url, self.session.admission)

@@ -16,6 +16,7 @@ class Provider(Issuer):
         super().__init__()
         self.RequestHandlerClass = _Endpoints
         self.claims, self.signing, self.codes = {"sub": "dana"}, {}, {}
+        self.granted = {"access_token": "opaque", "token_type": "Bearer"}
         settings = {"ISSUER": self.url, "AUDIENCE": AUDIENCE, "CLIENT_ID": CLIENT, "CLIENT_SECRET": SECRET}
         self.env = {f"REACH_OIDC_{name}": value for name, value in settings.items()}
 
@@ -46,7 +47,9 @@ class _Endpoints(_Handler):
             self._answer(400, {"error": "invalid_grant"})
             return
         claims = {"aud": CLIENT, "nonce": asked["nonce"]} | self.server.claims
-        self._answer(200, {"id_token": self.server.token(claims, **self.server.signing)})
+        self._answer(
+            200, {"id_token": self.server.token(claims, **self.server.signing), **self.server.granted}
+        )
 
     def _answer(self, status, body, **headers):
         self.send_response(status)

@@ -134,6 +134,28 @@ def test_roles_from_the_provider_count_but_make_no_admin(shop):
     assert [visitor.get(path).status_code for path in paths] == [200, 404, 403]
 
 
+@pytest.mark.parametrize("mark", [{"_claim_names": {"groups": "src1"}}, {"hasgroups": True}], ids=str)
+def test_a_person_whose_groups_entra_left_out_is_told_why_they_cannot_sign_in(shop, mark):
+    visitor = Visitor(shop)
+    answer = visitor.get(way_back(shop, visitor, **mark))
+    assert answer.status_code == 401 and "left out its groups" in answer.text and not visitor.name
+
+
+def test_with_okta_a_person_confirms_the_call_that_their_agent_made_for_them(shop, monkeypatch):
+    token = shop.provider.token({"cid": "bot", "sub": "dana", "uid": "00u1"})
+    parked = shop.client(key=token).call(
+        "orders.refund", {"order": "A", "amount": 1}, require_confirmation=True
+    )
+    own = shop.provider.token({"cid": "console", "sub": "dana", "uid": "00u1"})
+    monkeypatch.setitem(shop.provider.granted, "access_token", own)
+    dana, other = Visitor(shop), Visitor(shop)
+    dana.get(way_back(shop, dana, sub="00u1"))
+    other.get(way_back(shop, other, sub="00u2"))
+    assert (dana.name, other.name) == ("dana", "00u2")
+    assert dana.submit(f"/approvals/{parked.call_id}", decision="approve").status_code == 200
+    assert shop.client(key=token).wait(parked.call_id, 60).data == {"refunded": 1}
+
+
 @pytest.mark.parametrize(
     "fault",
     [
@@ -144,6 +166,8 @@ def test_roles_from_the_provider_count_but_make_no_admin(shop):
         {"iss": "https://elsewhere.example"},
         {"exp": 1},
         {"reach_agent": "bot"},
+        {"sub": None, "preferred_username": "dana"},
+        {"roles": {"manager": True}},
         {"signing": {"algorithm": "none"}},
     ],
     ids=str,

@@ -16,7 +16,7 @@ class Issuer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/realms/bank"
-        self.fetches, self.away = 0, False
+        self.fetches, self.away, self.metadata = 0, False, {}
         self.rotate()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
@@ -47,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         issuer = self.server
         if self.path == "/realms/bank/.well-known/openid-configuration":
-            answer = {"issuer": issuer.url, "jwks_uri": f"{issuer.url}/certs"}
+            answer = {"issuer": issuer.url, "jwks_uri": f"{issuer.url}/certs"} | issuer.metadata
         else:
             issuer.fetches += 1
             answer = issuer.published()

@@ -201,3 +201,19 @@ def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_document(b
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in bank.process.log.read_text()
+
+
+def test_a_user_who_is_named_in_the_header_limits_the_request(bank):
+    headers = bank.headers() | {"Reach-User": "vic"}
+    assert (
+        error_type(bank.http.post("/v1/reach", json={"tool_name": "py.echo"}, headers=headers)) == "Forbidden"
+    )
+    assert "py.echo" not in bank.http.get("/v1/tools", headers=headers).text
+    two_users = bank.http.post("/v1/reach", json={"tool_name": "py.echo", "user_id": "dana"}, headers=headers)
+    assert two_users.status_code == 400 and "the same user" in two_users.text
+
+
+@pytest.mark.parametrize(("path", "body"), [("reach", {"tool_name": "py.echo"}), ("chat", {"message": "Hi"})])
+def test_a_field_in_the_query_string_of_a_post_is_refused_and_not_ignored(bank, path, body):
+    answer = bank.http.post(f"/v1/{path}?user_id=vic", json=body, headers=bank.headers())
+    assert answer.status_code == 400 and "JSON body" in answer.text

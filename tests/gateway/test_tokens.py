@@ -5,10 +5,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from reach_workers.errors import Denied
-from reach_workers.gateway.auth.claims import ClaimReader
+from reach_workers.gateway.auth.tokens import ClaimReader
 from tests.gateway.bank import error_type, open_bank, park
 from tests.gateway.issuer import AUDIENCE, Issuer
 from tests.support.fleet import eventually
+from tests.support.gateway import Gateway
 
 FOR_DANA = {"azp": "bot", "sub": "dana"}
 DANA_HERSELF = {"azp": "portal", "sub": "dana"}
@@ -99,6 +100,18 @@ def test_a_bad_token_is_refused(bank, issuer):
         {"azp": None},
         {"azp": ["bot"]},
         {"sub": "\ud800"},
+        {"sub": None},
+        {"sub": ""},
+        {"sub": None, "tid": "a-tenant"},
+        {"act": "bot"},
+        {"act": {}},
+        {"roles": [7]},
+        {"roles": [["visitor"]]},
+        {"roles": {"visitor": {}}},
+        {"realm_access": ["visitor"]},
+        {"resource_access": {AUDIENCE: ["visitor"]}},
+        {"_claim_names": {"roles": "src1"}},
+        {"_claim_names": "groups"},
     ]
     tokens = [issuer.token(FOR_DANA | change) for change in changes] + [
         issuer.token(FOR_DANA, algorithm="none"),
@@ -109,6 +122,57 @@ def test_a_bad_token_is_refused(bank, issuer):
         "..",
     ]
     assert [status(bank, token) for token in tokens] == [401] * len(tokens)
+
+
+@pytest.fixture(scope="module")
+def by_username(bank):
+    claims = "user=preferred_username,roles=groups"
+    return Gateway(bank.fleet, env={"REACH_OIDC_CLAIMS": claims, "REACH_OIDC_SCOPES": "openid, reach:call"})
+
+
+@pytest.mark.parametrize("subject", [None, "bot"])
+def test_a_users_token_stands_for_that_user_whatever_its_sub(by_username, issuer, subject):
+    claims = {"azp": "bot", "sub": subject, "preferred_username": "nia", "groups": ["visitor"]}
+    client = by_username.client(key=issuer.token(claims))
+    [row] = by_username.fleet.audit("call_id = ?", client.call("bank.balance").call_id)
+    assert (row["status"], row["user_id"]) == ("success", "nia")
+    assert client.call("py.echo").error.type == "Forbidden"
+    assert client.call("bank.balance", user="dana").error.type == "Forbidden"
+
+
+@pytest.mark.parametrize("mark", [{"_claim_names": {"groups": "src1"}}, {"hasgroups": True}], ids=str)
+def test_a_token_whose_groups_entra_left_out_is_refused_with_the_cause(bank, by_username, issuer, mark):
+    claims = {"azp": "bot", "sub": "f1", "preferred_username": "nia", "roles": ["teller"]} | mark
+    refused = by_username.post_call("py.echo", key=issuer.token(claims))
+    assert refused.status_code == 401 and "left out its groups" in refused.text
+    # Where roles come from app roles, the groups do not matter.
+    assert bank.client(key=issuer.token(claims)).call("py.echo").status == "success"
+
+
+@pytest.mark.parametrize("role", ["offline_access_only", "cn=" + "x" * 300])
+def test_an_unusual_role_still_holds_a_user_to_the_scopes_of_their_roles(bank, issuer, role):
+    client = bank.client(key=issuer.token({"azp": "bot", "sub": "nia", "roles": [role]}))
+    assert client.call("py.echo").error.type == "Forbidden"
+
+
+def test_cognitos_access_tokens_name_the_audience_as_their_client_or_in_a_scope(bank, issuer):
+    cognito = {"aud": None, "token_use": "access", "client_id": "bot", "sub": "bot"}
+    accepted = [{"scope": f"openid {AUDIENCE}/call"}, {"client_id": AUDIENCE, "reach_agent": "bot"}]
+    for change in accepted:
+        assert bank.client(key=issuer.token(cognito | change)).call("py.echo").status == "success"
+    refused = [{}, {"scope": "other/call"}, accepted[0] | {"token_use": "id"}, accepted[0] | {"aud": "other"}]
+    assert [status(bank, issuer.token(cognito | change)) for change in refused] == [401] * 4
+
+
+def test_mcp_clients_are_told_the_issuers_own_spelling_and_which_scopes_to_ask_for(bank, by_username):
+    path = "/.well-known/oauth-protected-resource/mcp"
+    assert "scopes_supported" not in bank.http.get(path).json()
+    assert by_username.http.get(path).json()["scopes_supported"] == ["openid", "reach:call"]
+    with Issuer() as entra:
+        entra.metadata = {"issuer": f"{entra.url}/", "cloud_instance_name": "microsoftonline.com"}
+        told = Gateway(bank.fleet, env={"REACH_OIDC_ISSUER": entra.url}).http.get(path).json()
+    assert told["authorization_servers"] == [f"{entra.url}/"]
+    assert told["scopes_supported"] == [f"{AUDIENCE}/.default"]
 
 
 def test_a_token_that_was_accepted_still_expires(bank, issuer):
@@ -196,5 +260,5 @@ def test_the_usual_issuers_claims_are_understood(claims, options, expected):
 def test_an_email_address_names_a_user_only_once_it_is_verified():
     reader, claims = ClaimReader(AUDIENCE, user="email"), FOR_DANA | {"exp": 1, "email": "ada@bank.example"}
     assert reader.identity(claims | {"email_verified": True}).user == "ada@bank.example"
-    with pytest.raises(ValueError, match="not verified"):
+    with pytest.raises(Denied, match="not verified"):
         reader.identity(claims)

@@ -273,3 +273,18 @@ def test_a_client_without_a_token_is_led_to_the_issuer(gateway):
     assert metadata["resource"] == f"{with_issuer.url}/mcp"
     assert metadata["authorization_servers"] == [env["REACH_OIDC_ISSUER"]]
     gateway.fleet.stop(with_issuer.process)
+
+
+@both_revisions
+@pytest.mark.parametrize("headers", [{}, BY_SDK], ids=["direct", "SDK"])
+def test_no_part_of_an_argument_or_a_result_is_lost(gateway, version, headers):
+    def echoed(value):
+        return call(gateway, "shop.echo", {"value": value}, version=version, headers=headers)
+
+    plain = {"none": None, "large": 2**70 + 1, "whole": 1.0, "empty": [{}, "", None], "text": "null"}
+    assert repr(echoed(plain)["structuredContent"]) == repr(plain)
+    note = [{"type": "text", "text": "Only the first two."}]
+    result = echoed({"content": note, "structuredContent": [1, 2], "_meta": {"page": 1, "status": "odd"}})
+    assert [block["text"] for block in result["content"]] == ["Only the first two.", "[1,2]"]
+    assert (result["_meta"]["page"], result["_meta"]["status"]) == (1, "success")
+    assert echoed({"content": [{"type": "text", "text": "x " * 50_000}], "isError": True})["isError"]

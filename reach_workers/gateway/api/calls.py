@@ -17,7 +17,16 @@ from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.api.replies import Reply, send_json, send_with_progress
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.auth.authenticator import bearer
-from reach_workers.gateway.bodies import CALL_BYTES, Headers, read_as, read_body, read_headers, read_object
+from reach_workers.gateway.bodies import (
+    CALL_BYTES,
+    Headers,
+    named_user,
+    read_as,
+    read_body,
+    read_headers,
+    read_object,
+    refuse_query,
+)
 from reach_workers.gateway.problems import Problem, answer_to
 from reach_workers.gateway.services import Services
 from reach_workers.traces import clean_traceparent
@@ -67,7 +76,7 @@ async def serve_call(services: Services, scope: Scope, receive: Receive, send: S
         headers = read_headers(scope)
         credential = bearer(headers)
         identity = await services.authenticator.identify(credential)
-        asked = await _read_call(headers, receive, credential)
+        asked = await _read_call(scope, headers, receive, credential)
         if _JSON_LINES in headers.get(b"accept", b""):
             await send_with_progress(partial(_make, services, identity, *asked), scope, receive, send)
             return
@@ -78,7 +87,7 @@ async def serve_call(services: Services, scope: Scope, receive: Receive, send: S
 
 
 async def _read_call(
-    headers: Headers, receive: Receive, credential: str
+    scope: Scope, headers: Headers, receive: Receive, credential: str
 ) -> tuple[Call, CallError | None, float, bool]:
     """A request that cannot be read still gives a call, so that its refusal is audited."""
     given: dict[str, Any] = {}
@@ -88,7 +97,10 @@ async def _read_call(
         if (nonce := headers.get(_NONCE_HEADER)) is not None:
             call_id = _call_id(nonce, credential, body)
         given = read_object(body)
+        refuse_query(scope)
         asked = read_as(given, CallRequest)
+        if b"reach-user" in headers:
+            given["user_id"] = named_user(headers, asked.user_id)
     except Problem as problem:
         return requests.malformed(given, str(problem), call_id)[0], problem.error, 0, False
     join_trace(given, headers)

@@ -16,6 +16,7 @@ from reach_workers.events import Feedback, Note
 from reach_workers.gateway.api.calls import LONGEST_POLL, Wait, unless_stopping
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.api.replies import STREAM_HEADERS, sse
+from reach_workers.gateway.bodies import named_user
 from reach_workers.gateway.problems import answer_to
 
 _BODY_BYTES = 12 * MAX_MESSAGE_CHARS + 4096  # a character may be written as two \u escapes
@@ -67,7 +68,7 @@ class _Turn:
             tool_name=AGENT_PREFIX
             + (said.agent or asked.identity.owner.agent or "").removeprefix(AGENT_PREFIX),
             arguments={"message": said.message, "conversation_id": self._conversation},
-            user_id=said.user_id,
+            user_id=named_user(asked.headers, said.user_id),
             req_id=said.req_id,
             trace_id=said.trace_id,
             traceparent=asked.request.headers.get("traceparent"),
@@ -150,6 +151,7 @@ async def add_notes(asked: Asked) -> Accepted:
 async def _annotate(asked: Asked, notes: list[Note]) -> Accepted:
     identity = asked.identity
     for note in notes:
+        note.user_id = named_user(asked.headers, note.user_id)
         if objection := identity.objection(None, note.user_id):
             raise Denied(objection)
         note.user_id = identity.user or note.user_id

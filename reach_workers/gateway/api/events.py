@@ -30,7 +30,7 @@ from reach_workers.ledger.inbox import InboxFull
 _BODY_BYTES = 4 * MAX_EVENT_BYTES  # escapes and indentation do not count against an event
 
 
-class Following(Struct):
+class Following(Struct, forbid_unknown_fields=True):
     types: Annotated[str, Meta(max_length=500, description="Globs, with commas between.")] | None = None
     after: Position | None = None
 

@@ -19,6 +19,7 @@ from reach_workers.gateway.bodies import (
     read_headers,
     read_object,
     read_query,
+    refuse_query,
 )
 from reach_workers.gateway.problems import answer_to
 from reach_workers.gateway.services import Services, services_of
@@ -66,6 +67,7 @@ class Operation:
             identity = await services.authenticator.from_headers(headers)
         if self.body:
             text = await read_body(request.receive, headers, self.body_bytes)
+            refuse_query(request.scope)
             body = read_as(read_object(text.strip() or b"{}"), self.body)
         query = self.query and read_query(request.scope, self.query)
         return Asked(services, identity, request, headers, query, body)

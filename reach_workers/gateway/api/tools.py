@@ -9,7 +9,7 @@ from reach_workers.client.formats import FORMATS
 from reach_workers.client.tool_calls import in_format
 from reach_workers.errors import Denied
 from reach_workers.gateway.api.operation import Asked, Operation
-from reach_workers.gateway.bodies import malformed
+from reach_workers.gateway.bodies import malformed, named_user
 
 
 class ToolsQuery(Struct, forbid_unknown_fields=True):
@@ -37,7 +37,11 @@ async def list_tools(asked: Asked) -> dict[str, Any]:
     if objection := asked.identity.objection(wanted.agent, wanted.user):
         raise Denied(objection)
     found = await asked.services.calls.tools(
-        asked.identity, wanted.user, query=wanted.query, k=wanted.k, group=wanted.group
+        asked.identity,
+        named_user(asked.headers, wanted.user),
+        query=wanted.query,
+        k=wanted.k,
+        group=wanted.group,
     )
     try:
         tools = in_format(found, wanted.format) if wanted.format else found

@@ -3,14 +3,14 @@
 from collections.abc import Awaitable
 
 from reach_workers.gateway.auth.keys import KeyIndex
-from reach_workers.gateway.auth.tokens import Tokens
+from reach_workers.gateway.auth.tokens import TokenVerifier
 from reach_workers.gateway.auth.who import Identity, Unauthenticated
 
 
 class Authenticator:
     """Raises `Unauthenticated`, or `Unavailable` when there is no way to tell."""
 
-    def __init__(self, keys: KeyIndex, tokens: Tokens | None) -> None:
+    def __init__(self, keys: KeyIndex, tokens: TokenVerifier | None) -> None:
         self.keys = keys
         self.tokens = tokens
 

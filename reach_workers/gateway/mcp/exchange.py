@@ -15,19 +15,19 @@ from reach_workers.client.wire import POLL_SECONDS
 from reach_workers.errors import Unavailable
 from reach_workers.gateway.api.calls import join_trace, unless_stopping
 from reach_workers.gateway.auth import Identity
-from reach_workers.gateway.bodies import Headers
+from reach_workers.gateway.bodies import Headers, malformed, named_user
 from reach_workers.gateway.connection import Connection
 from reach_workers.gateway.mcp import tasks
 from reach_workers.gateway.mcp.cancellation import Cancellations
 from reach_workers.gateway.mcp.results import tool_result
-from reach_workers.gateway.mcp.wire import CALL_TOOL, SESSION_HEADER, USER_HEADER, Json, wants_tasks
-from reach_workers.gateway.problems import answer_to
+from reach_workers.gateway.mcp.wire import CALL_TOOL, SESSION_HEADER, Json, wants_tasks
+from reach_workers.gateway.problems import Problem, answer_to
 from reach_workers.gateway.services import Services
 
 _CALL_TOOL_NAMES = (CALL_TOOL, alias(CALL_TOOL))
 _REQUEST_FIELDS = frozenset(("req_id", "trace_id", "traceparent", "max_wait", "require_confirmation"))
 _CANCEL_AGAIN_SECONDS = 0.2
-_USER, _SESSION = USER_HEADER.lower().encode(), SESSION_HEADER.lower().encode()
+_SESSION = SESSION_HEADER.lower().encode()
 
 
 class _Reading(Struct):
@@ -61,19 +61,7 @@ class Exchange:
         return b"text/event-stream" in self.headers.get(b"accept", b"")
 
     def user(self, meta: Json) -> Any:
-        """Whom the request names. Raises `ValueError`: a guess could act for the wrong person."""
-        header = self.headers.get(_USER)
-        try:
-            user = None if header is None else header.decode()
-        except UnicodeError:
-            raise ValueError(
-                f"the {USER_HEADER} header must be in UTF-8; `_meta.user_id` takes any name"
-            ) from None
-        for name in (meta.get("user_id"), meta.get("user")):
-            if name is not None and user not in (None, name):
-                raise ValueError(f"_meta and the {USER_HEADER} header must name one and the same user")
-            user = user if name is None else name
-        return user
+        return named_user(self.headers, meta.get("user_id"), meta.get("user"))
 
     def address(self, request_id: Any) -> str:
         """By which the same client, and no other, can cancel this request from elsewhere."""
@@ -131,7 +119,9 @@ class Exchange:
             if name in _CALL_TOOL_NAMES:
                 fields["tool_name"], fields["arguments"] = _unwrapped(arguments)
             return requests.new_call(msgspec.convert(fields, Request)), None, msgspec.convert(meta, _Reading)
-        except ValueError as error:
+        except Problem as problem:
+            return *requests.malformed(fields, str(problem), None), _Reading()
+        except msgspec.ValidationError as error:
             return *requests.malformed(fields, f"The request is malformed: {error}", None), _Reading()
 
     def _listen_for_cancellation(self, call_id: str, request_id: Any, modern: bool) -> str:
@@ -156,5 +146,5 @@ class Exchange:
 
 def _unwrapped(arguments: Json) -> tuple[str, Any]:
     if not isinstance(arguments.get("name"), str) or not arguments.keys() <= {"name", "arguments"}:
-        raise ValueError(f"{CALL_TOOL} takes a tool's `name`, and all of that tool's own in `arguments`")
+        raise malformed(f"{CALL_TOOL} takes a tool's `name`, and all of that tool's own in `arguments`")
     return arguments["name"], arguments.get("arguments")

@@ -22,7 +22,7 @@ from pydantic import BaseModel, ConfigDict
 from reach_workers.calls import Name, Result
 from reach_workers.errors import ReachError, Unavailable
 from reach_workers.gateway.auth import Identity
-from reach_workers.gateway.bodies import read_query
+from reach_workers.gateway.bodies import read_as, read_query
 from reach_workers.gateway.mcp import tasks, wire
 from reach_workers.gateway.mcp.exchange import Exchange
 from reach_workers.gateway.mcp.listing import View
@@ -69,8 +69,8 @@ def _with_rpc_errors(handler: Handler) -> Handler:
             return await handler(context, params)
         except Unavailable as error:
             raise MCPError(wire.INTERNAL_ERROR, told(error)) from None
-        except (ReachError, ValueError) as error:
-            raise MCPError(INVALID_PARAMS, str(error)) from None
+        except ReachError as error:
+            raise MCPError(INVALID_PARAMS, told(error)) from None
 
     return run
 
@@ -86,8 +86,8 @@ def _meta(context: Context) -> Json:
 
 
 def _user(context: Context) -> str | None:
-    user: str | None = msgspec.convert(_exchange(context).user(_meta(context)), Name | None)
-    return user
+    user = _exchange(context).user(_meta(context))
+    return None if user is None else read_as(user, Name)
 
 
 @_with_rpc_errors
@@ -149,7 +149,9 @@ async def _find_task(context: Context, task_id: str) -> tuple[Json, Result]:
     calls, call_id = _exchange(context).services.calls, tasks.call_id_of(task_id)
     result = await calls.wait(_task_owner(context), call_id, 0, full=_is_full(context))
     if not result.tool_name:  # a call that the ledger knows names its tool, whatever its error
-        raise ValueError("You have no task with this id. A result is kept for 15 minutes at most.")
+        raise MCPError(
+            INVALID_PARAMS, "You have no task with this id. A result is kept for 15 minutes at most."
+        )
     return tasks.described(task_id, result), result
 
 

@@ -1,8 +1,10 @@
 """How an OAuth client learns where to get a token (RFC 9728)."""
 
+from starlette.requests import Request
 from starlette.routing import Route
 
 from reach_workers.gateway.api.replies import Reply
+from reach_workers.gateway.auth.tokens import words
 from reach_workers.gateway.mcp.wire import PATH, Json
 from reach_workers.gateway.services import Services
 
@@ -10,14 +12,24 @@ _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
 def routes(services: Services) -> list[Route]:
-    metadata: Json = {
-        "resource": services.public_url + PATH,
-        "resource_name": "Reach Workers",
-        "bearer_methods_supported": ["header"],
-    }
-    if issuer := services.settings.get("OIDC_ISSUER"):
-        metadata["authorization_servers"] = [issuer]
-    return [Route(path, Reply(200, metadata), methods=["GET"]) for path in (_WELL_KNOWN + PATH, _WELL_KNOWN)]
+    """The metadata that tells an OAuth client where to get a token (RFC 9728)."""
+
+    async def metadata(_: Request) -> Reply:
+        document: Json = {
+            "resource": services.public_url + PATH,
+            "resource_name": "Reach Workers",
+            "bearer_methods_supported": ["header"],
+        }
+        if tokens := services.tokens:
+            issuer = await tokens.issuer.metadata()
+            document["authorization_servers"] = [issuer.issuer]  # clients compare it letter for letter
+            # Entra refuses a sign-in without a scope, and takes the token's audience from it.
+            usual = (f"{tokens.audience}/.default",) if issuer.cloud_instance_name else ()
+            if scopes := words(services.settings.get("OIDC_SCOPES")) or usual:
+                document["scopes_supported"] = scopes
+        return Reply(200, document)
+
+    return [Route(path, metadata) for path in (_WELL_KNOWN + PATH, _WELL_KNOWN)]
 
 
 def challenge(services: Services) -> bytes:

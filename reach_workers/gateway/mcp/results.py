@@ -1,5 +1,6 @@
 """A call's result as MCP gives it."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -24,7 +25,7 @@ async def tool_result(result: Result, session: Session, full: bool = False) -> J
         answer = _whole(result.data)
     else:
         answer = _summarised(result.data, result.summary, fits=True)
-    envelope = answer["_meta"] = result.to_dict()
+    envelope = answer["_meta"] = answer.get("_meta", {}) | result.to_dict()
     del envelope["data"]
     envelope.pop("summary", None)
     for name in ("req_id", "trace_id", "error"):
@@ -39,7 +40,7 @@ async def _of_oversize(result: Result, session: Session) -> Json:
         data = await session.data(result.call_id)
     except Unavailable as error:
         return _text_only(answer_to(Undelivered(error, result.call_id, result.executed))[1])
-    if data is None or not content.BLOB_HINT.search(data):
+    if data is None or not (content.BLOB_HINT.search(data) or content.may_be_blocks(data)):
         return _text_only(result)
     return _summarised(msgspec.json.decode(data), result.for_model(), fits=False)
 
@@ -50,23 +51,38 @@ def _text_only(result: Result) -> Json:
 
 def _whole(data: Any, with_structure: bool = True) -> Json:
     blocks = _blocks(data)
-    if blocks is None:
-        blocks, structure, failed = [_text(data)], data, False
-    else:
-        structure, failed = data.get("structuredContent"), data.get("isError") is True
-        if structure is not None and all(block["type"] != "text" for block in blocks):
-            blocks = [*blocks, _text(content.described(structure))]
-    answer: Json = {"content": blocks, "isError": failed}
-    if with_structure and isinstance(structure, dict):
+    structure = data if blocks is None else data.get("structuredContent")
+    answer: Json = {"content": [_text(data)], "isError": False} if blocks is None else _result(data, blocks)
+    if as_structure := with_structure and isinstance(structure, dict):
         answer["structuredContent"] = structure
+    if blocks is not None and structure is not None:
+        texts = [block["text"] for block in blocks if block["type"] == "text"]
+        if not texts or not (as_structure or any(_repeats(text, structure) for text in texts)):
+            answer["content"] = [*blocks, _text(content.described(structure))]
     return answer
+
+
+def _result(data: Json, blocks: list[Json]) -> Json:
+    """For data that is itself an MCP result: these blocks, with its own `isError` and `_meta`."""
+    meta = data.get("_meta") if "content" in data else None
+    own = meta if isinstance(meta, dict) else {}
+    return {"content": blocks, "isError": data.get("isError") is True, "_meta": own}
+
+
+def _repeats(text: str, structure: Any) -> bool:
+    with suppress(msgspec.DecodeError, RecursionError):
+        return text == structure or bool(msgspec.json.decode(text) == structure)
+    return False
 
 
 def _summarised(data: Any, summary: str, fits: bool) -> Json:
     """Some clients show a model `structuredContent` in place of the text, so a summary goes without it."""
-    if _blocks(data) is not None and _text(content.readable(data))["text"] == summary:
+    shown = [_text(summary), *_blobs(data)]
+    if _blocks(data) is None:
+        return {"content": shown, "isError": False}
+    if _text(content.readable(data))["text"] == summary:
         return _whole(data, with_structure=fits)  # the summary left nothing out
-    return {"content": [_text(summary), *_blobs(data)], "isError": False}
+    return {"content": shown, "isError": data.get("isError") is True}
 
 
 def _blocks(data: Any) -> list[Json] | None:

@@ -1,5 +1,6 @@
 """The tasks extension. A task is a call in the ledger, so every gateway process knows it."""
 
+import re
 import time
 
 from reach_workers.calls import Result
@@ -17,14 +18,14 @@ def created(result: Result) -> Json:
 
 
 def call_id_of(task_id: str) -> str:
-    return task_id.rpartition(".")[0]
+    """Empty, which names no call, for an id that `created` did not make."""
+    found = re.fullmatch(r"(.+)\.[0-9a-f]{11}", task_id)
+    return found[1] if found else ""
 
 
 def described(task_id: str, result: Result) -> Json:
-    """The task, without its result. Raises `ValueError` for an id that `created` did not make."""
+    """The task, without its result."""
     created_at, now = int(task_id.rpartition(".")[2], 16), _now_ms()
-    if not 0 < created_at < 1 << 44:
-        raise ValueError(task_id)
     task: Json = {
         "taskId": task_id,
         "status": _status(result),
