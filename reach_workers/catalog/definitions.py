@@ -208,11 +208,10 @@ class Binding(Definition, frozen=True, kw_only=True):
 
 
 class SecretSource(Definition, frozen=True, kw_only=True):
-    """Where an alias's value is, when not in the variable of that name. Exactly one place is set."""
+    """Where an alias's value is, when not in the variable of that name."""
 
-    env: str | None = None
-    file: str | None = None  # absolute
-    vault: str | None = None  # "mount/path#key", in a KV version 2 engine
+    store: str  # its entry point's name; see `secret_stores`
+    reference: str
 
 
 MAX_MESSAGE_CHARS = 32_000

@@ -1,5 +1,7 @@
 """Roles, agents, people and secrets."""
 
+from pathlib import Path
+
 from reach_workers.catalog.definitions import AgentPolicy, AutoApproval, Person, SecretSource
 from reach_workers.catalog.memory import COLLECTION
 from reach_workers.connectors.agent.config import agent_part, model_readers
@@ -9,7 +11,6 @@ from reach_workers.registry.fields import (
     mapping,
     matching,
     record,
-    secret_alias,
     several,
     text,
     words,
@@ -18,12 +19,7 @@ from reach_workers.registry.limits import LIMIT_FIELDS, limits
 from reach_workers.registry.nodes import Node
 from reach_workers.registry.parts import Part, Project
 from reach_workers.registry.shorthand import condition
-
-_SECRET_FIELDS: Readers = {
-    "env": secret_alias,
-    "file": text,
-    "vault": matching(r"[^/#\s]+/[^#\s]+#\S+", "of the form mount/path#key"),
-}
+from reach_workers.secret_stores import secret_source, store_names
 
 
 def role(node: Node) -> tuple[str, ...]:
@@ -74,11 +70,12 @@ def secret(node: Node, project: Project) -> SecretSource:
         raise node.problem(
             "a secret's value may not stand here; write {env: NAME}, {file: PATH} or {vault: ...}"
         )
-    fields = record(node, _SECRET_FIELDS)
+    fields = record(node, dict.fromkeys(store_names(), text))
     if len(fields.values) != 1:
-        raise node.problem("a secret needs exactly one of `env`, `file` and `vault`")
-    return (
-        SecretSource(file=project.absolute(fields["file"]))
-        if "file" in fields
-        else SecretSource(**fields.values)
-    )
+        *others, last = (f"`{name}`" for name in store_names())
+        raise node.problem(f"a secret needs exactly one of {', '.join(others)} and {last}")
+    [(store, reference)] = fields.values.items()
+    try:
+        return secret_source(store, reference, Path(project.code.folder).parent)
+    except ValueError as error:
+        raise fields.problem(store, str(error)) from None

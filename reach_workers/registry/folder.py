@@ -22,6 +22,7 @@ from reach_workers.registry.parts import Part, Project, is_helper
 from reach_workers.registry.scalars import Scalars
 from reach_workers.registry.sections import Sections
 from reach_workers.registry.upstreams import read_upstream
+from reach_workers.secret_stores import secret_variables
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Registry:
     def _check_expansions(self, bindings: list[Binding], problems: Problems) -> None:
         """Expanded text is published, logged and shared between sandboxes like any other."""
         aliases = {alias for binding in bindings for alias in binding.sandbox.secrets} - self.secrets.keys()
-        variables = aliases | {source.env for source in self.secrets.values()}
+        variables = aliases | secret_variables(self.secrets.values())
         for name, node in self._project.variables.items():
             if name in variables:
                 problems.add(node.problem(f"{name} is a secret, and ${{{name}}} would expose it; use `auth`"))

@@ -1,16 +1,14 @@
-"""The values behind secret aliases: environment variables, `.env`, files and Vault."""
+"""The values behind secret aliases, each read from its store."""
 
-import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from reach_workers.catalog.definitions import SecretSource
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.results.secrets import Scrubber
+from reach_workers.secret_stores import SecretStore, secret_files, store_class
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.stamps import Stamp, stamp_of
-from reach_workers.worker.vault import Vault
 
 
 class MissingSecret(ReachError):
@@ -25,11 +23,11 @@ class Secrets:
         self._settings = settings
         self._env = settings.env
         self._env_stamp: Stamp | None = None  # `.env` may have changed since `settings` read it
-        self._vault = Vault()
+        self._stores: dict[str, SecretStore] = {}
 
     @property
     def files(self) -> list[str]:
-        return [source.file for source in self.sources.values() if source.file]
+        return secret_files(self.sources.values())
 
     async def values(self, aliases: Iterable[str], scrubber: Scrubber) -> dict[str, str]:
         """The scrubber learns each value before anyone can use it."""
@@ -38,27 +36,22 @@ class Secrets:
         return values
 
     async def _value(self, alias: str) -> str:
-        source = self.sources.get(alias) or SecretSource(env=alias)
+        source = self.sources.get(alias) or SecretSource(store="env", reference=alias)
         try:
-            if source.vault:
-                place, value = (
-                    f"Vault at {source.vault}",
-                    await self._vault.read(source.vault, self._environment()),
-                )
-            elif source.file:
-                place, value = "its file", await asyncio.to_thread(Path(source.file).read_text, "utf-8-sig")
-            else:
-                place = f"the variable {source.env}, or in .env"
-                value = self._environment().get(source.env or alias, "")
-        except OSError as error:
-            raise MissingSecret(f"The file of the secret {alias} cannot be read: {error.strerror}.") from None
-        except UnicodeError:
-            raise MissingSecret(f"The file of the secret {alias} is not UTF-8 text.") from None
+            if source.store not in self._stores:
+                self._stores[source.store] = store_class(source.store)()
+            store = self._stores[source.store]
+            value = (await store.read(source.reference, self._environment())).strip()
         except ConfigError as error:
             raise MissingSecret(f"The secret {alias} cannot be read. {error}") from None
-        if not value.strip():
+        except Exception as error:
+            # A store may come from any package, and its error's text could quote a credential.
+            problem = f"Its store, {source.store}, raised {type(error).__name__}."
+            raise MissingSecret(f"The secret {alias} cannot be read. {problem}") from None
+        if not value:
+            place = store.location(source.reference)
             raise MissingSecret(f"The secret {alias} is not set on the worker: put it in {place}.")
-        return value.strip()
+        return value
 
     def _environment(self) -> Mapping[str, str]:
         if (stamp := stamp_of([self._settings.env_file])) != self._env_stamp:

@@ -12,7 +12,7 @@ import pytest
 
 from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError
-from reach_workers.worker.vault import Vault
+from reach_workers.secret_stores import VaultStore
 from tests.fleet.support import PATIENCE, outcome, read, registry
 from tests.support.fleet import eventually
 from tests.support.programs import need
@@ -134,9 +134,9 @@ def test_a_secret_in_vault_is_rotated_and_outlasts_an_outage(fleet, bot, api, va
     assert_missing(bot, "in_vault")
     client.post("/v1/secret/data/shop/live", json={"data": {"token": {"on": True}}}).raise_for_status()
     env = {"VAULT_ADDR": str(client.base_url), "VAULT_TOKEN": "test-token"}
-    assert asyncio.run(Vault().read("secret/shop/live#token", env)) == '{"on":true}'
+    assert asyncio.run(VaultStore().read("secret/shop/live#token", env)) == '{"on":true}'
     with pytest.raises(ConfigError, match="VAULT_CACERT"):
-        asyncio.run(Vault().read("secret/shop/live#token", env | {"VAULT_CACERT": "absent.pem"}))
+        asyncio.run(VaultStore().read("secret/shop/live#token", env | {"VAULT_CACERT": "absent.pem"}))
     for token in ("first-value-1", "second-value-2"):
         client.post("/v1/secret/data/shop/live", json={"data": {"token": token}}).raise_for_status()
         eventually(lambda token=token: sends(bot, api, "in_vault", token))

@@ -225,9 +225,9 @@ def test_access_rules_and_secrets_are_read(tmp_path):
     }
     assert access.people == {"1001": Person(roles=("support", "finance")), "no": Person(admin=True)}
     assert registry.secrets == {
-        "A": SecretSource(file=str(tmp_path / "keys" / "a")),
-        "B": SecretSource(vault="kv/shop#token"),
-        "C": SecretSource(env="OTHER"),
+        "A": SecretSource(store="file", reference=str(tmp_path / "keys" / "a")),
+        "B": SecretSource(store="vault", reference="kv/shop#token"),
+        "C": SecretSource(store="env", reference="OTHER"),
     }
 
 
