@@ -110,7 +110,7 @@ class Result(Struct, kw_only=True):
     approval_url: str | None = None
     summary: str | None = None  # of `data`; for an agent's run that has no answer, the calls that have run
     truncated: bool = False  # `data` was left out for its size, and `summary` stands for it
-    data_expired: bool = False  # the call succeeded, but its `data` is no longer kept
+    data_expired: bool = False  # with the error `Expired`: the call succeeded, but its `data` is gone
 
     @property
     def done(self) -> bool:
@@ -132,6 +132,14 @@ class Result(Struct, kw_only=True):
                 del envelope[name]
         return envelope
 
+    def without_its_data(self) -> "Result":
+        """What a caller gets for a success whose data has been dropped."""
+        message = (
+            "The call succeeded, but its result is no longer kept. Repeat it only if it changes nothing."
+        )
+        error = CallError("Expired", message, False)
+        return msgspec.structs.replace(self, status="error", error=error, truncated=False, data_expired=True)
+
     def for_model(self) -> str:
         """The text to show a model: bounded by the tool's `max_chars`."""
         if self.error:
@@ -141,8 +149,6 @@ class Result(Struct, kw_only=True):
             return _json_text(self._how_to_continue())
         if self.summary is not None:
             return self.summary
-        if self.data_expired:
-            return "The call succeeded earlier; its data is no longer kept."
         return self.data if isinstance(self.data, str) else _json_text(self.data)
 
     def _how_to_continue(self) -> dict[str, str]:

@@ -26,6 +26,11 @@ def warn(action: str, message: str, **fields: Any) -> None:
     log(action, message, logging.WARNING, **fields)
 
 
+def log_bug(message: str) -> None:
+    """In an `except` block, for an exception that is a fault of ours."""
+    _logger.exception(message, extra={"action": "internal_error", "fields": {}})
+
+
 def log_to_stdout(process: str) -> None:
     handler = logging.StreamHandler(sys.stdout)
     text = _Text(f"%(asctime)s {process} %(message)s", "%H:%M:%S")

@@ -15,6 +15,7 @@ from reach_workers.ledger import Ledger
 from reach_workers.ledger.entries import Submission, submission
 from reach_workers.ledger.link import NotRun
 from reach_workers.ledger.replies import Replies, Waiter
+from reach_workers.logs import log_bug
 
 _BATCH_CALLS = 256
 _BATCH_BYTES = 1 << 20  # Redis holds a batch twice over while it decides whether there is room for it
@@ -74,8 +75,9 @@ class Outbox:
                 self._give_up_on_overdue(began, error)
                 await asyncio.sleep(0.05)
             except Exception as error:
-                # Nobody awaits this task, so the callers must hear of it.
-                self._give_up_on_overdue(-inf, error)
+                # A fault of ours, and no outage. Nobody awaits this task, so the callers raise it.
+                while self._queue:
+                    self._queue.popleft().waiter.fail(error)
 
     async def _send_batch(self) -> None:
         await self._replies.require_connection()
@@ -132,7 +134,14 @@ def _mark_sent(items: list[Outgoing], maybe_sent: bool) -> None:
 def _entry(item: Outgoing, admission: Admission) -> Submission:
     # Admission changes the call, and a newer catalog must see it as the caller gave it.
     call = copy(item.call)
-    decision = item.refusal or admission.admit(call)
+    try:
+        decision = item.refusal or admission.admit(call)
+    except Exception as error:  # one call must not fail the others in its batch
+        log_bug(f"Checking a call of {call.tool_name} failed")
+        call.arguments = None
+        decision = CallError(
+            "InternalError", f"The call could not be checked ({type(error).__name__}).", False
+        )
     if isinstance(decision, CallError):
         entry = submission(call, decision)
     else:

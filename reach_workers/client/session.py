@@ -153,9 +153,9 @@ class Session:
         if result.truncated and not full:
             return msgspec.structs.replace(result, data_expired=False)
         try:
-            data = await self.data(result.call_id)
+            data = await twice(lambda: self.bulk.deliver_data(result.call_id))
             if data is None:
-                return result
+                return result.without_its_data()
             return msgspec.structs.replace(
                 result, data=msgspec.json.decode(data), truncated=False, data_expired=False
             )

@@ -79,7 +79,7 @@ def read_task(message: bytes) -> Task | None:
     task = Task("")
     try:
         _read_into(task, parsed)
-    except Exception as error:  # kombu's types fail in ways of their own
+    except (ValueError, TypeError, RecursionError) as error:
         task.problem = f"The task message cannot be read: {error}"
     return task if task.id else None
 
@@ -123,7 +123,10 @@ def _decode(body: bytes) -> Any:
         return decoded
     from kombu.utils.json import loads
 
-    return loads(body)  # type: ignore[no-untyped-call]
+    try:
+        return loads(body)  # type: ignore[no-untyped-call]
+    except Exception as error:  # each of kombu's types fails in a way of its own
+        raise ValueError(str(error)) from error
 
 
 def _id_in(value: Any) -> str:

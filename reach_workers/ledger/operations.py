@@ -96,6 +96,11 @@ class Ledger:
         data: bytes | None = await self._link.execute("GET", f"reach:data:{call_id}")
         return data
 
+    async def deliver_data(self, call_id: str) -> bytes | None:
+        """Like `data`, for a caller that gets all of it. It is then the first to go when memory is short."""
+        data, _ = await asyncio.gather(self.data(call_id), self.operate("delivered", id=call_id))
+        return data
+
     async def stage(self, report: Report, data: bytes) -> None:
         await stage(self._link, report, data)
 

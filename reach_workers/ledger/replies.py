@@ -65,6 +65,9 @@ class Replies:
     async def run(self) -> None:
         try:
             await asyncio.gather(self._listen(), self._look_after())
+        except Exception as error:
+            self._fail_all(error)  # a fault of ours must not pass for a closed client
+            raise
         finally:
             await self._link.close()
             self._fail_all(Unavailable("The client was closed."))
@@ -142,7 +145,7 @@ class Replies:
             for call_id, result in zip(batch, await self._ledger.look(batch), strict=True):
                 self._offer(result or not_found(call_id))
 
-    def _fail_all(self, error: Unavailable) -> None:
+    def _fail_all(self, error: Exception) -> None:
         for waiters in self._waiters.values():
             for waiter in waiters:
                 waiter.fail(error)

@@ -11,6 +11,7 @@ from reach_workers.catalog.definitions import Breaker, Limits, Tool
 from reach_workers.client.session import Session
 from reach_workers.errors import ToolError, Unavailable
 from reach_workers.ledger.entries import Owner
+from reach_workers.logs import log_bug
 from reach_workers.results.pages import read_page
 from reach_workers.worker.attempts import Attempt, Listener
 from reach_workers.worker.memory import MemoryTools
@@ -101,7 +102,8 @@ class Builtins:
             return failure("ToolError", str(error), "yes")
         except Unavailable as error:
             return failure("Unavailable", str(error), "no", transient=True)
-        except Exception as error:
+        except Exception as error:  # the attempt must still be reported
+            log_bug(f"{call.tool_name} failed")
             return failure("InternalError", f"{type(error).__name__}: {error}"[:500], "unknown")
 
     async def _search_tools(self, call: Call) -> Outcome:
@@ -116,20 +118,21 @@ class Builtins:
         result = await self._own(call, _WAIT_SECONDS)
         if result.error:
             return Outcome(error=result.error, executed=result.executed)
-        if result.done and not result.truncated and not result.data_expired:
+        if result.done and not result.truncated:
             return Outcome(msgspec.json.encode(result.data), result.summary)
         return Outcome(msgspec.json.encode(result.to_dict()), result.for_model())
 
     async def _read_result(self, call: Call) -> Outcome:
         result = await self._own(call, 0)
         if result.error:
-            return Outcome(error=result.error, executed="no")
+            return Outcome(error=result.error, executed="yes" if result.data_expired else "no")
         if not result.done:
             raise ToolError("That call has not finished. Use reach.wait_result first.")
-        elsewhere = result.truncated or result.data_expired
-        data = await self._session.data(result.call_id) if elsewhere else msgspec.json.encode(result.data)
+        data = (
+            await self._session.data(result.call_id) if result.truncated else msgspec.json.encode(result.data)
+        )
         if data is None:
-            raise ToolError("That call ran, but its result is no longer kept. Repeat only a read.")
+            return Outcome(error=result.without_its_data().error)
         tool = (await self._session.admission()).find(result.tool_name)
         path, page = call.arguments.get("path"), int(call.arguments["page"])
         value = await asyncio.to_thread(read_page, data, path, page, tool.max_chars if tool else _PAGE_CHARS)

@@ -1,5 +1,6 @@
 """A full disk, under Redis or under the audit store, loses nothing and heals when there is room again."""
 
+import re
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -20,8 +21,9 @@ def disk(tmp_path):
     path = tmp_path / "disk"
     path.mkdir()
     mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], capture_output=True)
-    if mounted.returncode:
-        pytest.skip("mounting a small file system is not permitted here")
+    if re.search(rb"permission denied|not permitted|superuser|only root", mounted.stderr, re.IGNORECASE):
+        pytest.skip("mounting a small file system needs root")
+    assert mounted.returncode == 0, mounted.stderr
     yield path
     subprocess.run(["umount", "--lazy", path], check=True)
 

@@ -25,6 +25,7 @@ def test_an_async_client_serves_one_loop_after_another_and_several_at_once(fleet
 
     async def tags(name):
         results = await asyncio.gather(*(client.call("look", {"tag": f"{name}-{n}"}) for n in range(10)))
+        assert not [each.error for each in results if each.error]
         return [each.data["tag"] for each in results]
 
     with ThreadPoolExecutor(3) as threads:

@@ -88,12 +88,7 @@ def test_a_req_id_outlives_the_result(fleet, bot, api):
     first = bot.call("pay", {"tag": "x"}, req_id="old")
     fleet.redis.delete(f"reach:done:{first.call_id}")
     again = bot.call("pay", {"tag": "x"}, req_id="old")
-    assert (again.call_id, again.status, again.data, again.data_expired) == (
-        first.call_id,
-        "success",
-        None,
-        True,
-    )
+    assert (again.call_id, *outcome(again), again.error.retryable) == (first.call_id, "Expired", "yes", False)
     assert len(api.log) == 1
 
 

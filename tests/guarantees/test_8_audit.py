@@ -85,7 +85,7 @@ def test_old_results_make_room_for_new_ones(own_fleet):
     for _ in range(40):
         results.append(eventually(lambda: (result := bot.call("big")).data and result, PATIENCE))
     assert eventually(lambda: bot.wait(results[0].call_id).data_expired)
-    assert outcome(bot.wait(results[0].call_id)) == ("success", "yes")
+    assert outcome(bot.wait(results[0].call_id)) == ("Expired", "yes")
 
 
 def test_a_redis_that_could_forget_its_last_writes_is_pointed_out(own_fleet, caplog):

@@ -17,7 +17,7 @@ from reach_workers.results.summary import json_text
 
 async def tool_result(result: Result, session: Session, full: bool = False) -> Json:
     """Only for a result that the caller may see."""
-    if result.status != "success" or result.data_expired:
+    if result.status != "success":
         answer = _text_only(result)
     elif result.truncated:
         answer = await _of_oversize(result, session)

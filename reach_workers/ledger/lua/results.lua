@@ -6,6 +6,10 @@ do
   -- Marks an envelope whose data is in its own key, if it is anywhere.
   local ELSEWHERE = ',"data_expired":true}'
   local OVERSIZE = ',"truncated":true'
+  local SUCCESS = '"status":"success","error":null'
+  -- The same words as `Result.without_its_data` in calls.py.
+  local DATA_GONE = 'The call succeeded, but its result is no longer kept. Repeat it only if it changes nothing.'
+  local CELERY_KEY = 'celery-task-meta-'
   local notices
   each_run(function() notices = {} end)
 
@@ -41,10 +45,15 @@ do
     return string.sub(text, -#suffix) == suffix and string.sub(text, 1, -#suffix - 1)
   end
 
-  function results.with_data(id, envelope)
+  -- Celery's callers cannot fetch data, so they get the whole result, or the error that it is gone.
+  local function with_data(id, envelope)
     local open = without_suffix(envelope, ELSEWHERE)
-    local data = open and command('GET', 'reach:data:' .. id)
-    return data and (without_suffix(open, OVERSIZE) or open) .. ',"data":' .. data .. '}' or envelope
+    if not open then return envelope end
+    local data = command('GET', 'reach:data:' .. id)
+    open = without_suffix(open, OVERSIZE) or open
+    if data then return open .. ',"data":' .. data .. '}' end
+    local first, last = string.find(open, SUCCESS, 1, true)
+    return string.sub(open, 1, first - 1) .. results.verdict('Expired', DATA_GONE) .. string.sub(open, last + 1) .. ELSEWHERE
   end
 
   local function owned(call, envelope)
@@ -59,7 +68,7 @@ do
   end
 
   function results.put(call, envelope)
-    kept.put('envelopes', 'reach:done:' .. call.id, owned(call, envelope))
+    kept.put_envelope('reach:done:' .. call.id, owned(call, envelope))
   end
 
   -- The envelope of an ended call, and its owner.
@@ -86,10 +95,11 @@ do
       results.put(call, whole)
       return whole
     end
+    local is_delivered = call.waiters[1] and (whole or results.is_celery(call.waiters[1]))
     if data and output.staged then
-      kept.adopt('reach:data:' .. call.id, output.staged, output.size)
+      kept.put_staged_data('reach:data:' .. call.id, output.staged, output.size, is_delivered)
     elseif data then
-      kept.put('data', 'reach:data:' .. call.id, data)
+      kept.put_data('reach:data:' .. call.id, data, is_delivered)
     end
     local bare = results.without_data(open, data)
     results.put(call, bare)
@@ -100,12 +110,27 @@ do
     return waiter and string.sub(waiter, 1, 7) == 'celery:'
   end
 
+  local function celery_result(task, id, envelope)
+    return '{"status":"SUCCESS","result":' .. with_data(id, envelope)
+      .. ',"traceback":null,"children":[],"date_done":null,"task_id":' .. cjson.encode(task) .. '}'
+  end
+
   function results.answer_celery(waiter, id, envelope)
     local task = string.sub(waiter, 8)
-    local meta = '{"status":"SUCCESS","result":' .. results.with_data(id, envelope)
-      .. ',"traceback":null,"children":[],"date_done":null,"task_id":' .. cjson.encode(task) .. '}'
-    kept.put(#meta > INLINE_BYTES and 'data' or 'envelopes', 'celery-task-meta-' .. task, meta)
-    command('PUBLISH', 'celery-task-meta-' .. task, meta)
+    local key, result = CELERY_KEY .. task, celery_result(task, id, envelope)
+    if #result > INLINE_BYTES then kept.put_data(key, result) else kept.put_envelope(key, result) end
+    command('PUBLISH', key, result)
+  end
+
+  -- Celery reads a missing result as a task that has yet to run, so an error takes its place.
+  function results.drop_data(key)
+    local is_celery = string.sub(key, 1, #CELERY_KEY) == CELERY_KEY
+    local id = is_celery and string.match(command('GETRANGE', key, 0, 200), '"call_id":"([^"]*)"')
+    local envelope = id and results.get(id)
+    command('UNLINK', key)
+    if not envelope then return end
+    command('UNLINK', 'reach:data:' .. id)
+    kept.put_envelope(key, celery_result(string.sub(key, #CELERY_KEY + 1), id, envelope))
   end
 
   function results.deliver(call, envelope, final)
