@@ -125,7 +125,7 @@ class Builtins:
     async def _read_result(self, call: Call) -> Outcome:
         result = await self._own(call, 0)
         if result.error:
-            return Outcome(error=result.error, executed="yes" if result.data_expired else "no")
+            return Outcome(error=result.error, executed=result.executed)
         if not result.done:
             raise ToolError("That call has not finished. Use reach.wait_result first.")
         data = (

@@ -40,6 +40,6 @@ do
 
   function approvals.expire(call)
     calls.withdraw(call)
-    calls.fail(call, 'Expired', 'Nobody approved the call in time, so it did not run.')
+    calls.fail(call, 'Expired', 'Nobody approved the call in time' .. ((call.executed or 'no') == 'no' and ', so it did not run.' or '.'))
   end
 end

@@ -50,8 +50,9 @@ do
   -- The one way to end a call. `output` is {data or staged, size, summary, preview, oversize} from a success.
   function calls.finish(call, verdict, output)
     if call.since then call.waited = call.waited + now - call.since end
-    local open = results.open(call, verdict)
-    local data = output and output.data
+    local data, summary = output and output.data, ''
+    if call.is_run and not data then call.executed, summary = runs.so_far(call) end
+    local open = results.open(call, verdict) .. summary
     local envelope = results.store(call, open, output)
     results.deliver(call, envelope, true)
     audit.about(call, 'finished', open .. '}', data and ',"result_bytes":' .. output.size .. ',"preview":' .. output.preview)

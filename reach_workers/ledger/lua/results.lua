@@ -27,14 +27,15 @@ do
 
   -- The envelope of a call that has not ended.
   function results.interim(call)
+    local view, summary = { head = call.head, executed = call.executed, attempts = call.attempts, ran = call.ran }, ''
+    if call.is_run then view.executed, summary = runs.so_far(call) end
+    if call.state == 'running' and not (call.is_run and view.executed == 'yes') then view.executed = 'unknown' end
     local awaited = runs.awaited(call)
     if awaited then
       local url = (command('GET', 'reach:public-url') or input.public_url or awaited.public_url or '') .. '/approvals/' .. awaited.id
-      return results.open(call, '"status":"need_approval"') .. ',"approval_url":' .. cjson.encode(url) .. '}'
+      return results.open(view, '"status":"need_approval"') .. summary .. ',"approval_url":' .. cjson.encode(url) .. '}'
     end
-    local executed = call.state == 'running' and 'unknown' or call.executed
-    local view = { head = call.head, executed = executed, attempts = call.attempts, ran = call.ran }
-    return results.open(view, '"status":"pending"') .. '}'
+    return results.open(view, '"status":"pending"') .. summary .. '}'
   end
 
   function results.without_data(open, succeeded)

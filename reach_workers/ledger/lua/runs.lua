@@ -36,6 +36,40 @@ do
     end
   end
 
+  -- Adds the tools that the run has called to `tools`, a set for each value of `executed`.
+  local function collect_calls(call, tools)
+    local fields = command('HGETALL', journal(call.id))
+    for i = 1, #fields, 2 do
+      -- The search of memory that opens a run is not the model's doing.
+      local is_call = string.sub(fields[i], 1, 1) == '#' and fields[i] ~= '#recall'
+      local envelope = is_call and select(2, cmsgpack.unpack(fields[i + 1]))
+      if envelope then
+        tools[string.match(envelope, '"executed":"(%a+)"')][string.match(envelope, '"tool_name":"(.-)"')] = true
+      end
+    end
+    for _, child in ipairs(children(call)) do
+      if child.is_run then
+        collect_calls(child, tools)
+      elseif child.key ~= 'recall' then
+        tools[child.state == 'running' and 'unknown' or child.executed or 'no'][child.tool] = true
+      end
+    end
+    return tools
+  end
+
+  -- A run has executed if any of its calls has. Returns that, and a `summary` field that names the calls.
+  function runs.so_far(call)
+    local tools, sentences = collect_calls(call, { yes = {}, unknown = {}, no = {} }), {}
+    for _, kind in ipairs({ { 'yes', 'Calls that have run: ' }, { 'unknown', 'Calls that may have run: ' } }) do
+      local names = {}
+      for name in pairs(tools[kind[1]]) do names[#names + 1] = name end
+      table.sort(names)
+      if #names > 0 then sentences[#sentences + 1] = kind[2] .. table.concat(names, ', ') .. '.' end
+    end
+    if #sentences == 0 then return 'no', '' end
+    return next(tools.yes) and 'yes' or 'unknown', ',"summary":' .. cjson.encode(table.concat(sentences, ' '))
+  end
+
   local function announce(call)
     while call and call.state == 'suspended' and runs.awaited(call) do
       results.deliver(call, results.interim(call), false)
