@@ -12,7 +12,7 @@ _LONG_RUNNING = {"up", "worker", "keeper", "gateway", "mcp"}
 
 def main() -> None:
     if _LONG_RUNNING.isdisjoint(sys.argv[1:2]):
-        # Searching freshly imported modules for garbage, and again at exit, is a third of a short command.
+        # Garbage collection during imports and at exit would take a third of a short command's time.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
 

@@ -2,27 +2,7 @@
 
 import typer
 
-from reach_workers.cli import (
-    approvals,
-    audit,
-    call,
-    chat,
-    check,
-    console,
-    demo,
-    gateway,
-    health,
-    init,
-    keys,
-    mcp,
-    memory,
-    report,
-    serve,
-    status,
-    steer,
-    tools,
-    up,
-)
+from reach_workers.cli import access, audit, calls, check, demo, init, memory, report, serve, status
 
 app = typer.Typer(
     help="Governed tool calls for AI agents. New here? Try `reach demo`.",
@@ -37,25 +17,25 @@ for command in (
     demo.demo,
     init.init,
     check.check,
-    up.up,
-    console.console,
-    call.call,
-    tools.tools,
-    chat.chat,
+    serve.up,
+    access.console,
+    calls.call,
+    calls.tools,
+    calls.chat,
     status.status,
     report.report,
-    health.health,
-    steer.pause,
-    steer.resume,
+    status.health,
+    status.pause,
+    status.resume,
     serve.worker,
     serve.keeper,
-    gateway.gateway,
-    mcp.mcp,
+    serve.gateway,
+    serve.mcp,
 ):
     app.command()(command)
 
-app.add_typer(keys.app, name="keys")
-app.add_typer(approvals.app, name="approvals")
+app.add_typer(access.keys_app, name="keys")
+app.add_typer(access.approvals_app, name="approvals")
 app.add_typer(memory.app, name="memory")
-app.add_typer(steer.limits_app, name="limits")
+app.add_typer(status.limits_app, name="limits")
 app.add_typer(audit.app, name="audit")

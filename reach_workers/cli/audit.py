@@ -6,9 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 from reach_workers import calls
-from reach_workers.cli.fleet import with_ledger
-from reach_workers.cli.moments import WHEN, read_moment
-from reach_workers.cli.output import AsJson, Styled, counted, json_text, print_json, print_table, say
+from reach_workers.cli.common import TIME_FORMS, read_time, with_ledger
+from reach_workers.cli.output import (
+    AsJson,
+    Styled,
+    counted,
+    json_text,
+    print_facts,
+    print_json,
+    print_table,
+    say,
+)
 from reach_workers.errors import ConfigError, Denied, ReachError
 from reach_workers.settings import Settings
 
@@ -24,7 +32,7 @@ Call = Annotated[str | None, typer.Option(help="Only this call id.")]
 Kind = Annotated[str | None, typer.Option(help="Only this event, such as finished or approved.")]
 Status = Annotated[str | None, typer.Option(help="Only success, or only error.")]
 Error = Annotated[str | None, typer.Option(help="Only this error type, such as Forbidden.")]
-Since = Annotated[str | None, typer.Option(help=f"From this time on: {WHEN}.")]
+Since = Annotated[str | None, typer.Option(help=f"From this time on: {TIME_FORMS}.")]
 Until = Annotated[str | None, typer.Option(help="Up to this time.")]
 
 
@@ -170,13 +178,13 @@ def _filters(*options: str | None) -> "Filters":
         event=event and event.strip().lower(),
         status=_one_of("--status", status, get_args(calls.Status)),
         error_type=_one_of("--error", error, get_args(calls.ErrorType)),
-        since=None if since is None else read_moment(since),
-        until=None if until is None else read_moment(until),
+        since=None if since is None else read_time(since),
+        until=None if until is None else read_time(until),
     )
 
 
 def _one_of(option: str, typed: str | None, choices: tuple[str, ...]) -> str | None:
-    """A slip would match no row, and so pass for "it never happened"."""
+    """A typo is refused: it would match no row, and look like "it never happened"."""
     known = {each.lower(): each for each in choices}
     if typed is not None and typed.strip().lower() not in known:
         raise ReachError(f"{option} takes one of {', '.join(choices)}, not {typed!r}.")
@@ -224,4 +232,4 @@ def _show_step(event: dict[str, Any], start: int) -> None:
         "run": event["attempts"] and timing.format_map(event),
         "detail": event["detail"] and json_text(event["detail"]),
     }
-    print_table(("", ""), [(Styled(name, "dim"), fact) for name, fact in facts.items() if fact], indent=2)
+    print_facts(facts.items())

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from reach_workers.cli.common import keep_out_of_git, short_path
 from reach_workers.cli.demo import SHOP_CALL, shop_registry
 from reach_workers.cli.output import Styled, say
-from reach_workers.cli.project import keep_out_of_git, short_path
 from reach_workers.settings import Settings
 
 STARTER = Path(__file__).parent / "starter"

@@ -1,5 +1,6 @@
-"""`reach memory`: the documents and notes that agents can search."""
+"""`reach memory`: adding documents from files, and managing the entries that agents can search."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -8,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from reach_workers.cli.documents import find_documents, read_passages, source_of
+from reach_workers.cli.common import project_settings, short_path
 from reach_workers.cli.output import AsJson, counted, print_json, print_table, say
-from reach_workers.cli.project import project_settings
 from reach_workers.errors import ReachError
 from reach_workers.settings import Settings
 
@@ -143,7 +143,7 @@ def reindex(as_json: AsJson = False) -> None:
 
 
 def _spaces(shared: str | None, agent: str | None, user: str | None) -> list[str] | None:
-    """The one to add to comes first. None stands for all."""
+    """The memory spaces that the options select, or None for all. `add` writes to the first."""
     from reach_workers.catalog.memory import COLLECTION
     from reach_workers.store.memory import spaces
 
@@ -218,3 +218,52 @@ def _row(entry: dict[str, Any]) -> list[object]:
     whose = ", ".join(f"{key} {entry[key]}" for key in ("shared", "agent", "user") if key in entry)
     text = entry["text"] if len(entry["text"]) <= 80 else f"{entry['text'][:79]}…"
     return [entry["id"], whose, entry["source"], entry["used_at"][:10], text]
+
+
+MAX_DOCUMENT_BYTES = 2 << 20
+_MARKDOWN = (".md", ".markdown", ".mdx")
+_READABLE = (*_MARKDOWN, ".txt", ".text", ".rst")
+
+
+def source_of(path: Path, settings: Settings) -> str:
+    """A document's name in memory, which is the same however its path was typed."""
+    return short_path(path.resolve(), settings).as_posix().encode(errors="backslashreplace").decode()
+
+
+def find_documents(path: Path) -> tuple[list[Path], list[Path]]:
+    """The files to read, and the files of other kinds that the folder holds."""
+    if not path.exists():
+        raise ReachError(f"There is no file or folder {path}.")
+    files = sorted(_walk(path)) if path.is_dir() else [path]
+    documents = [each for each in files if each.suffix.lower() in _READABLE and each.is_file()]
+    if not documents:
+        raise ReachError(f"{path} has no text or Markdown to add. These are read: {', '.join(_READABLE)}.")
+    return documents, sorted(set(files) - set(documents))
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    """Skips hidden files and links, whose contents were probably not meant for a model."""
+
+    def fail(error: OSError) -> None:
+        raise ReachError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    for folder, folders, names in os.walk(top, onerror=fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = (Path(folder, name) for name in names if not name.startswith((".", "~$")))
+        yield from (each for each in paths if not each.is_symlink())
+
+
+def read_passages(path: Path) -> list[str]:
+    from reach_workers.store.memory.passages import passages
+
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise ReachError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MiB. Split it.")
+        text = path.read_text("utf-8-sig")
+    except UnicodeError:
+        raise ReachError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise ReachError(f"Cannot read {path}: {error.strerror}.") from None
+    if "\0" in text:
+        raise ReachError(f"{path} holds a NUL character, so it is damaged or not UTF-8 text.")
+    return passages(text, markdown=path.suffix.lower() in _MARKDOWN)

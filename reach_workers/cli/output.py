@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -47,8 +49,25 @@ def say(*parts: object, stderr: bool = False) -> None:
         print("".join(_safe(part)[0] for part in parts) + "\n", end="", file=stream, flush=True)
 
 
+def warn(message: str) -> None:
+    say(Styled(message, "yellow"), stderr=True)
+
+
 def complain(message: str) -> None:
     say(Styled("Error: ", "bold red"), message, stderr=True)
+
+
+def log_line(source: str, message: str, style: str = "") -> None:
+    """One line of a running command's log, with the time and its source."""
+    # A closed terminal or pipe must not end the thread that reads a child. Rich exits on a broken pipe.
+    with suppress(OSError, SystemExit):
+        now = Styled(time.strftime("%H:%M:%S "), "dim")
+        say(now, Styled(f"{source:<9}", "cyan"), " ", Styled(message, style))
+
+
+def print_facts(facts: Iterable[tuple[str, object]], indent: int = 2) -> None:
+    """Labelled values, one to a line. Empty ones are left out."""
+    print_table(("", ""), [(Styled(name, "dim"), fact) for name, fact in facts if fact], indent)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], indent: int = 0) -> None:

@@ -7,8 +7,17 @@ from typing import Annotated, Any
 import typer
 
 from reach_workers.cli.audit import Until, open_audit
-from reach_workers.cli.moments import WHEN, read_moment
-from reach_workers.cli.output import AsJson, Styled, counted, json_text, print_json, print_table, say
+from reach_workers.cli.common import TIME_FORMS, read_time
+from reach_workers.cli.output import (
+    AsJson,
+    Styled,
+    counted,
+    json_text,
+    print_facts,
+    print_json,
+    print_table,
+    say,
+)
 from reach_workers.errors import ReachError
 
 Record = dict[str, Any]
@@ -17,13 +26,13 @@ _EXCERPT_CHARS = 200
 
 
 def report(
-    since: Annotated[str, typer.Option(help=f"From this time on: {WHEN}.")] = "7d",
+    since: Annotated[str, typer.Option(help=f"From this time on: {TIME_FORMS}.")] = "7d",
     until: Until = None,
     top: Annotated[int, typer.Option(min=1, max=100, help="How many entries each list has.")] = 5,
     as_json: AsJson = False,
 ) -> None:
     """Show what fails and why, what is slow, and what it all costs."""
-    start, end = _in_utc(read_moment(since)), _in_utc(read_moment(until)) if until else datetime.now(UTC)
+    start, end = _in_utc(read_time(since)), _in_utc(read_time(until)) if until else datetime.now(UTC)
     if start >= end:
         raise ReachError(f"--since {since} is not before {'--until ' + until if until else 'now'}.")
     with open_audit() as store:
@@ -150,7 +159,7 @@ def _heading(title: str) -> None:
 
 
 def _facts(facts: Sequence[tuple[str, object]]) -> None:
-    print_table(("", ""), [(Styled(name, "dim"), _excerpt(fact)) for name, fact in facts if fact], indent=4)
+    print_facts([(name, _excerpt(fact)) for name, fact in facts if fact], indent=4)
 
 
 def _excerpt(value: object, limit: int = _EXCERPT_CHARS) -> str:

@@ -1,12 +1,14 @@
-"""`reach status`."""
+"""Watching and steering a fleet: `reach status`, `health`, `limits set`, `pause` and `resume`."""
 
+import socket
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from reach_workers.cli.fleet import with_ledger
+from reach_workers.cli.common import operator, with_ledger
 from reach_workers.cli.output import AsJson, Styled, counted, print_json, print_table, say
+from reach_workers.errors import ReachError, Unavailable
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -137,3 +139,122 @@ def _audit(fleet: "FleetStatus") -> Styled:
     if fleet.audit_lag_seconds < LATE_SECONDS:
         return Styled(note, "")
     return Styled(f"{note} Is `reach keeper` running, and its database up?", "red")
+
+
+if TYPE_CHECKING:
+    from reach_workers.ledger import Ledger
+
+
+def health(
+    worker: Annotated[
+        str | None, typer.Option(metavar="NAME", help="This worker, and not any on this host.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=0.1, max=300, help="Seconds that a worker may take.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Exit with 0 only if Redis answers and a worker proves that it consumes."""
+    try:
+        name = with_ledger(Settings.load().redis_url, lambda ledger: _consuming(ledger, worker, timeout))
+    except Unavailable as error:
+        if as_json:
+            print_json({"ok": False, "problem": str(error)})
+        raise
+    if as_json:
+        print_json({"ok": True, "worker": name})
+    else:
+        say(f"Healthy: Redis answers, and {name} takes messages.")
+
+
+async def _consuming(ledger: "Ledger", wanted: str | None, seconds: float) -> str:
+    workers = [each for each in (await ledger.status()).workers if _is_meant(each.name, wanted)]
+    if not workers:
+        which = f"named {wanted!r}" if wanted else "on this host"
+        raise Unavailable(f"Redis answers, but no worker {which} is alive. `reach status` lists the workers.")
+    for worker in workers:
+        if await ledger.consumes(worker.id, seconds):
+            return worker.name
+    names = ", ".join(worker.name for worker in workers)
+    raise Unavailable(f"Redis answers, but {names} took no message within {seconds:g} s.")
+
+
+def _is_meant(name: str, wanted: str | None) -> bool:
+    short, _, host = name.rpartition("@")
+    return wanted in (name, short) if wanted else host == socket.gethostname()
+
+
+if TYPE_CHECKING:
+    from reach_workers.catalog.definitions import Rate
+    from reach_workers.ledger import Ledger
+    from reach_workers.ledger.status import ToolStatus
+
+limits_app = typer.Typer(help="Change a tool's limits, live.", no_args_is_help=True)
+
+ToolName = Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")]
+
+
+@limits_app.command("set")
+def set_limits(
+    tool: ToolName,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=1_000_000, help="Calls running at once, fleet-wide.")
+    ] = None,
+    rate_limit: Annotated[
+        list[str] | None,
+        typer.Option("--rate-limit", "--rate", metavar="RATE", help="Such as 10/s. May be repeated."),
+    ] = None,
+    user_rate_limit: Annotated[
+        list[str] | None,
+        typer.Option("--user-rate-limit", "--user-rate", metavar="RATE", help="The same, for each user."),
+    ] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Go back to the registry's limits.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Override a tool's limits. An override lasts through deploys, until it is reset."""
+    from reach_workers.registry.rates import limits_text
+
+    if not (concurrency or rate_limit or user_rate_limit or reset):
+        raise typer.BadParameter("Give --concurrency, --rate-limit, --user-rate-limit or --reset.")
+    now = _override(
+        tool,
+        concurrency=concurrency,
+        rate_limit=_read_rates("--rate-limit", rate_limit),
+        user_rate_limit=_read_rates("--user-rate-limit", user_rate_limit),
+        reset=reset,
+    )
+    pause_note = " It is still paused." if now.paused else ""
+    _report_tool(now, f"{tool}: {limits_text(now.limits, now.override) or 'no limits'}.{pause_note}", as_json)
+
+
+def pause(tool: ToolName, as_json: AsJson = False) -> None:
+    """Start no more calls of a tool."""
+    note = f"{tool} is paused. Running calls finish; others wait, up to their max_wait, for `reach resume`."
+    _report_tool(_override(tool, paused=True), note, as_json)
+
+
+def resume(tool: ToolName, as_json: AsJson = False) -> None:
+    """Let a paused tool run again."""
+    _report_tool(_override(tool, paused=False), f"{tool} runs again.", as_json)
+
+
+def _read_rates(option: str, texts: list[str] | None) -> tuple["Rate", ...] | None:
+    from reach_workers.registry.rates import read_rate
+
+    try:
+        return tuple(rate for text in texts or () for rate in read_rate(text)) or None
+    except ReachError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def _override(tool: str, **changes: Any) -> "ToolStatus":
+    async def change(ledger: "Ledger") -> "ToolStatus":
+        await ledger.override(tool, operator(), **changes)
+        return next(each for each in (await ledger.status()).tools if each.name == tool)
+
+    return with_ledger(Settings.load().redis_url, change)
+
+
+def _report_tool(tool: "ToolStatus", note: str, as_json: bool) -> None:
+    if as_json:
+        print_json(tool)
+    else:
+        say(note)

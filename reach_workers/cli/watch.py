@@ -16,7 +16,7 @@ from rich.text import Text
 
 from reach_workers.catalog.definitions import Catalog
 from reach_workers.catalog.names import matches
-from reach_workers.cli.fleet import with_ledger
+from reach_workers.cli.common import with_ledger
 from reach_workers.cli.output import counted, json_text
 from reach_workers.errors import Unavailable
 from reach_workers.keeper.overview import Overview, ToolView, duration, overview, pace, share

@@ -1,18 +1,18 @@
-"""A whole fleet on this machine."""
+"""A whole fleet on this machine, for `reach up`, the demo and the pytest fixture."""
 
+import asyncio
 import os
 import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import IO, Self
+from typing import IO, Self, TypeVar
 
+import msgspec
 import psutil
 
-from reach_workers.cli.fleet import with_ledger
 from reach_workers.client.doors import local_gateway_file
-from reach_workers.devstack.children import Child, OnLine, Surroundings
-from reach_workers.devstack.guardian import GRACE_SECONDS, Guardian, Stage
-from reach_workers.devstack.log_lines import parse_line
+from reach_workers.devstack.processes import GRACE_SECONDS, Child, ChildContext, Guardian, OnLine, StopOrder
 from reach_workers.devstack.redis_server import LocalRedis
 from reach_workers.devstack.system import (
     LOOPBACK,
@@ -23,8 +23,11 @@ from reach_workers.devstack.system import (
     write_private,
 )
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.ledger import Ledger
 from reach_workers.ledger.status import FleetStatus
 from reach_workers.settings import Settings, read_environment
+
+T = TypeVar("T")
 
 START_SECONDS = 120
 
@@ -67,7 +70,7 @@ class LocalStack:
 
     @property
     def workers(self) -> list[Child]:
-        return self._at(Stage.WORKERS)
+        return self._at(StopOrder.WORKERS)
 
     def start(self) -> None:
         try:
@@ -80,32 +83,44 @@ class LocalStack:
         """Workers drain, the keeper stores the rest, and Redis goes last."""
         self._undo.close()
 
-    def hurry(self) -> None:
+    def kill_children(self) -> None:
         """Cut a `stop` short. The calls that were running are recovered at the next start."""
         for child in list(self.children.values()):
             child.process.kill()
 
     def status(self) -> FleetStatus:
-        with ThreadPoolExecutor(1) as thread:  # our caller's thread may be running an event loop
-            return thread.submit(lambda: with_ledger(self.url, lambda ledger: ledger.status())).result()
+        return self.on_ledger(Ledger.status)
 
-    def add(self, name: str, arguments: list[str], stage: Stage) -> Child:
+    def on_ledger(self, work: Callable[[Ledger], Awaitable[T]]) -> T:
+        """Runs `work` in a thread of its own, because the caller's may be running an event loop."""
+
+        async def connected() -> T:
+            ledger = Ledger(self.url)
+            try:
+                return await work(ledger)
+            finally:
+                await ledger.close()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, connected()).result()
+
+    def add(self, name: str, arguments: list[str], stage: StopOrder) -> Child:
         """Run `reach ARGUMENTS` as part of the stack."""
-        self.children[name] = Child(name, arguments, stage, self._surroundings)
+        self.children[name] = Child(name, arguments, stage, self._context)
         return self.children[name]
 
     def _start_everything(self) -> None:
-        guardian = Guardian(self._claim_home().fileno())
+        guardian = Guardian(self._lock_home().fileno())
         self._undo.callback(guardian.close)
         self._hide_home_from_git()
-        self._surroundings = Surroundings(self.settings.root, self._environment(), guardian, self._on_line)
+        self._context = ChildContext(self.settings.root, self._environment(), guardian, self._on_line)
         self._start_redis(guardian)
         self._undo.callback(self._stop_children)
         self._start_children()
         self._wait_until_ready()
         self._start_supervising()
 
-    def _claim_home(self) -> IO[str]:
+    def _lock_home(self) -> IO[str]:
         path = self.settings.make_home() / "up.lock"
         lock = self._undo.enter_context(path.open("a+"))
         if not try_lock(lock):
@@ -138,30 +153,30 @@ class LocalStack:
 
     def _start_redis(self, guardian: Guardian) -> None:
         if outside := self.settings.get("REDIS_URL"):
-            # These raise if unset. Without them, no worker may begin to take the outside fleet's calls.
+            # Reading these raises if they are unset, before any worker takes the outside fleet's calls.
             _ = self.settings.database_url, self.settings.secret_key
             self.url = outside
             return
         self.redis = LocalRedis(self.settings.home / "redis", guardian=guardian)
         self._undo.callback(self.settings.local_redis_file.unlink, missing_ok=True)
         self._undo.callback(self.redis.stop)
-        self._announce(self.redis.start())
+        self._publish_url(self.redis.start())
 
-    def _announce(self, url: str) -> None:
+    def _publish_url(self, url: str) -> None:
         self.url = url
         write_private(self.settings.local_redis_file, url)
 
     def _start_children(self) -> None:
         self.metrics_port = free_port(self.metrics_port) if self.metrics_port else None
-        self.add("keeper", ["keeper", "--metrics-port", str(self.metrics_port or 0)], Stage.KEEPER)
+        self.add("keeper", ["keeper", "--metrics-port", str(self.metrics_port or 0)], StopOrder.KEEPER)
         for number in range(1, self._worker_count + 1):
             name = f"worker-{number}"
-            self.add(name, ["worker", "--name", name], Stage.WORKERS)
+            self.add(name, ["worker", "--name", name], StopOrder.WORKERS)
         if self._gateway_port is not None:
             self._start_gateway(self._gateway_port or free_port())
 
     def _start_gateway(self, port: int) -> None:
-        self.add("gateway", ["gateway", "--port", str(port)], Stage.DOORS)
+        self.add("gateway", ["gateway", "--port", str(port)], StopOrder.GATEWAY)
         self.gateway_url = f"http://{LOOPBACK}:{port}"
         self._undo.callback(local_gateway_file(self.settings).unlink, missing_ok=True)
         write_private(local_gateway_file(self.settings), self.gateway_url)
@@ -173,9 +188,9 @@ class LocalStack:
     def _is_ready(self) -> bool:
         for child in self.children.values():
             if not child.running:
-                words = [parse_line(line).message for line in child.last_words()]
-                raise Unavailable("\n".join([f"{child.name} did not start:", *words]))
-        # Its first record says that it is ready, or that the database is away, which calls do not wait for.
+                messages = [parse_line(line).message for line in child.final_output()]
+                raise Unavailable("\n".join([f"{child.name} did not start:", *messages]))
+        # Any record will do: the keeper is ready, or the database is down, and calls need no database.
         if not any(parse_line(line).action for line in list(self.children["keeper"].last_lines)):
             return False
         if self.gateway_url and not self._has_logged("gateway", "gateway_ready"):
@@ -196,26 +211,44 @@ class LocalStack:
     def _supervise(self, stopping: threading.Event) -> None:
         while not stopping.wait(0.1):
             try:
-                self._revive_redis()
+                self._restart_redis_if_dead()
                 for child in list(self.children.values()):
-                    child.revive()
+                    child.restart_if_dead()
             except (Unavailable, OSError) as error:
                 self._on_line("up", str(error))
                 stopping.wait(5)
 
-    def _revive_redis(self) -> None:
+    def _restart_redis_if_dead(self) -> None:
         if not self.redis or self.redis.running:
             return
         self._on_line("redis", "stopped; starting again")
         if (url := self.redis.start()) != self.url:  # another program took its port meanwhile
-            self._announce(url)
-            self.hurry()
+            self._publish_url(url)
+            self.kill_children()
 
     def _stop_children(self) -> None:
-        for stage in Stage:
+        for stage in StopOrder:
             stop_processes([child.process for child in self._at(stage)], GRACE_SECONDS)
         for child in self.children.values():
-            child.last_words()
+            child.final_output()
 
-    def _at(self, stage: Stage) -> list[Child]:
+    def _at(self, stage: StopOrder) -> list[Child]:
         return [child for child in self.children.values() if child.stage is stage]
+
+
+class LogLine(msgspec.Struct):
+    """The parts of a child's JSON log line that the stack reads."""
+
+    message: str = ""  # the keeper's audit lines, one per call, have none
+    level: str = "info"
+    action: str = ""
+
+
+_decode = msgspec.json.Decoder(LogLine).decode
+
+
+def parse_line(line: str) -> LogLine:
+    try:
+        return _decode(line)
+    except msgspec.DecodeError:  # a traceback, or the stack's own message about a child
+        return LogLine(line, "warning")

@@ -1,10 +1,20 @@
-"""A Redis of our own: persistent, on loopback, with a password."""
+"""A local Redis for `reach up` and tests: persistent, on loopback, with a password.
 
+The program comes from PATH. Where there is none, Valkey is fetched from conda-forge into the user's cache.
+"""
+
+import asyncio
+import fcntl
 import os
+import re
 import secrets
+import shutil
 import subprocess
+import sys
+import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,8 +23,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from reach_workers.devstack.guardian import GRACE_SECONDS, Guardian, Stage
-from reach_workers.devstack.redis_program import redis_program
+from reach_workers.devstack.processes import GRACE_SECONDS, Guardian, StopOrder
 from reach_workers.devstack.system import (
     LOOPBACK,
     free_port,
@@ -23,7 +32,8 @@ from reach_workers.devstack.system import (
     wait_until,
     write_private,
 )
-from reach_workers.errors import Unavailable
+from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.settings import cache_folder
 
 LOAD_SECONDS = 300
 # With `appendfsync everysec`, Redis answers before it writes whenever an fsync is under way, so a kill loses
@@ -101,7 +111,7 @@ class LocalRedis:
     def _guard(self) -> None:
         if not (guardian := self._guardian or self._own_guardian):
             guardian = self._own_guardian = Guardian()
-        guardian.watch(self.process.pid, Stage.REDIS)
+        guardian.watch(self.process.pid, StopOrder.REDIS)
 
     def _configure(self) -> Path:
         saved, config = self._folder / "url", self._folder / "redis.conf"
@@ -134,3 +144,63 @@ def _flush(server: subprocess.Popen[bytes], folder: Path) -> None:
         for path in folder.glob("appendonlydir/*.incr.aof"):
             with suppress(OSError), path.open("rb") as file:  # a rewrite may have just removed it
                 os.fsync(file)
+
+
+OLDEST_VERSION = 7
+
+
+def redis_program() -> str:
+    """Redis 7+ or Valkey from PATH, else conda-forge's Valkey in the user's cache."""
+    for name in ("redis-server", "valkey-server"):
+        if (path := shutil.which(name)) and _major_version(path) >= OLDEST_VERSION:
+            return path
+    return str(_cached_valkey())
+
+
+def _major_version(program: str) -> int:
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    found = re.search(r"\bv=(\d+)", banner)
+    return int(found[1]) if found else 0
+
+
+def _cached_valkey() -> Path:
+    cache = cache_folder()
+    prefix = cache / "valkey"
+    complete = prefix / "installed"  # written last, so that an interrupted download is started again
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        lock = (cache / "valkey.lock").open("w")
+    except OSError as error:
+        raise _cannot_fetch(error) from error
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            print(f"No Redis {OLDEST_VERSION} or newer here: fetching Valkey into {prefix}", file=sys.stderr)
+            shutil.rmtree(prefix, ignore_errors=True)
+            # The download gets its own thread because the caller's may already run an event loop.
+            with tempfile.TemporaryDirectory(dir=cache) as downloads, ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, _install(prefix, Path(downloads))).result()
+            complete.touch()
+    return prefix / "bin" / "valkey-server"
+
+
+async def _install(prefix: Path, downloads: Path) -> None:
+    from rattler import Gateway, VirtualPackage, exceptions, install, solve
+
+    try:
+        records = await solve(
+            ["conda-forge"],
+            ["valkey-server"],
+            gateway=Gateway(cache_dir=downloads / "index"),
+            virtual_packages=VirtualPackage.detect(),
+        )
+        await install(records, prefix, cache_dir=downloads / "packages", show_progress=False)
+    except (exceptions.GatewayError, exceptions.SolverError, exceptions.InstallerError) as error:
+        raise _cannot_fetch(error) from error
+
+
+def _cannot_fetch(error: Exception) -> ConfigError:
+    return ConfigError(
+        f"Could not fetch Valkey from conda-forge: {str(error).strip()}\n"
+        f"Install redis-server ({OLDEST_VERSION} or newer) or valkey-server, or set REACH_REDIS_URL."
+    )

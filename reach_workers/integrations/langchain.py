@@ -6,7 +6,7 @@ from langchain_core.tools import BaseTool, ToolException
 from pydantic import PrivateAttr
 
 from reach_workers.calls import Result
-from reach_workers.integrations.toolkit import Adapter, Function, Toolkit
+from reach_workers.integrations import Adapter, Function, Toolkit
 
 
 class ReachTool(BaseTool):

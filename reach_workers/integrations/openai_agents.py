@@ -2,7 +2,7 @@
 
 from agents import FunctionTool
 
-from reach_workers.integrations.toolkit import Adapter, Function, Toolkit
+from reach_workers.integrations import Adapter, Function, Toolkit
 
 
 def _function_tool(toolkit: Toolkit, function: Function) -> FunctionTool:

@@ -1,25 +1,21 @@
 """A registry on a real fleet that shares nothing with the project's own."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from reach_workers.admission import Admission
 from reach_workers.calls import CallError, ErrorType, Result
 from reach_workers.catalog.definitions import Catalog
-from reach_workers.cli.fleet import with_ledger
 from reach_workers.client import Reach
 from reach_workers.client.requests import read_request
 from reach_workers.devstack.local_stack import LocalStack
 from reach_workers.errors import ConfigError, Denied
 from reach_workers.ledger import Ledger
 from reach_workers.settings import Settings
-
-T = TypeVar("T")
 
 _OWN_STATE = ("REACH_REDIS_URL", "REACH_DATABASE_URL", "REACH_HOME", "REACH_URL")
 
@@ -50,7 +46,8 @@ class LocalFleet:
     def __enter__(self) -> Self:
         with ExitStack() as undo:
             self.settings = self._isolated(undo.enter_context(TemporaryDirectory(prefix="reach-test-")))
-            self.url = undo.enter_context(LocalStack(self.settings)).url
+            self._stack = undo.enter_context(LocalStack(self.settings))
+            self.url = self._stack.url
             self._undo = undo.pop_all()
         return self
 
@@ -72,7 +69,7 @@ class LocalFleet:
         user: str | None = None,
         error: ErrorType = "Forbidden",
     ) -> Result:
-        """The type counts, or a misspelt tool or agent would pass for a boundary that holds."""
+        """The error type must match: otherwise a misspelt tool or agent would pass for a refusal."""
         return self._assert(f"be refused as {error}", tool, arguments, agent, user)
 
     def assert_needs_approval(
@@ -99,39 +96,35 @@ class LocalFleet:
     def _assert(self, expected: str, tool: str, arguments: Any, agent: str, user: str | None) -> Result:
         """Only a call that cannot run is sent, so a failing test does no harm."""
         __tracebackhide__ = True
-        fate, why = self._foresee(tool, arguments, agent, user)
-        if fate == expected:
+        outcome, why = self._predict(tool, arguments, agent, user)
+        if outcome == expected:
             result = self.client(agent).call(tool, arguments, user=user)
-            fate, why = _fate(result.error, result.status == "need_approval"), result.for_model()
-        if fate != expected:
+            outcome, why = _outcome(result.error, result.status == "need_approval"), result.for_model()
+        if outcome != expected:
             caller = f"{agent} for {user}" if user else agent
-            raise AssertionError(f"{tool}, called by {caller}, should {expected}, but would {fate}: {why}")
+            raise AssertionError(f"{tool}, called by {caller}, should {expected}, but would {outcome}: {why}")
         return result
 
-    def _foresee(self, tool: str, arguments: Any, agent: str, user: str | None) -> tuple[str, str]:
+    def _predict(self, tool: str, arguments: Any, agent: str, user: str | None) -> tuple[str, str]:
         fields = {"tool_name": tool, "arguments": arguments, "agent_id": agent, "user_id": user}
         call, malformed = read_request(fields)
         decision = malformed or self._admission().admit(call)
         if isinstance(decision, CallError):
-            return _fate(decision, False), decision.message
-        return _fate(None, call.approval is not None), call.rule
+            return _outcome(decision, False), decision.message
+        return _outcome(None, call.approval is not None), call.rule
 
     def _decide(self, call_id: str, person: str, approve: bool, reason: str | None) -> Result:
-        parked = self._on_ledger(lambda ledger: ledger.parked(call_id))
+        parked = self._stack.on_ledger(lambda ledger: ledger.parked(call_id))
         if not parked:
             raise AssertionError(f"The call {call_id} does not await approval.")
         if not self._admission().may_decide(parked.call, person):
             raise Denied(f"{person} may not decide this call of {parked.call.tool_name}.")
-        self._on_ledger(lambda ledger: ledger.decide(call_id, person, approve, reason))
+        self._stack.on_ledger(lambda ledger: ledger.decide(call_id, person, approve, reason))
         return self.client(parked.call.agent_id or "").wait(call_id)
 
     def _admission(self) -> Admission:
-        return Admission(self._on_ledger(Ledger.catalog) or Catalog([]))
-
-    def _on_ledger(self, work: Callable[[Ledger], Awaitable[T]]) -> T:
-        with ThreadPoolExecutor(1) as thread:  # an async test's thread is running an event loop
-            return thread.submit(with_ledger, self.url, work).result()
+        return Admission(self._stack.on_ledger(Ledger.catalog) or Catalog([]))
 
 
-def _fate(error: CallError | None, waits: bool) -> str:
+def _outcome(error: CallError | None, waits: bool) -> str:
     return f"be refused as {error.type}" if error else "need approval" if waits else "run at once"

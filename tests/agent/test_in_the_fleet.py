@@ -6,8 +6,9 @@ import psutil
 import pytest
 
 from reach_workers.errors import RegistryError
+from reach_workers.gateway.api.replies import Reply
 from reach_workers.registry.folder import read_registry
-from reach_workers.testing.model import Failure, Reply, use
+from reach_workers.testing.model import Failure, use
 from tests.agent.world import MODEL_KEY
 from tests.support.fleet import eventually
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reach_workers import Agent, ReachError
-from reach_workers.testing.model import Failure, Reply, ToolUse, use
+from reach_workers.gateway.api.replies import Reply
+from reach_workers.testing.model import Failure, ToolUse, use
 from tests.agent.world import MODEL_KEY, PROVIDERS
 from tests.support.upstream import most_at_once
 

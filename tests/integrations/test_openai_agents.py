@@ -5,8 +5,7 @@ from agents import Agent, OpenAIChatCompletionsModel, Runner, set_tracing_disabl
 from openai import AsyncOpenAI
 
 from reach_workers.integrations.openai_agents import reach_tools
-from reach_workers.testing.model import use
-from reach_workers.testing.model_wire import ToolUse
+from reach_workers.testing.model import ToolUse, use
 
 set_tracing_disabled(True)
 

@@ -5,11 +5,10 @@ import secrets
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from reach_workers.cli.common import append_lines, keep_out_of_git
 from reach_workers.cli.demo import SHOP_CALL
 from reach_workers.cli.demo.shop_api import Seen, ShopApi
-from reach_workers.cli.output import Styled, json_text, say
-from reach_workers.cli.project import append_lines, keep_out_of_git
-from reach_workers.devstack.log_lines import show
+from reach_workers.cli.output import Styled, json_text, log_line, say
 from reach_workers.errors import ConfigError
 from reach_workers.settings import Settings
 
@@ -50,4 +49,4 @@ def _token(settings: Settings) -> str:
 
 def _show_request(seen: Seen) -> None:
     body = f" {json_text(seen.body)}" if seen.body else ""
-    show("shop", f"{seen.method} {seen.path}{body}{'' if seen.authorized else ' (refused: wrong token)'}")
+    log_line("shop", f"{seen.method} {seen.path}{body}{'' if seen.authorized else ' (refused: wrong token)'}")

@@ -17,8 +17,7 @@ from reach_workers.cli.demo.shop_api import ShopApi
 from reach_workers.cli.demo.trail import audit_trail
 from reach_workers.cli.output import Styled, say
 from reach_workers.client import AsyncReach
-from reach_workers.devstack.local_stack import LocalStack
-from reach_workers.devstack.log_lines import parse_line
+from reach_workers.devstack.local_stack import LocalStack, parse_line
 from reach_workers.sandbox.confinement import confines_files
 from reach_workers.settings import Settings
 

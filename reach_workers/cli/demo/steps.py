@@ -7,7 +7,7 @@ from collections import Counter
 from reach_workers.calls import Result
 from reach_workers.cli.demo.scene import PATIENCE, Scene, confirm, eventually, show_result, tell
 from reach_workers.cli.output import json_text
-from reach_workers.devstack.children import Child
+from reach_workers.devstack.processes import Child
 from reach_workers.errors import Denied
 
 ORDER = "SO-2025-0003"
