@@ -23,8 +23,10 @@ from reach_workers.errors import ConfigError, Denied, ReachError
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
+    from reach_workers.client import PendingApproval, Reach
     from reach_workers.gateway.auth.key_admin import KeyAdmin
     from reach_workers.store.keys import Kind
+
 
 keys_app = typer.Typer(help="Make, list and revoke keys for the gateway.", no_args_is_help=True)
 
@@ -119,9 +121,6 @@ def _key_row(key: dict[str, Any]) -> list[object]:
         *times,
     ]
 
-
-if TYPE_CHECKING:
-    from reach_workers.client import PendingApproval, Reach
 
 approvals_app = typer.Typer(
     help="Decide the calls that wait for you. Needs a person's key in REACH_KEY.", no_args_is_help=True

@@ -22,9 +22,17 @@ from reach_workers.errors import ReachError, Unavailable
 from reach_workers.logs import harmless
 from reach_workers.settings import Settings
 
+if TYPE_CHECKING:
+    from reach_workers.admission import Admission
+    from reach_workers.catalog.definitions import Tool
+    from reach_workers.client import Reach, ToolInfo
+
 _EXIT_STATUS = {"success": 0, "error": 1, "need_approval": 3, "pending": 3}
 _MOST_INPUT = 16 * MAX_ARGUMENT_BYTES  # room for indentation; admission applies the exact limit
 _EXAMPLE = """Write a JSON object in single quotes, such as '{"order_id": "SO-2025-0003"}'."""
+_LEVEL_STYLES = {"L1": "green", "L2": "yellow", "L3": "red"}
+_DESCRIPTION_CHARS = 120
+_POLL_SECONDS = 0.3
 
 
 def call(
@@ -63,7 +71,10 @@ def _call_and_wait(agent: str | None, tool: str, arguments: Any, **options: Any)
     with Reach(agent=agent) as reach:
         result = reach.call(tool, arguments, wait=0, **options)
         try:
-            return reach.wait(result.call_id) if result.status == "pending" else result
+            # In short waits, because one long wait would sit through an agent's pause for approval.
+            while result.status == "pending":
+                result = reach.wait(result.call_id, _POLL_SECONDS)
+            return result
         except KeyboardInterrupt:  # left alone, the call could still run after its caller gave up
             return reach.cancel(result.call_id)
 
@@ -82,16 +93,7 @@ def _explain(result: Result) -> None:
     if result.error:
         complain(f"{result.error.type}: {result.error.message}")
     elif result.status == "need_approval":
-        warn(f"Nothing has run yet. A person must approve it at {result.approval_url}")
-
-
-if TYPE_CHECKING:
-    from reach_workers.admission import Admission
-    from reach_workers.catalog.definitions import Tool
-    from reach_workers.client import ToolInfo
-
-_LEVEL_STYLES = {"L1": "green", "L2": "yellow", "L3": "red"}
-_DESCRIPTION_CHARS = 120
+        warn(f"{result.so_far} A person must approve a call at {result.approval_url}")
 
 
 def tools(
@@ -171,12 +173,6 @@ def _tool_row(tool: "ToolInfo") -> list[object]:
     level = Styled(tool.level, _LEVEL_STYLES[tool.level])
     score = [] if tool.score is None else [f"{tool.score:.2f}"]
     return [Styled(tool.name, "bold"), *score, level, " ".join(arguments), description]
-
-
-if TYPE_CHECKING:
-    from reach_workers.client import Reach
-
-_POLL_SECONDS = 0.3
 
 
 def chat(

@@ -11,6 +11,13 @@ from typing import TYPE_CHECKING, TypeVar
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.settings import Settings
 
+if TYPE_CHECKING:
+    from reach_workers.ledger import Ledger
+
+T = TypeVar("T")
+TIME_FORMS = "2026-03-01, 2026-03-01T09:30 (UTC unless it names a zone), or a span such as 15m, 2h or 7d"
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
 
 def project_settings() -> Settings:
     """The settings, for a command that writes to the database."""
@@ -50,12 +57,6 @@ def short_path(path: Path, settings: Settings) -> Path:
     return path.relative_to(settings.root) if settings.root in path.parents else path
 
 
-if TYPE_CHECKING:
-    from reach_workers.ledger import Ledger
-
-T = TypeVar("T")
-
-
 def with_ledger(url: str, work: Callable[["Ledger"], Awaitable[T]]) -> T:
     """Connects to Redis, runs `work` and disconnects."""
     import asyncio
@@ -78,10 +79,6 @@ def operator() -> str:
         return f"cli:{getpass.getuser()}"
     except (KeyError, OSError):  # a container's user may have no name
         return f"cli:{os.getuid()}"
-
-
-TIME_FORMS = "2026-03-01, 2026-03-01T09:30 (UTC unless it names a zone), or a span such as 15m, 2h or 7d"
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def read_time(text: str, ahead: bool = False) -> datetime:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from reach_workers.store.memory import Entry, Memory
     from reach_workers.store.memory.entries import Condition
 
+
 DEFAULT_COLLECTION = "documents"
 _LEFT_OUT = {
     "removed": "Removed, as the file is gone",
@@ -31,6 +32,9 @@ Shared = Annotated[str | None, typer.Option(help="This collection, for the agent
 Agent = Annotated[str | None, typer.Option(help="This agent's memory.")]
 User = Annotated[str | None, typer.Option(help="With --agent: what it keeps for this user.")]
 _NAME = typer.Argument(metavar="NAME", help="An entry's id, or a document or folder as it is listed.")
+MAX_DOCUMENT_BYTES = 2 << 20
+_MARKDOWN = (".md", ".markdown", ".mdx")
+_READABLE = (*_MARKDOWN, ".txt", ".text", ".rst")
 
 
 @app.command()
@@ -218,11 +222,6 @@ def _row(entry: dict[str, Any]) -> list[object]:
     whose = ", ".join(f"{key} {entry[key]}" for key in ("shared", "agent", "user") if key in entry)
     text = entry["text"] if len(entry["text"]) <= 80 else f"{entry['text'][:79]}…"
     return [entry["id"], whose, entry["source"], entry["used_at"][:10], text]
-
-
-MAX_DOCUMENT_BYTES = 2 << 20
-_MARKDOWN = (".md", ".markdown", ".mdx")
-_READABLE = (*_MARKDOWN, ".txt", ".text", ".rst")
 
 
 def source_of(path: Path, settings: Settings) -> str:

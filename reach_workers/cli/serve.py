@@ -16,6 +16,11 @@ from reach_workers.cli.output import Styled, counted, json_text, log_line, say
 from reach_workers.errors import ConfigError
 from reach_workers.settings import Settings
 
+if TYPE_CHECKING:
+    from reach_workers.catalog.definitions import Catalog, Tool
+    from reach_workers.devstack.local_stack import LocalStack
+    from reach_workers.worker.discovery import Report
+
 METRICS_PORT = 9464
 GATEWAY_PORT = 8000
 
@@ -99,12 +104,6 @@ def mcp(
     from reach_workers.gateway.mcp.bridge import run_bridge  # last, since it loads the SDK
 
     asyncio.run(run_bridge(f"{endpoint}?{urlencode(view)}" if view else endpoint, headers))
-
-
-if TYPE_CHECKING:
-    from reach_workers.catalog.definitions import Catalog, Tool
-    from reach_workers.devstack.local_stack import LocalStack
-    from reach_workers.worker.discovery import Report
 
 
 def up(

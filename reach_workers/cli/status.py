@@ -12,7 +12,10 @@ from reach_workers.errors import ReachError, Unavailable
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
+    from reach_workers.catalog.definitions import Rate
+    from reach_workers.ledger import Ledger
     from reach_workers.ledger.status import FleetStatus, ToolStatus, WorkerStatus
+
 
 MOST_ROWS = 30
 MOST_CHANGES = 5
@@ -141,10 +144,6 @@ def _audit(fleet: "FleetStatus") -> Styled:
     return Styled(f"{note} Is `reach keeper` running, and its database up?", "red")
 
 
-if TYPE_CHECKING:
-    from reach_workers.ledger import Ledger
-
-
 def health(
     worker: Annotated[
         str | None, typer.Option(metavar="NAME", help="This worker, and not any on this host.")
@@ -181,11 +180,6 @@ def _is_meant(name: str, wanted: str | None) -> bool:
     short, _, host = name.rpartition("@")
     return wanted in (name, short) if wanted else host == socket.gethostname()
 
-
-if TYPE_CHECKING:
-    from reach_workers.catalog.definitions import Rate
-    from reach_workers.ledger import Ledger
-    from reach_workers.ledger.status import ToolStatus
 
 limits_app = typer.Typer(help="Change a tool's limits, live.", no_args_is_help=True)
 

@@ -48,6 +48,7 @@ save ""
 maxmemory 1gb
 maxmemory-policy noeviction
 """
+OLDEST_VERSION = 7
 
 
 class LocalRedis:
@@ -144,9 +145,6 @@ def _flush(server: subprocess.Popen[bytes], folder: Path) -> None:
         for path in folder.glob("appendonlydir/*.incr.aof"):
             with suppress(OSError), path.open("rb") as file:  # a rewrite may have just removed it
                 os.fsync(file)
-
-
-OLDEST_VERSION = 7
 
 
 def redis_program() -> str:

@@ -15,11 +15,11 @@ def demo(
 ) -> None:
     """Watch a small shop's calls go through a real fleet."""
     if serve:
-        from reach_workers.cli.demo.serving import serve_shop
+        from reach_workers.cli.demo.shop_api import serve_shop
 
         serve_shop()
     else:
-        from reach_workers.cli.demo.show import run_demo
+        from reach_workers.cli.demo.scenario import run_demo
 
         run_demo()
 

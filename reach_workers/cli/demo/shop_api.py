@@ -1,18 +1,29 @@
-"""The example shop's HTTP API. It remembers every request, so that the demo can check its own claims."""
+"""The example shop's HTTP API, for the demo and for `reach demo --serve`.
+
+It remembers every request, so that the demo can check its own claims.
+"""
 
 import asyncio
 import copy
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from reach_workers.cli.common import append_lines, keep_out_of_git
+from reach_workers.cli.demo import SHOP_CALL
+from reach_workers.cli.output import Styled, json_text, log_line, say
 from reach_workers.devstack.system import LOOPBACK
 from reach_workers.errors import ConfigError
+from reach_workers.settings import Settings
+
+DEFAULT_PORT = 8100
 
 
 def _order(number: int, status: str, total: float, latest: str) -> dict[str, Any]:
@@ -34,7 +45,7 @@ ORDERS = [
 
 
 @dataclass(frozen=True)
-class Seen:
+class ShopRequest:
     """One request, as it arrived."""
 
     at: float
@@ -47,12 +58,12 @@ class Seen:
 class ShopApi:
     url: str
 
-    def __init__(self, token: str, on_request: Callable[[Seen], None] = lambda seen: None) -> None:
+    def __init__(self, token: str, on_request: Callable[[ShopRequest], None] = lambda seen: None) -> None:
         self.token = token
         self._on_request = on_request
         self._answering = asyncio.Event()
         self._answering.set()
-        self.seen: list[Seen] = []
+        self.seen: list[ShopRequest] = []
         self._orders = {order["order_id"]: order for order in copy.deepcopy(ORDERS)}
 
     @asynccontextmanager
@@ -75,7 +86,7 @@ class ShopApi:
         finally:
             self._answering.set()
 
-    def requests_to(self, path: str) -> list[Seen]:
+    def requests_to(self, path: str) -> list[ShopRequest]:
         return [seen for seen in self.seen if seen.path == path]
 
     def _application(self) -> web.Application:
@@ -89,7 +100,7 @@ class ShopApi:
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         authorized = request.headers.get("Authorization") == f"Bearer {self.token}"
-        seen = Seen(time.monotonic(), request.method, request.path, await _body(request), authorized)
+        seen = ShopRequest(time.monotonic(), request.method, request.path, await _body(request), authorized)
         self.seen.append(seen)
         self._on_request(seen)
         await self._answering.wait()
@@ -145,3 +156,40 @@ async def _listen(runner: web.AppRunner, port: int) -> None:
             f"The example API cannot listen on port {port}. Stop what is there, or set SHOP_URL in .env to "
             f"another port, such as http://{LOOPBACK}:{port + 1}."
         ) from error
+
+
+def serve_shop() -> None:
+    settings = Settings.load()
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_serve(_port(settings), _token(settings)))
+
+
+async def _serve(port: int, token: str) -> None:
+    api = ShopApi(token, on_request=_show_request)
+    async with api.serving(port):
+        say(Styled("The shop's API is ready", "bold green"), f" at {api.url}. Ctrl-C stops it.")
+        say("With `reach up` running in this folder, try:\n  ", Styled(SHOP_CALL, "bold"))
+        await asyncio.Event().wait()
+
+
+def _port(settings: Settings) -> int:
+    try:
+        return urlsplit(settings.env.get("SHOP_URL", "")).port or DEFAULT_PORT
+    except ValueError:
+        raise ConfigError(f"SHOP_URL must look like http://127.0.0.1:{DEFAULT_PORT}.") from None
+
+
+def _token(settings: Settings) -> str:
+    """Workers read the same `.env`, and notice a new secret without a restart."""
+    if token := settings.env.get("SHOP_TOKEN"):
+        return token
+    token = secrets.token_urlsafe(24)
+    keep_out_of_git(settings)
+    append_lines(settings.env_file, [f"SHOP_TOKEN={token}"], mode=0o600)
+    say("Saved a new SHOP_TOKEN in .env")
+    return token
+
+
+def _show_request(seen: ShopRequest) -> None:
+    body = f" {json_text(seen.body)}" if seen.body else ""
+    log_line("shop", f"{seen.method} {seen.path}{body}{'' if seen.authorized else ' (refused: wrong token)'}")

@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 from reach_workers.calls import CallError, Result
 from reach_workers.client.formats.provider_schemas import with_real_names
 
+_WRAPPERS = ("message", "tool_calls", "output", "content", "parts", "function_call", "functionCall")
+# The three providers' own words, and those of servers that speak OpenAI's format.
+_FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed"}
+_FINISHED |= {"eos", "eos_token"}
+_OUT_OF_ROOM = {"length", "model_length", "max_tokens", "model_context_window_exceeded"}
+
 Message = dict[str, Any]
 
 
@@ -112,9 +118,6 @@ def _inside(node: Any) -> Any:
     )
 
 
-_WRAPPERS = ("message", "tool_calls", "output", "content", "parts", "function_call", "functionCall")
-
-
 def _get(node: Any, name: str) -> Any:
     return node.get(name) if isinstance(node, Mapping) else getattr(node, name, None)
 
@@ -150,12 +153,6 @@ _REPLIES: dict[str, Callable[[ToolCall, Result], Message]] = {
     "anthropic": _anthropic,
     "gemini": _gemini,
 }
-
-
-# The three providers' own words, and those of servers that speak OpenAI's format.
-_FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed"}
-_FINISHED |= {"eos", "eos_token"}
-_OUT_OF_ROOM = {"length", "model_length", "max_tokens", "model_context_window_exceeded"}
 
 
 def is_finished(ending: str) -> bool:
