@@ -22,7 +22,7 @@ import psutil
 
 from reach_workers.devstack.redis_server import LocalRedis
 from reach_workers.devstack.system import free_port
-from reach_workers.ledger.stream import STREAM
+from reach_workers.ledger.streams import STREAM
 from reach_workers.store import Filters
 from tests.keeper.support import REACH, Site, event
 from tests.support.postgres import Postgres

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from reach_workers.admission import Admission
 from reach_workers.catalog.definitions import AgentPolicy, Catalog, Source
-from reach_workers.client.listing import search_tools
+from reach_workers.client.tools import search_tools
 from reach_workers.search.embeddings import load_embedder
 from reach_workers.search.router import Router
 from reach_workers.settings import Settings

@@ -59,7 +59,7 @@ class Noted(Struct):
     parent_id: str | None = None  # the call of `agent.<name>`, for a run in the fleet
 
 
-class Stage(Struct, array_like=True):
+class CallStage(Struct, array_like=True):
     """A call's totals at a moment when an attempt failed, or when it began to wait for a person."""
 
     at: int
@@ -85,7 +85,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     result_bytes: int = 0
     wait_ms: int = 0  # on limits and workers; not on a person
     run_ms: int = 0
-    stages: tuple[Stage, ...] = ()  # on `finished`
+    stages: tuple[CallStage, ...] = ()  # on `finished`
     worker: str | None = None
     actor: str | None = None  # the person who acted; on `finished`, the approver
     detail: dict[str, Any] | None = None

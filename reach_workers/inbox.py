@@ -34,7 +34,7 @@ class Receipt(Struct, frozen=True):
     duplicate: bool
 
 
-class Page(Struct, frozen=True):
+class EventPage(Struct, frozen=True):
     """What a follower gets at once."""
 
     events: list[OutsideEvent]

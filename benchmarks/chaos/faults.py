@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from reach_workers.ledger.shift import LEASE_SECONDS
+from reach_workers.ledger.worker_session import LEASE_SECONDS
 from tests.fleet.support import PATIENCE
 from tests.support.fleet import eventually
 

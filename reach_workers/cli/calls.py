@@ -128,7 +128,7 @@ def _find_tools(
     import asyncio
 
     from reach_workers.client import Reach
-    from reach_workers.client.listing import search_tools
+    from reach_workers.client.tools import search_tools
 
     if Settings.load().get("URL"):
         with Reach(agent=agent) as reach:

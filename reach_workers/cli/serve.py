@@ -87,12 +87,12 @@ def mcp(
     """
     import asyncio
 
-    from reach_workers.client.doors import connector, gateway_url
+    from reach_workers.client.transport import gateway_url, transport_factory
     from reach_workers.gateway.mcp.wire import PATH, USER_HEADER
 
     settings = Settings.load()
     gateway, key = (url or gateway_url(settings)).strip(), settings.get("KEY") or ""
-    connector(gateway, None, key)  # refuses a URL or key that cannot be one
+    transport_factory(gateway, None, key)  # refuses a URL or key that cannot be one
     headers = {"Authorization": f"Bearer {key}"}
     if user is not None:
         if not (user and user.isprintable()):

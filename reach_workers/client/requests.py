@@ -2,12 +2,16 @@
 
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from reach_workers.admission.plain import plain_arguments
+from reach_workers.admission.refusal import Refusal
 from reach_workers.calls import MAX_NAME_CHARS, Call, CallError, Request
 from reach_workers.catalog.definitions import Start
+from reach_workers.inbox import EventTooLarge, NewEvent
 from reach_workers.traces import clean_traceparent, trace_id_in
 
 
@@ -57,3 +61,15 @@ def malformed(fields: dict[str, Any], problem: str, call_id: str | None) -> tupl
 
 def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
+
+
+def new_event(event_id: str, kind: str, data: Mapping[str, Any] | None) -> NewEvent:
+    """Raises `ValueError`. An encoder alone would send NaN as null."""
+    try:
+        plain = plain_arguments(data)
+    except Refusal as refusal:
+        fault = EventTooLarge if refusal.error.type == "TooLarge" else ValueError
+        raise fault(refusal.error.message.replace("The arguments", "The event's data")) from None
+    if kind != kind.strip():  # a pattern's `$` lets a final line break pass
+        raise ValueError("An event's type holds no white space.")
+    return msgspec.convert({"id": event_id, "type": kind, "data": plain}, NewEvent)

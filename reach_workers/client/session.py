@@ -2,33 +2,37 @@
 
 import asyncio
 import time
+from collections import deque
+from copy import copy
+from dataclasses import dataclass
+from math import inf
 
 import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.calls import MAX_NAME_CHARS, Call, CallError, OnProgress, Result
-from reach_workers.client.outbox import Outbox, Outgoing
 from reach_workers.client.transport import Undelivered
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Note
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.entries import Owner, unreadable
-from reach_workers.ledger.link import twice
-from reach_workers.ledger.messages import USABLE_ID
-from reach_workers.ledger.replies import OUTAGE_SECONDS, Replies, Waiter, not_found
+from reach_workers.ledger.celery_messages import USABLE_ID
+from reach_workers.ledger.connection import NotRun, retry_once
+from reach_workers.ledger.encoding import Owner, Submission, submission, unreadable
+from reach_workers.ledger.replies import OUTAGE_SECONDS, ReplyListener, Waiter, not_found
+from reach_workers.logs import log_bug
 
 # How long `cancel` waits for a running call to stop, so that it can say how the call ended.
 _STOP_SECONDS = 3
 
 
-class Session:
+class LedgerClient:
     """Belongs to the event loop that made it. Its methods raise `Undelivered` when Redis is away."""
 
     def __init__(self, url: str, public_url: str | None = None) -> None:
         self.ledger = Ledger(url, public_url)
         self.bulk = Ledger(url)  # large results must not hold up other calls
-        self._replies = Replies(url, self.ledger)
-        self._outbox = Outbox(self.ledger, self._replies)
+        self._replies = ReplyListener(url, self.ledger)
+        self._outbox = Submitter(self.ledger, self._replies)
         self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
@@ -45,7 +49,7 @@ class Session:
 
     async def admission(self) -> Admission:
         """The checks for the current catalog."""
-        return await twice(self._outbox.admission)
+        return await retry_once(self._outbox.admission)
 
     async def call(
         self,
@@ -63,7 +67,7 @@ class Session:
         waiter = Waiter(call.call_id, False, on_progress)
         notify = f"celery:{celery_task}" if celery_task else None if wait == 0 else self._replies.channel
         start_by = None if lifetime is None else time.monotonic() + lifetime
-        item = Outgoing(call, waiter, refusal, wait, notify, start_by, parent_fence)
+        item = PendingCall(call, waiter, refusal, wait, notify, start_by, parent_fence)
         self._replies.add(waiter)
         self._outbox.put(item)
         try:
@@ -120,7 +124,7 @@ class Session:
         await self.ledger.annotate(agent or "", notes)
 
     async def data(self, call_id: str) -> bytes | None:
-        return await twice(lambda: self.bulk.data(call_id))
+        return await retry_once(lambda: self.bulk.data(call_id))
 
     async def _await(self, waiter: Waiter, deadline: float | None) -> Result:
         """Only for a call whose owner has been checked: a waiter takes whatever is published for its id."""
@@ -153,7 +157,7 @@ class Session:
         if result.truncated and not full:
             return msgspec.structs.replace(result, data_expired=False)
         try:
-            data = await twice(lambda: self.bulk.deliver_data(result.call_id))
+            data = await retry_once(lambda: self.bulk.deliver_data(result.call_id))
             if data is None:
                 return result.without_its_data()
             return msgspec.structs.replace(
@@ -163,3 +167,151 @@ class Session:
             raise Undelivered(error, result.call_id, "unknown") from error
         except (ValueError, RecursionError) as error:
             return unreadable(result.call_id, error)
+
+
+_BATCH_CALLS = 256
+_BATCH_BYTES = 1 << 20  # Redis holds a batch twice over while it decides whether there is room for it
+# A call that may have arrived is sent again for less time than the ledger remembers an ended one.
+_RESEND_SECONDS = 20
+_CONNECT_SECONDS = 3
+
+
+@dataclass(slots=True)
+class PendingCall:
+    call: Call
+    waiter: Waiter
+    refusal: CallError | None = None  # decided before admission
+    wait: float | None = None
+    notify: str | None = None  # who the ledger tells of the result
+    start_by: float | None = None  # on `time.monotonic()`; it must not start later, approved or not
+    parent_fence: int | None = None
+    maybe_sent: bool = False
+    failing_since: float = inf
+    timer: asyncio.TimerHandle | None = None
+
+
+class Submitter:
+    def __init__(self, ledger: Ledger, replies: ReplyListener) -> None:
+        self._ledger = ledger
+        self._replies = replies
+        self._queue: deque[PendingCall] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._admission: Admission | None = None
+
+    def put(self, item: PendingCall) -> None:
+        self._queue.append(item)
+        if not self._sender or self._sender.done():
+            self._sender = asyncio.create_task(self._send_all())
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.cancel()
+
+    async def admission(self) -> Admission:
+        """The checks for the current catalog."""
+        catalog = await self._ledger.catalog()
+        if not catalog:
+            raise Unavailable(
+                "No worker has published a catalog. Start one with `reach worker` or `reach up`."
+            )
+        if not self._admission or self._admission.catalog is not catalog:
+            self._admission = Admission(catalog)
+        return self._admission
+
+    async def _send_all(self) -> None:
+        while self._queue:
+            began = time.monotonic()
+            try:
+                await self._send_batch()
+            except Unavailable as error:
+                self._give_up_on_overdue(began, error)
+                await asyncio.sleep(0.05)
+            except Exception as error:
+                # A fault of ours, and no outage. Nobody awaits this task, so the callers raise it.
+                while self._queue:
+                    self._queue.popleft().waiter.fail(error)
+
+    async def _send_batch(self) -> None:
+        await self._replies.require_connection()
+        admission = self._admission or await self.admission()
+        taken, batch, entries = self._admit(admission)
+        first_timers = [item for item in batch if not item.maybe_sent]
+        _mark_sent(first_timers, True)
+        try:
+            answers = await self._ledger.submit(entries, admission.catalog.version)
+        except NotRun:
+            _mark_sent(first_timers, False)
+            raise
+        if answers is None:
+            self._admission = None
+            _mark_sent(first_timers, False)
+            return
+        now = time.monotonic()
+        for item, entry, answer in zip(batch, entries, answers, strict=True):
+            _on_answer(item, entry, answer, now)
+        for _ in range(taken):
+            self._queue.popleft()
+
+    def _admit(self, admission: Admission) -> tuple[int, list[PendingCall], list[Submission]]:
+        """How many were taken from the front of the queue, and those of them that are to be sent."""
+        batch: list[PendingCall] = []
+        entries: list[Submission] = []
+        taken = size = 0
+        for item in self._queue:
+            taken += 1
+            if item.waiter.future.done():
+                continue  # its caller has gone, or has been told that the call did not run
+            batch.append(item)
+            entries.append(_entry(item, admission))
+            size += len(entries[-1].request)
+            if len(entries) == _BATCH_CALLS or size > _BATCH_BYTES:
+                break
+        return taken, batch, entries
+
+    def _give_up_on_overdue(self, failed_at: float, error: Exception) -> None:
+        now = time.monotonic()
+        for item in self._queue:
+            item.failing_since = min(item.failing_since, failed_at)
+            if now - item.failing_since >= (_RESEND_SECONDS if item.maybe_sent else _CONNECT_SECONDS):
+                executed = "unknown" if item.maybe_sent else "no"
+                item.waiter.fail(Undelivered(error, item.call.call_id, executed, item.call))  # type: ignore[arg-type]
+        self._queue = deque(item for item in self._queue if not item.waiter.future.done())
+
+
+def _mark_sent(items: list[PendingCall], maybe_sent: bool) -> None:
+    for item in items:
+        item.maybe_sent = maybe_sent
+
+
+def _entry(item: PendingCall, admission: Admission) -> Submission:
+    # Admission changes the call, and a newer catalog must see it as the caller gave it.
+    call = copy(item.call)
+    try:
+        decision = item.refusal or admission.admit(call)
+    except Exception as error:  # one call must not fail the others in its batch
+        log_bug(f"Checking a call of {call.tool_name} failed")
+        call.arguments = None
+        decision = CallError(
+            "InternalError", f"The call could not be checked ({type(error).__name__}).", False
+        )
+    if isinstance(decision, CallError):
+        entry = submission(call, decision)
+    else:
+        entry = submission(call, None, write=not decision.idempotent)
+    entry.waiter, entry.parent_fence = item.notify, item.parent_fence
+    if item.start_by is not None:
+        entry.lifetime = round((item.start_by - time.monotonic()) * 1000)
+    return entry
+
+
+def _on_answer(item: PendingCall, entry: Submission, answer: Result | None, now: float) -> None:
+    waiter = item.waiter
+    waiter.accepted_at = now
+    if answer:
+        waiter.end(answer)
+    elif item.wait == 0:
+        call = item.call
+        ids = {"call_id": call.call_id, "req_id": call.req_id, "trace_id": call.trace_id}
+        waiter.end(Result(tool_name=entry.tool, status="pending", **ids))  # type: ignore[arg-type]
+    elif item.wait is not None and not waiter.future.done():
+        item.timer = asyncio.get_running_loop().call_later(item.wait, waiter.end, None)

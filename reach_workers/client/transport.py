@@ -1,15 +1,19 @@
 """What a client needs from the way that it reaches the fleet."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from reach_workers.calls import Call, CallError, Executed, OnProgress, Result
 from reach_workers.catalog.definitions import Level
-from reach_workers.errors import Unavailable
+from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.events import Note
-from reach_workers.inbox import NewEvent, Page, Receipt
+from reach_workers.inbox import EventPage, NewEvent, Receipt
+from reach_workers.settings import Settings
 
 MAY_STILL_RUN = " The call may still run: wait for it by its call_id."
 
@@ -79,7 +83,7 @@ class Transport(Protocol):
 
     async def send_event(self, event: NewEvent) -> Receipt: ...
 
-    def follow(self, after: str | None, types: str | None) -> AsyncGenerator[Page]:
+    def follow(self, after: str | None, types: str | None) -> AsyncGenerator[EventPage]:
         """One connection's worth of events."""
 
     async def approvals(self) -> list[PendingApproval]: ...
@@ -87,3 +91,79 @@ class Transport(Protocol):
     async def decide(self, call_id: str, approve: bool, reason: str | None) -> Result: ...
 
     async def close(self) -> None: ...
+
+
+POLL_SECONDS = 25.0  # under common proxy timeouts
+JSON_LINES = "application/x-ndjson"
+EVENT_STREAM = "text/event-stream"
+NONCE_HEADER = "Reach-Nonce"
+
+
+class ApprovalList(Struct):
+    approvals: list[PendingApproval]
+    next_page: int | None
+
+
+class Notes(Struct, forbid_unknown_fields=True):
+    notes: list[Note]
+
+
+def call_id_of(nonce: str, credential: str, body: bytes) -> str:
+    """Both ends can work it out, so a client knows the id of a call whose reply it never got.
+
+    A caller cannot choose it: that would let it join another's call, or put other arguments under an id
+    that a person is about to approve. The nonce starts with the time, for the sake of the audit's indexes.
+    """
+    return nonce[:12] + sha256(f"{nonce} {credential} ".encode() + body).hexdigest()[:32]
+
+
+def transport_factory(url: str | None, agent: str | None, key: str | None) -> Callable[[], Transport]:
+    settings = Settings.load(as_guest=True)
+    if url and not url.strip().lower().startswith(("http:", "https:")) and key is None:
+        return _to_redis(url, agent, settings)
+    if url or key is not None or settings.get("URL"):
+        return _to_gateway(url or gateway_url(settings), agent, settings.get("KEY") if key is None else key)
+    return _to_redis(settings.redis_url, agent, settings)
+
+
+def gateway_url(settings: Settings) -> str:
+    """REACH_URL, else the gateway of this folder's `reach up`."""
+    if url := settings.get("URL"):
+        return url
+    if not local_gateway_file(settings).exists():
+        raise ConfigError("No gateway to talk to. Run `reach up` in this folder, or set REACH_URL.")
+    return local_gateway_file(settings).read_text()
+
+
+def local_gateway_file(settings: Settings) -> Path:
+    return settings.home / "gateway-url"
+
+
+def _to_redis(url: str, agent: str | None, settings: Settings) -> Callable[[], Transport]:
+    from reach_workers.client.redis_transport import RedisTransport
+
+    return lambda: RedisTransport(url, agent, settings.get("PUBLIC_URL"))
+
+
+def _to_gateway(url: str, agent: str | None, key: str | None) -> Callable[[], Transport]:
+    from reach_workers.client.http_transport import HttpTransport
+
+    address, credential = url.strip(), (key or "").strip()
+    if not _is_gateway_url(address):
+        raise ConfigError("A key is for the gateway, whose URL looks like http://127.0.0.1:8000.")
+    if not credential:
+        raise ConfigError(
+            "The gateway needs a key: pass key=... or set REACH_KEY. `reach keys create` makes one."
+        )
+    if not (credential.isascii() and credential.isprintable()) or " " in credential:
+        raise ConfigError("The key holds a space or another character that no key has. Give the key alone.")
+    return lambda: HttpTransport(address, credential, agent)
+
+
+def _is_gateway_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        plain = parts.port != 0 and not (parts.query or parts.fragment or "@" in parts.netloc)
+    except ValueError:
+        return False
+    return plain and parts.scheme in ("http", "https") and bool(parts.hostname)

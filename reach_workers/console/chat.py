@@ -12,7 +12,7 @@ from reach_workers.console import own_calls
 from reach_workers.console.layout import Visit, page
 from reach_workers.console.rights import Guise
 from reach_workers.gateway.problems import Problem
-from reach_workers.ledger.runs import conversation_of
+from reach_workers.ledger.operations import conversation_of
 
 LONGEST_MESSAGE = 3000  # characters: at nine bytes each, a form still holds them
 _FIRST_LOOK_SECONDS = 0.2

@@ -17,7 +17,7 @@ from reach_workers.events import Event
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.problems import Problem
 from reach_workers.gateway.signing import Signer
-from reach_workers.ledger.entries import Owner
+from reach_workers.ledger.encoding import Owner
 
 
 class Standing(NamedTuple):

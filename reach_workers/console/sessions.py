@@ -14,7 +14,7 @@ from reach_workers.gateway.auth.single_sign_on import ATTEMPT_SECONDS, SignInAtt
 from reach_workers.gateway.bodies import read_headers
 from reach_workers.gateway.services import services_of
 from reach_workers.gateway.signing import Signer
-from reach_workers.ledger.sign_ins import LONGEST_SECONDS
+from reach_workers.ledger.gateway_state import LONGEST_SECONDS
 
 ISSUER_SESSION_SECONDS = 3600  # short, since nothing tells us when the issuer ends an account
 

@@ -4,13 +4,13 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, Result
-from reach_workers.client.session import Session
+from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import PendingApproval
 from reach_workers.errors import Denied
 from reach_workers.events import Event
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.problems import Problem
-from reach_workers.ledger import Parked
+from reach_workers.ledger import AwaitingCall
 from reach_workers.store.rows import iso_time
 
 MAX_REASON_CHARS = 1000
@@ -25,7 +25,7 @@ _WHO_DECIDES = {
 class Approvals:
     """Raises `Denied`, or a `Problem` for a call that does not await a decision."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: LedgerClient) -> None:
         self._session = session
         self._ledger = session.ledger
 
@@ -95,7 +95,7 @@ def _not_waiting(call_id: str, result: Result | None) -> Problem:
     return Problem(409, "Conflict", f"This call no longer awaits approval: it {fate}.", call_id)
 
 
-def _shown(parked: Parked, admission: Admission) -> PendingApproval:
+def _shown(parked: AwaitingCall, admission: Admission) -> PendingApproval:
     call = parked.call
     tool = admission.find(call.tool_name)
     return PendingApproval(

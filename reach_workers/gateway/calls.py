@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Awaitable
 
 from reach_workers.calls import Call, CallError, OnProgress, Result
-from reach_workers.client.listing import search_tools
-from reach_workers.client.session import Session
+from reach_workers.client.session import LedgerClient
+from reach_workers.client.tools import search_tools
 from reach_workers.client.transport import ToolInfo, Undelivered
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.gateway.auth import Identity
-from reach_workers.ledger.entries import Owner
+from reach_workers.ledger.encoding import Owner
 from reach_workers.ledger.replies import not_found
 
 
 class Calls:
     """The methods that give a `Result` raise `Undelivered` when Redis is away."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: LedgerClient) -> None:
         self._session = session
         self._last_looks: set[asyncio.Task[Result]] = set()
 

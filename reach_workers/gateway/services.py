@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from starlette.requests import HTTPConnection
 
-from reach_workers.client.events import Events
-from reach_workers.client.session import Session
+from reach_workers.client.redis_transport import EventAccess
+from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.gateway.approvals import Approvals
 from reach_workers.gateway.auth import Authenticator, Identity
@@ -17,7 +17,7 @@ from reach_workers.gateway.auth.keys import KeyIndex
 from reach_workers.gateway.auth.single_sign_on import SingleSignOn
 from reach_workers.gateway.auth.tokens import TokenVerifier
 from reach_workers.gateway.calls import Calls
-from reach_workers.ledger.sign_ins import SignIns
+from reach_workers.ledger.gateway_state import SignIns
 from reach_workers.logs import log
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
@@ -30,11 +30,11 @@ _ANNOUNCE_SECONDS = 5
 class Services:
     """Reads every setting at once, so that a wrong one fails at the start. Usable within `running()`."""
 
-    session: Session
+    session: LedgerClient
     authenticator: Authenticator
     calls: Calls
     approvals: Approvals
-    events: Events
+    events: EventAccess
     sign_ins: SignIns
 
     def __init__(self, settings: Settings, public_url: str) -> None:
@@ -51,11 +51,11 @@ class Services:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         keys = KeyIndex(self._redis_url, self._database_url, self.secret_key, self.store)
-        self.session = Session(self._redis_url, self.public_url)
+        self.session = LedgerClient(self._redis_url, self.public_url)
         self.authenticator = Authenticator(keys, self.tokens)
         self.calls = Calls(self.session)
         self.approvals = Approvals(self.session)
-        self.events = Events(self._redis_url, self.session.admission)
+        self.events = EventAccess(self._redis_url, self.session.admission)
         self.sign_ins = SignIns(self._redis_url)
         tasks = [asyncio.create_task(keys.run()), asyncio.create_task(self._announce())]
         try:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 from reach_workers.calls import DEFAULT_MAX_WAIT, Result
 from reach_workers.client import AsyncReach, Reach
 from reach_workers.client.formats.provider_schemas import with_real_names
-from reach_workers.client.tool_calls import OnApproval, in_format, wants_to_wait
+from reach_workers.client.tools import OnApproval, in_format, wants_to_wait
 
 T = TypeVar("T")
 Function = dict[str, Any]  # name, description and input_schema, in the form that every provider accepts

@@ -13,7 +13,7 @@ from reach_workers.keeper.outage import Outage
 from reach_workers.keeper.rows import prepare
 from reach_workers.keeper.tally import Tally
 from reach_workers.keeper.tracing import Tracing
-from reach_workers.ledger.stream import Batch, EventStream
+from reach_workers.ledger.streams import EventBatch, EventStream
 from reach_workers.store import AuditStore
 
 GATHER_SECONDS = 0.075
@@ -63,7 +63,7 @@ class Mover:
             return batch.full
         return False
 
-    def _keep(self, batch: Batch) -> None:
+    def _keep(self, batch: EventBatch) -> None:
         entries = [prepare(entry_id, payload, self._with_notices) for entry_id, payload in batch.entries]
         stored = self._store.append(batch.epoch, entries)
         self._tally.add(stored)

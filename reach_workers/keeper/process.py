@@ -17,7 +17,7 @@ from reach_workers.keeper.tally import Tally
 from reach_workers.keeper.tracing import Tracing
 from reach_workers.keeper.webhook import Webhook
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.stream import EventStream
+from reach_workers.ledger.streams import EventStream
 from reach_workers.logs import log, log_to_stdout
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore

@@ -11,7 +11,7 @@ from reach_workers.calls import MAX_NAME_CHARS, Call, Result
 from reach_workers.events import PREVIEW_CHARS, Event, Noted
 from reach_workers.keeper.decoding import Unreadable, decode
 from reach_workers.keeper.webhook import notice_of
-from reach_workers.ledger.stream import EntryId
+from reach_workers.ledger.streams import EntryId
 from reach_workers.results.audit import mask_arguments, mask_text
 from reach_workers.results.patterns import mask_tokens_json
 from reach_workers.results.sensitive import safe_text

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from reach_workers.calls import MAX_NAME_CHARS, Call
 from reach_workers.catalog.definitions import AGENT_PREFIX
-from reach_workers.events import Event, Noted, RunFacts, Stage
+from reach_workers.events import CallStage, Event, Noted, RunFacts
 from reach_workers.keeper.tally import UNKNOWN_TOOL
 from reach_workers.results.audit import mask_text
 from reach_workers.traces import Sampler, Trace, span_id
@@ -72,11 +72,11 @@ class _CallSpans:
         self._is_run = self._tool.startswith(AGENT_PREFIX)
         result = event.result
         error = result.error.type if result and result.error else None
-        self._last = Stage(event.at, event.wait_ms, event.run_ms, result.attempts if result else 0, error)
+        self._last = CallStage(event.at, event.wait_ms, event.run_ms, result.attempts if result else 0, error)
 
     def all(self) -> Iterator[Span]:
         stages = [*self._event.stages, self._last]
-        before = Stage(stages[0].at - stages[0].wait_ms - stages[0].run_ms, 0, 0, 0)
+        before = CallStage(stages[0].at - stages[0].wait_ms - stages[0].run_ms, 0, 0, 0)
         yield self._whole(before.at)
         for stage in stages:
             yield from self._between(before, stage)
@@ -101,7 +101,7 @@ class _CallSpans:
             self._trace.id, self._id, parent, name, start, last.at, attributes, last.error, not self._is_run
         )
 
-    def _between(self, before: Stage, stage: Stage) -> Iterator[Span]:
+    def _between(self, before: CallStage, stage: CallStage) -> Iterator[Span]:
         """Counted back from the stage's end: the attempt, before it the queue, before that a person."""
         started = stage.at - (stage.run_ms - before.run_ms)
         queued = started - (stage.wait_ms - before.wait_ms)
@@ -118,7 +118,7 @@ class _CallSpans:
         attributes = {"reach.tool": self._tool, "reach.wait.for": purpose}
         return Span(self._trace.id, own, self._id, f"wait {purpose}", start, end, attributes)
 
-    def _execution(self, start: int, stage: Stage) -> Span:
+    def _execution(self, start: int, stage: CallStage) -> Span:
         attributes = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": self._tool,

@@ -16,8 +16,8 @@ from reach_workers.keeper import schedules
 from reach_workers.keeper.outage import Outage
 from reach_workers.keeper.triggers import Triggers
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.entries import Submission, submission
-from reach_workers.ledger.inbox import Inbox, number_of
+from reach_workers.ledger.encoding import Submission, submission
+from reach_workers.ledger.streams import Inbox, number_of
 from reach_workers.logs import log, warn
 
 _PAUSE_SECONDS = 0.5

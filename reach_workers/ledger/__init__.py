@@ -1,5 +1,5 @@
 """All Redis, Lua and Celery's wire format."""
 
-from reach_workers.ledger.operations import Ledger, Parked
+from reach_workers.ledger.operations import AwaitingCall, Ledger
 
-__all__ = ["Ledger", "Parked"]
+__all__ = ["AwaitingCall", "Ledger"]

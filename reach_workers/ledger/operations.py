@@ -1,8 +1,10 @@
 """The ledger as callers, approvers and operators use it: one typed method per operation."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 from difflib import get_close_matches
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -10,14 +12,20 @@ from msgspec import Struct
 
 from reach_workers.calls import Call, Result
 from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source
-from reach_workers.errors import ReachError, Unavailable
+from reach_workers.errors import ReachError, ToolError, Unavailable
 from reach_workers.events import Event, Note, Noted
-from reach_workers.ledger import health, scripts
-from reach_workers.ledger.entries import Owner, Report, Submission, read_result, task_key
-from reach_workers.ledger.link import Link
-from reach_workers.ledger.requirements import check_redis
-from reach_workers.ledger.sources import gate_limits
-from reach_workers.ledger.staging import stage
+from reach_workers.ledger.celery_messages import probe_tool, queue_of
+from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, check_redis, run_script
+from reach_workers.ledger.encoding import (
+    AttemptReport,
+    Owner,
+    Submission,
+    digest_of,
+    gate_limits,
+    on_one_line,
+    read_result,
+    task_key,
+)
 from reach_workers.ledger.status import FleetStatus, read_status
 from reach_workers.settings import DEFAULT_PUBLIC_URL
 
@@ -26,7 +34,7 @@ _ANYONE = Owner()
 _PAGE = 100
 
 
-class Parked(Struct):
+class AwaitingCall(Struct):
     """A call that awaits a person. Times are milliseconds since 1970."""
 
     call: Call
@@ -42,7 +50,7 @@ class _Record(Struct):
 class Ledger:
     def __init__(self, url: str, public_url: str | None = None) -> None:
         """`public_url` is for approval links until a gateway has announced its own."""
-        self._link = Link(url)
+        self._link = RedisConnection(url)
         self._public_url = (public_url or DEFAULT_PUBLIC_URL).rstrip("/")
         self._catalog: Catalog | None = None
 
@@ -62,7 +70,7 @@ class Ledger:
         return self._catalog
 
     async def _read_catalog(self) -> Catalog | None:
-        if not (reply := await scripts.run(self._link, "read_catalog")):
+        if not (reply := await run_script(self._link, "read_catalog")):
             return None
         version, bodies = reply
         return Catalog([msgspec.json.decode(body, type=Source) for body in bodies], version.decode())
@@ -75,7 +83,7 @@ class Ledger:
         With `move`, a mark's name, value and next value, it is None too unless that mark moves as well.
         """
         arguments = {"calls": calls, "catalog": catalog_version, "public_url": self._public_url, "move": move}
-        reply = await scripts.run(self._link, "submit", arguments)
+        reply = await run_script(self._link, "submit", arguments)
         return None if reply is None else [read_result(each) if each else None for each in reply]
 
     async def marks(self) -> tuple[float, dict[str, str]]:
@@ -101,7 +109,7 @@ class Ledger:
         data, _ = await asyncio.gather(self.data(call_id), self.operate("delivered", id=call_id))
         return data
 
-    async def stage(self, report: Report, data: bytes) -> None:
+    async def stage(self, report: AttemptReport, data: bytes) -> None:
         await stage(self._link, report, data)
 
     async def cancel(self, call_id: str, owner: Owner) -> None:
@@ -111,23 +119,25 @@ class Ledger:
         """Like `cancel`, for a Celery task that may not have been admitted yet."""
         await self.operate("cancel", id=call_id, interrupt=interrupt, revoke=True)
 
-    async def parked(self, call_id: str) -> Parked | None:
+    async def parked(self, call_id: str) -> AwaitingCall | None:
         asked_at = await self._link.execute("ZSCORE", "reach:approvals", call_id)
         found = await self._read_parked([call_id.encode(), asked_at] if asked_at else [])
         return found[0] if found else None
 
-    async def parked_page(self, page: int) -> list[Parked]:
+    async def parked_page(self, page: int) -> list[AwaitingCall]:
         """The calls that await a person, oldest first, a page at a time from 0."""
         first = page * _PAGE
         flat = await self._link.execute("ZRANGE", "reach:approvals", first, first + _PAGE - 1, "WITHSCORES")
         return await self._read_parked(flat)
 
-    async def _read_parked(self, flat: list[bytes]) -> list[Parked]:
+    async def _read_parked(self, flat: list[bytes]) -> list[AwaitingCall]:
         ids, times = flat[::2], flat[1::2]
         packed = await self._link.execute("MGET", *(b"reach:call:" + each for each in ids)) if ids else []
         records = [msgspec.msgpack.decode(each, type=_Record) if each else None for each in packed]
         return [
-            Parked(msgspec.json.decode(record.request, type=Call), int(float(asked_at)), record.deadline)
+            AwaitingCall(
+                msgspec.json.decode(record.request, type=Call), int(float(asked_at)), record.deadline
+            )
             for record, asked_at in zip(records, times, strict=True)
             if record
         ]
@@ -209,10 +219,10 @@ class Ledger:
 
     async def consumes(self, worker_id: str, seconds: float = 5) -> bool:
         """Whether this worker takes messages and reaches the ledger. Blocks the other methods meanwhile."""
-        return await health.consumes(self._link, worker_id, seconds)
+        return await consumes(self._link, worker_id, seconds)
 
     async def tick(self) -> None:
-        await scripts.run(self._link, "tick")
+        await run_script(self._link, "tick")
 
     async def keep_time(self) -> None:
         """Advances timers and leases for ever, so that calls end even when no worker is left."""
@@ -223,8 +233,97 @@ class Ledger:
 
     async def operate(self, operation: str, **arguments: Any) -> Any:
         given = {name: value for name, value in arguments.items() if value is not None}
-        return await scripts.run(self._link, operation, given | {"public_url": self._public_url})
+        return await run_script(self._link, operation, given | {"public_url": self._public_url})
 
 
 def _json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
+
+
+_PIECE_BYTES = 1 << 18
+# As long as a result is kept: the report may have to wait out an outage.
+_KEPT_SECONDS = 900
+
+
+async def stage(link: RedisConnection, report: AttemptReport, data: bytes) -> None:
+    """Makes a report with bulk data fit to send."""
+    key = f"reach:staged:{report.id}:{report.fence}"
+    try:
+        await link.execute("SET", key, "", "EX", _KEPT_SECONDS)
+        for first in range(0, len(data), _PIECE_BYTES):
+            await link.execute("SETRANGE", key, first, data[first : first + _PIECE_BYTES])
+        report.data, report.staged = "", key
+    except Unavailable:
+        # A full Redis refuses these commands, but not the script, which is also sent until it arrives.
+        report.data = on_one_line(data)
+
+
+async def consumes(link: RedisConnection, worker_id: str, seconds: float) -> bool:
+    token, queue = secrets.token_hex(8), queue_of(probe_tool(worker_id))
+    await run_script(link, "signal", {"key": queue, "token": token, "seconds": int(seconds) + 60})
+    try:
+        return bool(
+            await link.execute("BLPOP", f"reach:probe:{token}", seconds, timeout=seconds + REPLY_SECONDS)
+        )
+    finally:
+        await link.execute("LREM", queue, 0, token)
+
+
+class RunCheckpoint:
+    """For one attempt. A later attempt fences it out."""
+
+    def __init__(self, ledger: Ledger, call: Call, fence: int) -> None:
+        self._ledger = ledger
+        self._ids = {"id": call.call_id, "fence": fence, "conversation": conversation_of(call)}
+
+    async def load(self) -> tuple[str | None, list[bytes]]:
+        """The checkpoint, if there is one; otherwise the conversation's turns, oldest first."""
+        checkpoint, turns = await self._run()
+        return checkpoint and checkpoint.decode(), turns
+
+    async def save(self, checkpoint: bytes, turn: bytes | None) -> None:
+        await self._run(checkpoint=checkpoint.decode(), turn=turn and turn.decode())
+
+    async def _run(self, **arguments: object) -> list[Any]:
+        if not (reply := await self._ledger.operate("checkpoint", **self._ids, **arguments)):
+            raise Unavailable("This attempt at the run is over.")
+        return list(reply)
+
+
+def conversation_of(call: Call) -> str | None:
+    """The caller chooses only the last part, so nobody can name another's conversation."""
+    name = call.arguments.get("conversation_id")
+    owner = [call.chain, call.agent_id, call.user_id, call.tool_name, name]
+    return sha256(msgspec.json.encode(owner)).hexdigest()[:32] if name else None
+
+
+ALL = "working"  # and the start of each note's id
+MOST_BYTES = 8000  # all of them come with every search
+
+
+class WorkingMemory:
+    def __init__(self, ledger: Ledger, call: Call) -> None:
+        self._ledger = ledger
+        self._task = {"key": task_key(call.agent_id, call.user_id, call.trace_id), "parent": call.parent_id}
+
+    async def add(self, text: str) -> tuple[str, bool]:
+        """The note's id, and whether it was there already."""
+        note_id = f"{ALL}-{digest_of(text)[:12]}"
+        before = await self._run(add=(note_id, text), most_bytes=MOST_BYTES)
+        if before == b"overloaded":
+            raise Unavailable("The fleet is short of memory. Try again shortly.")
+        if before == b"full":
+            raise ToolError(f"A task's working notes may have {MOST_BYTES:,} bytes. Forget some first.")
+        return note_id, note_id.encode() in before[::2]
+
+    async def notes(self) -> list[dict[str, str]]:
+        flat = [each.decode() for each in await self._run()]
+        return [{"id": name, "text": text} for name, text in zip(flat[::2], flat[1::2], strict=True)]
+
+    async def forget(self, note_id: str) -> int:
+        if note_id == ALL:
+            return len(await self._run(clear=True)) // 2
+        return int(note_id.encode() in (await self._run(forget=note_id))[::2])
+
+    async def _run(self, **arguments: object) -> Any:
+        return await self._ledger.operate("working", **self._task, **arguments)

@@ -9,8 +9,8 @@ import msgspec
 
 from reach_workers.calls import CallError, OnProgress, Progress, Result
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.entries import read_result
-from reach_workers.ledger.link import Link
+from reach_workers.ledger.connection import RedisConnection
+from reach_workers.ledger.encoding import read_result
 from reach_workers.ledger.operations import Ledger
 
 # How long a waiter sits out an outage of Redis before its caller hears of it.
@@ -50,13 +50,13 @@ def not_found(call_id: str) -> Result:
     )
 
 
-class Replies:
+class ReplyListener:
     """One subscription for all of a client's waiters. Messages can be lost, so it also rereads records."""
 
     def __init__(self, url: str, ledger: Ledger) -> None:
         self.channel = f"reach:replies:{secrets.token_hex(8)}"
         self._ledger = ledger
-        self._link = Link(url)
+        self._link = RedisConnection(url)
         self._waiters: dict[str, list[Waiter]] = {}
         self._trouble: Unavailable | None = None
         self._settled = asyncio.Event()  # the first try to subscribe is over

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.catalog.definitions import Catalog, Limits, Tool
-from reach_workers.ledger.link import Link
-from reach_workers.ledger.sources import read_limits
+from reach_workers.ledger.connection import RedisConnection
+from reach_workers.ledger.encoding import read_limits
 
 LATE_SECONDS = 10  # for events to wait for a keeper
 
@@ -88,7 +88,7 @@ class FleetStatus(Struct, kw_only=True):
         return notes + [note for worker in self.workers for note in worker.warnings()]
 
 
-async def read_status(link: Link, catalog: Catalog | None) -> FleetStatus:
+async def read_status(link: RedisConnection, catalog: Catalog | None) -> FleetStatus:
     seconds, micros = await link.execute("TIME")
     now = int(seconds) * 1000 + int(micros) // 1000
     workers = await read_workers(link, now)
@@ -105,7 +105,7 @@ async def read_status(link: Link, catalog: Catalog | None) -> FleetStatus:
     )
 
 
-async def read_workers(link: Link, now: int) -> list[WorkerStatus]:
+async def read_workers(link: RedisConnection, now: int) -> list[WorkerStatus]:
     workers = []
     for worker_id in await link.execute("ZRANGE", "reach:workers", now, "+inf", "BYSCORE"):
         if description := await link.execute("HGET", b"reach:worker:" + worker_id, "description"):
@@ -115,7 +115,7 @@ async def read_workers(link: Link, now: int) -> list[WorkerStatus]:
 
 
 async def _read_tools(
-    link: Link, catalog: Catalog, workers: list[WorkerStatus], now: int
+    link: RedisConnection, catalog: Catalog, workers: list[WorkerStatus], now: int
 ) -> list[ToolStatus]:
     names = [f"tool:{name}" for name in catalog.tools] + [f"upstream:{name}" for name in catalog.upstreams]
     states = await link.execute("MGET", *(f"reach:gate:{name}" for name in names)) if names else []

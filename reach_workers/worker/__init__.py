@@ -9,6 +9,6 @@ def run_worker(
     settings: Settings, tools: Sequence[str] = (), exclude: Sequence[str] = (), name: str | None = None
 ) -> int:
     """Serves the tools that match the globs until told to stop, and returns the exit status."""
-    from reach_workers.worker.startup import start
+    from reach_workers.worker.celery_worker import start
 
     return start(settings, list(tools), list(exclude), name)

@@ -12,7 +12,7 @@ import msgspec
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, CallError, Outcome, Progress, Result
 from reach_workers.catalog.definitions import Tool
-from reach_workers.ledger.entries import Report, fingerprint, report, verdict
+from reach_workers.ledger.encoding import AttemptReport, fingerprint, report, verdict
 
 _LONGEST_BACKOFF = 30
 _read_call = msgspec.json.Decoder(Call).decode
@@ -45,7 +45,7 @@ class Attempt:
             self.interruption = outcome
             self.stop(self)
 
-    def admit(self, admission: Admission) -> Report | None:
+    def admit(self, admission: Admission) -> AttemptReport | None:
         """Repeats admission from the worker's own files. A report means that the call must not run."""
         call = self.call
         asked = (call.digest, call.approval)
@@ -60,7 +60,7 @@ class Attempt:
             return self.refusal(CallError("Conflict", message, False))
         if call.approval and not self.approved:
             details = {"request": request.decode(), "print": fingerprint(call), "digest": call.digest}
-            return Report(call.call_id, self.fence, "ask", **details)  # type: ignore[arg-type]
+            return AttemptReport(call.call_id, self.fence, "ask", **details)  # type: ignore[arg-type]
         self.tool, self.arguments = decision, _json(call.arguments)
         return None
 
@@ -68,16 +68,16 @@ class Attempt:
         """A caller passed one of the tool's own secrets, which must not reach the audit."""
         self.shown = _json(msgspec.structs.replace(self.call, arguments=msgspec.Raw(scrubbed))).decode()
 
-    def refusal(self, error: CallError) -> Report:
-        return Report(self.call.call_id, self.fence, verdict=verdict(error), shown=self.shown)
+    def refusal(self, error: CallError) -> AttemptReport:
+        return AttemptReport(self.call.call_id, self.fence, verdict=verdict(error), shown=self.shown)
 
-    def unbegun(self) -> Report:
-        return Report(self.call.call_id, self.fence, "late", shown=self.shown)
+    def unbegun(self) -> AttemptReport:
+        return AttemptReport(self.call.call_id, self.fence, "late", shown=self.shown)
 
-    def conclude(self, outcome: Outcome) -> Report:
+    def conclude(self, outcome: Outcome) -> AttemptReport:
         """Guarantee 2 is kept here: only what is idempotent, or provably did not run, is tried again."""
         if outcome.paused and self.tool.agent:
-            return Report(
+            return AttemptReport(
                 self.call.call_id, self.fence, "suspend", executed="yes", upstream_ok=True, shown=self.shown
             )
         safe = self.tool.idempotent or outcome.executed == "no"

@@ -8,9 +8,9 @@ import msgspec
 
 from reach_workers.calls import Call, Outcome, Result, failure
 from reach_workers.catalog.definitions import Breaker, Limits, Tool
-from reach_workers.client.session import Session
+from reach_workers.client.session import LedgerClient
 from reach_workers.errors import ToolError, Unavailable
-from reach_workers.ledger.entries import Owner
+from reach_workers.ledger.encoding import Owner
 from reach_workers.logs import log_bug
 from reach_workers.results.pages import read_page
 from reach_workers.worker.attempts import Attempt, Listener
@@ -67,7 +67,7 @@ BUILTINS = (
 
 
 class Builtins:
-    def __init__(self, session: Session, listener: Listener, memory: MemoryTools) -> None:
+    def __init__(self, session: LedgerClient, listener: Listener, memory: MemoryTools) -> None:
         self._session = session
         self._listener = listener
         self._tasks: set[asyncio.Task[Outcome]] = set()

@@ -13,7 +13,7 @@ from reach_workers.catalog.definitions import Catalog
 from reach_workers.catalog.memory import FORGET, REMEMBER, SEARCH
 from reach_workers.errors import ConfigError, ToolError, Unavailable
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.working import ALL, WorkingMemory
+from reach_workers.ledger.operations import ALL, WorkingMemory
 from reach_workers.logs import warn
 from reach_workers.settings import Settings
 

@@ -2,25 +2,31 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
-from reach_workers.client.session import Session
+from reach_workers.calls import CallError
+from reach_workers.client.requests import malformed, read_request
+from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.doorbells import Doorbells
-from reach_workers.ledger.entries import Report
-from reach_workers.ledger.health import probe_tool
-from reach_workers.ledger.messages import own_call_id
-from reach_workers.ledger.shift import LEASE_SECONDS, Shift, Started, Turn
-from reach_workers.ledger.sources import NOT_LOADED, Published, publishable
+from reach_workers.ledger.celery_messages import CeleryTask, call_id_for, own_call_id, read_task
+from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
+from reach_workers.ledger.operations import probe_tool
 from reach_workers.ledger.status import WorkerStatus
+from reach_workers.ledger.worker_session import (
+    LEASE_SECONDS,
+    QueueConsumer,
+    Started,
+    StepReply,
+    WorkerSession,
+)
 from reach_workers.logs import log, warn
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, cancelled, lost
-from reach_workers.worker.desk import Desk
 from reach_workers.worker.discovery import Discovery, Loaded
+from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
-from reach_workers.worker.tasks import Tasks
 
 TICK_SECONDS = 0.1
 _ROAMING_TICK_SECONDS = 0.001
@@ -41,15 +47,15 @@ class Runner:
         self._me = me
         self._wake = asyncio.Event()
         self._draining = asyncio.Event()
-        self._session = Session(url, settings.get("PUBLIC_URL"))
-        self._shift = Shift(url, me.id, self._on_offer_taken)
-        self._doorbells = Doorbells(url, me.id, self._on_message)
+        self._session = LedgerClient(url, settings.get("PUBLIC_URL"))
+        self._shift = WorkerSession(url, me.id, self._on_offer_taken)
+        self._doorbells = QueueConsumer(url, me.id, self._on_message)
         self._reloader = Reloader(discovery, loaded, self._apply)
-        self.desk = Desk(settings, me, self._session, self._wake.set)
-        self.tasks = Tasks(self._session)
+        self.desk = ActiveAttempts(settings, me, self._session, self._wake.set)
+        self.tasks = CeleryTasks(self._session)
         self.suspended: set[str] = set()  # by Celery's `cancel_consumer`
         self._loaded = loaded
-        self._sources: dict[str, Published] = {}
+        self._sources: dict[str, PublishedSource] = {}
         self._joined = False
         self._taking = False  # a step may have started calls here, and its reply has not been seen
         self._backlog: dict[str, int] = {}  # tools whose queue may hold messages
@@ -219,7 +225,7 @@ class Runner:
         if self.desk.reports:
             self._wake.set()
 
-    def _act_on(self, turn: Turn, sent_at: float) -> None:
+    def _act_on(self, turn: StepReply, sent_at: float) -> None:
         self._stepped_at = sent_at
         for started in turn.started:
             self.desk.begin(self._attempt(started))
@@ -285,10 +291,62 @@ def _shut_down(attempts: Iterable[Attempt]) -> None:
         attempt.interrupt(lost("The worker shut down"))
 
 
-def _first_reports(reports: list[Report]) -> list[Report]:
+def _first_reports(reports: list[AttemptReport]) -> list[AttemptReport]:
     size = 0
     for count, report in enumerate(reports):
         if count == _REPORTS_PER_STEP or size > _BYTES_PER_STEP:
             return reports[:count]
         size += 0 if report.staged else report.size
     return reports[:]
+
+
+# Options of the HTTP door, which mean nothing here: `get()` always gives the whole, final result.
+_IGNORED = ("full", "wait")
+
+
+class CeleryTasks:
+    def __init__(self, session: LedgerClient) -> None:
+        self._session = session
+        self._pending: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        """How many messages are held only in this process."""
+        return len(self._pending)
+
+    def take(self, message: bytes) -> None:
+        if task := read_task(message):
+            self._keep(partial(self._submit, task))
+            for follower in task.followers:
+                self._keep(partial(self._submit, CeleryTask(follower, task.fields, problem=task.problem)))
+        else:
+            warn("message_dropped", "Dropped a message that is not a Celery task", size=len(message))
+
+    def revoke(self, task_id: str, interrupt: bool) -> None:
+        self._keep(partial(self._session.ledger.revoke, call_id_for(task_id), interrupt))
+
+    def _keep(self, work: Callable[[], Awaitable[None]]) -> None:
+        task = asyncio.create_task(_until_done(work))
+        self._pending.add(task)
+        task.add_done_callback(self._pending.discard)
+
+    async def _submit(self, task: CeleryTask) -> None:
+        call_id = call_id_for(task.id)
+        fields = {key: value for key, value in task.fields.items() if key not in _IGNORED}
+        call, refusal = (
+            malformed(fields, task.problem, call_id) if task.problem else read_request(fields, call_id)
+        )
+        left = None if task.expires_at is None else task.expires_at - time.time()
+        if task.too_large and task.problem:
+            refusal = CallError("TooLarge", task.problem, False)
+        elif not refusal and left is not None and left <= 0:
+            refusal = CallError("Expired", "The task expired before a worker took it.", True)
+        await self._session.call(call, refusal, wait=0, full=False, celery_task=task.id, lifetime=left)
+
+
+async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
+    """Its message has left Redis, so it must outlast an outage."""
+    while True:
+        try:
+            return await work()
+        except Unavailable:
+            await asyncio.sleep(0.2)

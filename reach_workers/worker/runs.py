@@ -8,11 +8,11 @@ import msgspec
 from reach_workers.agent import errands
 from reach_workers.agent.runs import Exchange
 from reach_workers.calls import Call, CallError, Result
-from reach_workers.client.listing import search_tools
 from reach_workers.client.requests import read_request
-from reach_workers.client.session import Session
+from reach_workers.client.session import LedgerClient
+from reach_workers.client.tools import search_tools
 from reach_workers.errors import ReachError
-from reach_workers.ledger.runs import Runs
+from reach_workers.ledger.operations import RunCheckpoint
 from reach_workers.worker.attempts import Attempt
 
 _read = msgspec.json.Decoder(errands.AnyErrand).decode
@@ -24,14 +24,14 @@ Submit = Callable[[Attempt, Call, CallError | None], Awaitable[Result]]
 class Errands:
     """For one attempt at `agent.<name>`."""
 
-    def __init__(self, session: Session, attempt: Attempt, submit: Submit) -> None:
+    def __init__(self, session: LedgerClient, attempt: Attempt, submit: Submit) -> None:
         self._session = session
         self._attempt = attempt
         self._submit = submit
         self._call = call = attempt.call
         self._agent = attempt.tool.agent or ""
         self._chain = (*call.chain, call.agent_id or "")
-        self._runs = Runs(session.ledger, call, attempt.fence)
+        self._runs = RunCheckpoint(session.ledger, call, attempt.fence)
 
     async def answer(self, errand: bytes) -> bytes:
         try:

@@ -7,7 +7,7 @@ import msgspec
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, Outcome
 from reach_workers.catalog.schemas import properties, required
-from reach_workers.client.listing import search_tools
+from reach_workers.client.tools import search_tools
 from reach_workers.client.transport import ToolInfo
 
 MAX_CHARS = 4000

@@ -12,7 +12,7 @@ from celery import Celery
 from reach_workers import Reach
 from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError
-from reach_workers.ledger.address import Address
+from reach_workers.ledger.connection import RedisAddress
 from tests.support.fleet import Fleet, eventually
 from tests.support.programs import need
 
@@ -33,7 +33,7 @@ def assert_serves(url):
     with Reach(url, agent="bot") as reach:
         eventually(lambda: reach.call("echo", {"text": "hi"}).data == "hi", 60)
     with Celery(set_as_current=False) as app:
-        app.conf.update(Address(url).for_celery())
+        app.conf.update(RedisAddress(url).for_celery())
         eventually(lambda: app.control.ping(timeout=2, limit=1), 60)
 
 
@@ -126,5 +126,5 @@ def test_a_user_with_the_documented_rights_works_in_its_own_database_and_one_wit
 )
 def test_a_bad_url_is_named_without_its_password(url):
     with pytest.raises(ConfigError, match="REACH_REDIS_URL") as refusal:
-        Address(url)
+        RedisAddress(url)
     assert "hunter2" not in str(refusal.value)

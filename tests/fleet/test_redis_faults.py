@@ -5,7 +5,7 @@ import signal
 from celery import Celery
 
 from reach_workers import Reach
-from reach_workers.ledger.shift import LEASE_SECONDS
+from reach_workers.ledger.worker_session import LEASE_SECONDS
 from tests.fleet.support import PATIENCE, call_all, let_time_pass, outcome, read, registry, write
 from tests.support.fleet import eventually, freeze
 

@@ -6,7 +6,7 @@ import pytest
 
 from reach_workers.catalog.definitions import Rate
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.entries import Owner
+from reach_workers.ledger.encoding import Owner
 from tests.fleet.support import (
     AGENT,
     PATIENCE,

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from reach_workers.calls import Call, CallError, Result
 from reach_workers.devstack.system import free_port
 from reach_workers.events import Event
-from reach_workers.ledger.stream import STREAM
+from reach_workers.ledger.streams import STREAM
 from reach_workers.store import AuditStore
 from tests.store.support import SECRET
 from tests.support.fleet import eventually

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from reach_workers.ledger.stream import STREAM
+from reach_workers.ledger.streams import STREAM
 from tests.keeper.support import event
 from tests.support.fleet import eventually, freeze
 

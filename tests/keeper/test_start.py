@@ -5,7 +5,7 @@ import pytest
 from reach_workers.errors import ConfigError
 from reach_workers.keeper.retention import retention_period
 from reach_workers.keeper.webhook import Webhook
-from reach_workers.ledger.stream import STREAM
+from reach_workers.ledger.streams import STREAM
 from reach_workers.settings import Settings
 from tests.keeper.support import event
 

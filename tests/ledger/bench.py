@@ -6,10 +6,9 @@ import json
 from reach_workers.calls import Call, Outcome
 from reach_workers.catalog.definitions import Source
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.entries import report, submission
-from reach_workers.ledger.shift import Shift
-from reach_workers.ledger.sources import publishable
+from reach_workers.ledger.encoding import publishable, report, submission
 from reach_workers.ledger.status import WorkerStatus
+from reach_workers.ledger.worker_session import WorkerSession
 
 DIGEST = "d1"
 _FOR_EVER = 2**52
@@ -40,7 +39,7 @@ class Bench:
 
     def join(self, worker, attempts=()):
         if worker not in self._shifts:
-            self._shifts[worker] = Shift(self.fleet.url, worker, self.handed.extend)
+            self._shifts[worker] = WorkerSession(self.fleet.url, worker, self.handed.extend)
         me = WorkerStatus(id=worker, name=worker, pid=0, tools=[], exclude=[], confinement=[])
         own, _ = self.run(self._shifts[worker].join(me, self._sources, list(attempts)))
         self._set_lease(worker, _FOR_EVER)

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 
 from reach_workers.calls import LONGEST_WAIT, Outcome, failure
 from reach_workers.catalog.definitions import AgentPolicy, Breaker, Limits, Rate, RetryPolicy, Tool, Upstream
-from reach_workers.ledger.entries import Owner, Report, report
+from reach_workers.ledger.encoding import AttemptReport, Owner, report
 from tests.ledger.bench import DIGEST, Bench
 from tests.ledger.model import CONCURRENCY, HOURLY, MAX_RETRIES, Entry, Model
 
@@ -57,7 +57,7 @@ SOURCE = {"tools": tuple(map(definition, TOOLS)), "upstreams": {"shop": SHOP}, "
 
 def report_of(call_id, fence, ending, executed, retry):
     if ending == "late":
-        return Report(call_id, fence, "late")
+        return AttemptReport(call_id, fence, "late")
     entry = report(call_id, fence, Outcome() if ending == "success" else failure(ending, "Failed.", executed))
     if retry:
         entry.kind, entry.backoff = "retry", 0

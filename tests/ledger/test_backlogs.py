@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from reach_workers.catalog.definitions import Limits, Rate, Tool
-from reach_workers.ledger.entries import Owner, Report
+from reach_workers.ledger.encoding import AttemptReport, Owner
 from tests.fleet.support import outcome
 from tests.ledger.bench import DIGEST, Bench
 from tests.support.fleet import eventually
@@ -113,6 +113,6 @@ def test_a_rate_limited_call_must_begin_soon_or_give_its_place_back(bench):
     reports, allowed = [], []
     for _ in range(4):
         turn = bench.step("w", reports, {"paced": 1})
-        reports = [Report(each.id, each.fence, "late") for each in bench.successes(turn)]
+        reports = [AttemptReport(each.id, each.fence, "late") for each in bench.successes(turn)]
         allowed += [(started[3], started[5]) for started in turn.started]
     assert allowed == [(1000, True), (1125, True), (1375, True), (1875, True)]

@@ -7,9 +7,8 @@ import msgspec
 import pytest
 
 from reach_workers.catalog.definitions import Limits, RetryPolicy, Tool, Upstream
-from reach_workers.ledger import scripts
-from reach_workers.ledger.link import Link
-from reach_workers.ledger.shift import Step, Turn
+from reach_workers.ledger.connection import RedisConnection, run_script
+from reach_workers.ledger.worker_session import StepInput, StepReply
 from tests.ledger.bench import DIGEST, Bench
 from tests.support.fleet import eventually
 
@@ -87,8 +86,11 @@ def test_a_busy_worker_makes_offers_only_while_it_is_alone_or_others_would_never
 
 def test_large_tasks_are_taken_a_few_at_a_time_or_redis_would_cut_off_the_subscribed_worker(bench):
     bench.redis.lpush("reach.read", *[b"x" * 1_000_000] * 20)
-    link, step = Link(bench.fleet.url), Step("w", "1", 1, 0, [], {"read": 256}, {}, {}, [], [])
-    turn = Turn(*bench.run(scripts.run(link, "step", step, patience=90)))
+    link, step = (
+        RedisConnection(bench.fleet.url),
+        StepInput("w", "1", 1, 0, [], {"read": 256}, {}, {}, [], []),
+    )
+    turn = StepReply(*bench.run(run_script(link, "step", step, patience=90)))
     bench.run(link.close())
     assert 0 < len(turn.foreign) < 20
     assert turn.backlog == [[b"read", 20 - len(turn.foreign)]]

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from reach_workers.catalog.definitions import Limits, Rate, Tool
-from reach_workers.ledger.entries import Report
+from reach_workers.ledger.encoding import AttemptReport
 from tests.ledger.bench import DIGEST, Bench
 from tests.support.fleet import eventually
 
@@ -100,7 +100,7 @@ def test_a_call_that_is_put_back_is_not_refused_for_the_calls_behind_it(hourly, 
     submit(hourly, 1)
     [first] = start(hourly)
     submit(hourly, behind, max_wait=36_000)
-    hourly.step("w", [Report(first.id, first.fence, kind)])
+    hourly.step("w", [AttemptReport(first.id, first.fence, kind)])
     assert [each.id for each in start(hourly)] == [first.id]
 
 
@@ -110,7 +110,7 @@ def test_an_overdue_call_keeps_its_turn_but_not_for_ever(hourly):
     submit(hourly, 1, max_wait=36_000, agent="other")
     first, kept = running.id, []
     for _ in range(6):
-        hourly.step("w", [Report(running.id, running.fence, "overdue")])
+        hourly.step("w", [AttemptReport(running.id, running.fence, "overdue")])
         [running] = start(hourly)
         kept.append(running.id == first)
     assert kept == [True] * 5 + [False]

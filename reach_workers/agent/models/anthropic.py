@@ -13,7 +13,7 @@ from reach_workers.agent.models import Decision, Model, OnText, streaming, whole
 from reach_workers.agent.runs import Action, Step
 from reach_workers.catalog.names import alias
 from reach_workers.client.formats.provider_schemas import with_real_names
-from reach_workers.client.tool_calls import in_format
+from reach_workers.client.tools import in_format
 
 Block = dict[str, Any]
 

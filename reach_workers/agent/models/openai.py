@@ -10,7 +10,7 @@ from reach_workers.agent.context import Prompt, Said
 from reach_workers.agent.models import Decision, Model, OnText, streaming, whole
 from reach_workers.agent.runs import Action, Step
 from reach_workers.catalog.names import alias
-from reach_workers.client.tool_calls import in_format
+from reach_workers.client.tools import in_format
 
 _NEWER_LIMIT = "max_completion_tokens"
 _REASONING = "reasoning_content"

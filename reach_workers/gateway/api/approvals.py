@@ -5,8 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from reach_workers.calls import Result
-from reach_workers.client.transport import PendingApproval
-from reach_workers.client.wire import ApprovalList
+from reach_workers.client.transport import ApprovalList, PendingApproval
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.approvals import MAX_REASON_CHARS
 

@@ -11,7 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from reach_workers.admission.refusal import MAX_MESSAGE_CHARS
 from reach_workers.calls import Call, CallError, OnProgress, Request, Result
-from reach_workers.client import requests, wire
+from reach_workers.client import requests
+from reach_workers.client import transport as wire
 from reach_workers.errors import ReachError
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.api.replies import Reply, send_json, send_with_progress

@@ -10,7 +10,8 @@ from starlette.responses import StreamingResponse
 
 from reach_workers.calls import Name, Progress, Request, Result
 from reach_workers.catalog.definitions import AGENT_PREFIX, MAX_MESSAGE_CHARS
-from reach_workers.client import requests, wire
+from reach_workers.client import requests
+from reach_workers.client import transport as wire
 from reach_workers.errors import Denied, ReachError
 from reach_workers.events import Feedback, Note
 from reach_workers.gateway.api.calls import LONGEST_POLL, Wait, unless_stopping

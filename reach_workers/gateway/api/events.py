@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from starlette.responses import StreamingResponse
 
-from reach_workers.client import wire
-from reach_workers.client.following import new_event
+from reach_workers.client import transport as wire
+from reach_workers.client.requests import new_event
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.api.replies import STREAM_HEADERS, sse
@@ -18,14 +18,14 @@ from reach_workers.gateway.problems import Problem
 from reach_workers.inbox import (
     MAX_EVENT_BYTES,
     EventConflict,
+    EventPage,
     EventTooLarge,
     NewEvent,
     OutsideEvent,
-    Page,
     Position,
     Receipt,
 )
-from reach_workers.ledger.inbox import InboxFull
+from reach_workers.ledger.streams import InboxFull
 
 _BODY_BYTES = 4 * MAX_EVENT_BYTES  # escapes and indentation do not count against an event
 
@@ -71,7 +71,7 @@ async def follow_events(asked: Asked) -> StreamingResponse:
     )
 
 
-async def _stream(asked: Asked, first: Page, pages: AsyncGenerator[Page]) -> AsyncGenerator[bytes]:
+async def _stream(asked: Asked, first: EventPage, pages: AsyncGenerator[EventPage]) -> AsyncGenerator[bytes]:
     """Ends when the key or the grant does, or Redis is away. Connecting again tells the reader which."""
     async with aclosing(pages):
         yield _frames(first)
@@ -81,7 +81,7 @@ async def _stream(asked: Asked, first: Page, pages: AsyncGenerator[Page]) -> Asy
                 yield _frames(page)
 
 
-def _frames(page: Page) -> bytes:
+def _frames(page: EventPage) -> bytes:
     frames = [sse("message", event, event.position) for event in page.events]
     if not page.events or page.events[-1].position != page.position:
         frames.append(

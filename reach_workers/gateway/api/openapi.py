@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import Progress, Result
-from reach_workers.client.wire import EVENT_STREAM, JSON_LINES
+from reach_workers.client.transport import EVENT_STREAM, JSON_LINES
 from reach_workers.gateway.api.operation import Operation
 
 Json = dict[str, Any]

@@ -9,7 +9,7 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from reach_workers.calls import OnProgress, Progress, Result
-from reach_workers.client.wire import JSON_LINES
+from reach_workers.client.transport import JSON_LINES
 from reach_workers.errors import ReachError
 from reach_workers.gateway.connection import connection_of
 from reach_workers.gateway.problems import answer_to

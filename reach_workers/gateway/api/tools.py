@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from reach_workers.calls import Name
 from reach_workers.client.formats import FORMATS
-from reach_workers.client.tool_calls import in_format
+from reach_workers.client.tools import in_format
 from reach_workers.errors import Denied
 from reach_workers.gateway.api.operation import Asked, Operation
 from reach_workers.gateway.bodies import malformed, named_user

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.gateway.auth.keys import mirror_signer
-from reach_workers.ledger.key_mirror import KeyMirror
+from reach_workers.ledger.gateway_state import KeyMirror
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
 from reach_workers.store.database import Database

@@ -13,7 +13,7 @@ from reach_workers.errors import Unavailable
 from reach_workers.gateway.auth.who import Identity, Unauthenticated
 from reach_workers.gateway.poller import Poller
 from reach_workers.gateway.signing import Signer
-from reach_workers.ledger.key_mirror import KeyMirror
+from reach_workers.ledger.gateway_state import KeyMirror
 from reach_workers.store import AuditStore
 from reach_workers.store.database import Database
 from reach_workers.store.keys import key_hash

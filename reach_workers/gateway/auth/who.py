@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from reach_workers.admission.refusal import quoted
 from reach_workers.errors import Denied
-from reach_workers.ledger.entries import Owner
+from reach_workers.ledger.encoding import Owner
 
 
 class Unauthenticated(Denied):

@@ -12,7 +12,7 @@ import msgspec
 from mcp.shared import inbound
 
 from reach_workers.calls import MAX_RESULT_BYTES
-from reach_workers.client.http_connection import CONNECT_SECONDS
+from reach_workers.client.http_transport import CONNECT_SECONDS
 from reach_workers.gateway.mcp import wire
 from reach_workers.gateway.mcp.wire import Json
 

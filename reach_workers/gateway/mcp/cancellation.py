@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from reach_workers.ledger.cancellations import CancellationChannel
+from reach_workers.ledger.gateway_state import CancellationChannel
 
 
 class Cancellations:

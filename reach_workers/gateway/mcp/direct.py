@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from starlette.types import Scope, Send
 
 from reach_workers.calls import OnProgress, Progress
-from reach_workers.client.wire import EVENT_STREAM
+from reach_workers.client.transport import EVENT_STREAM
 from reach_workers.gateway.api.replies import Stream, send_json, sse
 from reach_workers.gateway.bodies import Headers
 from reach_workers.gateway.mcp import wire

@@ -10,8 +10,7 @@ from msgspec import Meta, Struct
 from reach_workers.calls import Call, CallError, OnProgress, Request, Result
 from reach_workers.catalog.names import alias
 from reach_workers.client import requests
-from reach_workers.client.transport import Undelivered
-from reach_workers.client.wire import POLL_SECONDS
+from reach_workers.client.transport import POLL_SECONDS, Undelivered
 from reach_workers.errors import Unavailable
 from reach_workers.gateway.api.calls import join_trace, unless_stopping
 from reach_workers.gateway.auth import Identity

@@ -11,7 +11,7 @@ from msgspec import Struct
 from reach_workers.admission import Admission
 from reach_workers.catalog.names import alias
 from reach_workers.catalog.schemas import may_mirror_headers
-from reach_workers.client.tool_calls import in_format
+from reach_workers.client.tools import in_format
 from reach_workers.client.transport import ToolInfo
 from reach_workers.errors import Unavailable
 from reach_workers.gateway.mcp.wire import CALL_TOOL, Json

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import Result
-from reach_workers.client.session import Session
+from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import Undelivered
 from reach_workers.errors import Unavailable
 from reach_workers.gateway.mcp.wire import Json
@@ -15,7 +15,7 @@ from reach_workers.results import content
 from reach_workers.results.summary import json_text
 
 
-async def tool_result(result: Result, session: Session, full: bool = False) -> Json:
+async def tool_result(result: Result, session: LedgerClient, full: bool = False) -> Json:
     """Only for a result that the caller may see."""
     if result.status != "success":
         answer = _text_only(result)
@@ -34,7 +34,7 @@ async def tool_result(result: Result, session: Session, full: bool = False) -> J
     return answer
 
 
-async def _of_oversize(result: Result, session: Session) -> Json:
+async def _of_oversize(result: Result, session: LedgerClient) -> Json:
     """An image is longer than any `max_chars`, yet it is not text that would flood a model."""
     try:
         data = await session.data(result.call_id)

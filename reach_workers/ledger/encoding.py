@@ -2,12 +2,13 @@
 
 import re
 from hashlib import sha256
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import Call, CallError, Executed, Outcome, Result
+from reach_workers.catalog.definitions import Breaker, Limits, Rate, Source, Tool
 from reach_workers.events import PREVIEW_CHARS
 
 _json = msgspec.json.Encoder().encode
@@ -51,7 +52,7 @@ class Submission(Struct, omit_defaults=True):
     key: str | None = None
 
 
-class Report(Struct, omit_defaults=True):
+class AttemptReport(Struct, omit_defaults=True):
     """How an attempt ended; see `lua/operations/step.lua`. Without `executed`, it never began."""
 
     id: str
@@ -118,8 +119,8 @@ def verdict(error: CallError) -> str:
     return f'"status":"error","data":null,"error":{_json(error).decode()}'
 
 
-def report(call_id: str, fence: int, outcome: Outcome) -> Report:
-    entry = Report(call_id, fence, executed=outcome.executed, upstream_ok=outcome.upstream_ok)
+def report(call_id: str, fence: int, outcome: Outcome) -> AttemptReport:
+    entry = AttemptReport(call_id, fence, executed=outcome.executed, upstream_ok=outcome.upstream_ok)
     if outcome.hold_seconds:
         entry.hold = round(outcome.hold_seconds * 1000)
     if outcome.error:
@@ -157,3 +158,70 @@ def digest_of(value: object) -> str:
     if b".0" in text:  # 70.0 is 70, which is all that JavaScript, for one, can write
         text = _canonical(_read_whole_numbers(text))
     return sha256(text).hexdigest()[:32]
+
+
+class PublishedSource(Struct, frozen=True):
+    version: str
+    body: str = ""
+    limits: str = ""
+    fallback: bool = False  # it counts only while no live worker has loaded the source
+
+
+# A source that the worker's registry names, but that it has not loaded.
+NOT_LOADED = PublishedSource("")
+
+
+def publishable(source: Source) -> PublishedSource:
+    gates = {f"tool:{tool.name}": _tool_gate(tool) for tool in source.tools}
+    for name, upstream in source.upstreams.items():
+        gates[f"upstream:{name}"] = gate_limits(upstream.limits) | _breaker(upstream.circuit_breaker)
+    for name, agent in source.agents.items():
+        # The digest of the whole entry lets a catalog change name the agents that it touched.
+        gates[f"agent:{name}"] = gate_limits(agent.limits) | {"rules": _version(msgspec.json.encode(agent))}
+    body = msgspec.json.encode(source)
+    limits = msgspec.json.encode({name: msgspec.json.encode(gate).decode() for name, gate in gates.items()})
+    return PublishedSource(_version(body), body.decode(), limits.decode(), fallback=bool(source.refusal))
+
+
+def gate_limits(limits: Limits) -> dict[str, Any]:
+    gate: dict[str, Any] = {} if limits.concurrency is None else {"concurrency": limits.concurrency}
+    for key, rates in (("rates", limits.rate_limit), ("user_rates", limits.user_rate_limit)):
+        if rates:
+            gate[key] = [[rate.count, _ms(rate.seconds)] for rate in rates]
+    return gate
+
+
+def read_limits(gate: dict[str, Any]) -> Limits:
+    def rates(key: str) -> tuple[Rate, ...]:
+        return tuple(Rate(count=count, seconds=period / 1000) for count, period in gate.get(key, ()))
+
+    concurrency = gate.get("concurrency")
+    return Limits(concurrency=concurrency, rate_limit=rates("rates"), user_rate_limit=rates("user_rates"))
+
+
+def _tool_gate(tool: Tool) -> dict[str, Any]:
+    gate = gate_limits(tool.limits) | {
+        "digest": tool.digest,
+        "idempotent": tool.idempotent,
+        "max_retries": tool.retry_policy.max_retries,
+        "max_waiting": tool.max_waiting,
+        "timeout": _ms(tool.timeout_seconds),
+        "approval_timeout": _ms(tool.approval_timeout_seconds),
+    }
+    if tool.upstream:
+        gate["upstream"] = tool.upstream
+    if tool.circuit_breaker or not tool.upstream:
+        gate |= _breaker(tool.circuit_breaker or Breaker())
+    return gate
+
+
+def _breaker(breaker: Breaker) -> dict[str, Any]:
+    return {"breaker": [breaker.failures, _ms(breaker.reset_seconds)]}
+
+
+def _ms(seconds: float) -> int:
+    return max(1, round(seconds * 1000))
+
+
+def _version(body: bytes) -> str:
+    return sha256(body).hexdigest()[:16]

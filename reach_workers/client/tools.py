@@ -1,12 +1,16 @@
 """The tools that a caller may use: all of them, or the best for a request."""
 
 import asyncio
+import inspect
+from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, proxy
 
 from reach_workers.admission import Admission
+from reach_workers.calls import Result
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Tool
+from reach_workers.client.formats import export
 from reach_workers.client.transport import ToolInfo
 from reach_workers.settings import Settings
 
@@ -40,12 +44,12 @@ async def search_tools(
     if not query or query.isspace():
         tools = [tool for tool in admission.visible(*caller) if group in (None, tool.group)]
         return [_info(admission, tool) for tool in tools[:k]]
-    search = _searches.get(admission) or _searches.setdefault(admission, _Search(admission, settings))
+    search = _searches.get(admission) or _searches.setdefault(admission, _SearchIndex(admission, settings))
     matches = await search.run(caller, query, DEFAULT_K if k is None else k, group)
     return [_info(admission, *match) for match in matches]
 
 
-class _Search:
+class _SearchIndex:
     """The index of one catalog version, and which part of it each recent caller may see."""
 
     def __init__(self, admission: Admission, settings: Settings | None) -> None:
@@ -75,7 +79,7 @@ class _Search:
         ]
 
 
-_searches: WeakKeyDictionary[Admission, _Search] = WeakKeyDictionary()
+_searches: WeakKeyDictionary[Admission, _SearchIndex] = WeakKeyDictionary()
 
 
 def _info(admission: Admission, tool: Tool, score: float | None = None, ambiguous: bool = False) -> ToolInfo:
@@ -91,3 +95,30 @@ def _info(admission: Admission, tool: Tool, score: float | None = None, ambiguou
         score=score,
         ambiguous=ambiguous,
     )
+
+
+OnApproval = Callable[[Result], Any]
+
+
+def in_format(tools: list[ToolInfo], format: str) -> list[dict[str, Any]]:
+    return export([(info.alias, _as_tool(info)) for info in tools], format)
+
+
+def _as_tool(info: ToolInfo) -> Tool:
+    return Tool(
+        name=info.name,
+        description=info.description,
+        input_schema=info.input_schema,
+        when_to_use=info.when_to_use,
+        level=info.level,
+        scope=info.name,
+        idempotent=info.idempotent,
+    )
+
+
+async def wants_to_wait(on_approval: OnApproval, result: Result) -> bool:
+    """A plain callback gets a thread: it may prompt a person, or use a blocking client."""
+    if inspect.iscoroutinefunction(on_approval):
+        return await on_approval(result) is not False
+    answer = await asyncio.to_thread(on_approval, result)
+    return (await answer if inspect.isawaitable(answer) else answer) is not False

@@ -1,24 +1,159 @@
-"""The transport of an agent or a person who holds a key, and goes through the gateway."""
+"""One request to the gateway and its answer. aiohttp's errors are translated here, once."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
+import aiohttp
 import msgspec
+from yarl import URL
 
 from reach_workers.admission.plain import plain_arguments
 from reach_workers.admission.refusal import Refusal
-from reach_workers.calls import Call, CallError, OnProgress, Request, Result
-from reach_workers.client import wire
-from reach_workers.client.following import read_frames
-from reach_workers.client.http_connection import CONNECT_SECONDS, Answer, Connection, Lost
+from reach_workers.calls import Call, CallError, OnProgress, Progress, Request, Result
 from reach_workers.client.requests import new_call_id, read_request
-from reach_workers.client.transport import PendingApproval, ToolInfo, Undelivered
-from reach_workers.errors import Unavailable
+from reach_workers.client.transport import (
+    EVENT_STREAM,
+    JSON_LINES,
+    NONCE_HEADER,
+    POLL_SECONDS,
+    ApprovalList,
+    Notes,
+    PendingApproval,
+    ToolInfo,
+    Undelivered,
+    call_id_of,
+)
+from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Note
-from reach_workers.inbox import EventConflict, EventTooLarge, NewEvent, Page, Receipt
+from reach_workers.inbox import EventConflict, EventPage, EventTooLarge, NewEvent, OutsideEvent, Receipt
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 3
+_SILENCE_SECONDS = POLL_SECONDS + 15
+_read_result = msgspec.json.Decoder(Result).decode
+
+
+class NoResponse(Unavailable):
+    """No answer from the gateway. Unless `unsent`, it may have acted on the request."""
+
+    def __init__(self, message: str, unsent: bool = False) -> None:
+        super().__init__(message)
+        self.unsent = unsent
+
+
+class GatewayResponse(NamedTuple):
+    status: int
+    value: Any  # of the type that was asked for; the envelope for any status but 200
+
+    def exception(self) -> Exception:
+        kind = {401: Denied, 403: Denied, 400: ValueError, 413: ValueError}.get(self.status, Unavailable)
+        return kind(self.value.error.message if self.value.error else f"Status {self.status}.")
+
+
+class GatewayConnection:
+    def __init__(self, url: str, key: str) -> None:
+        self._url = str(URL(url)).rstrip("/")
+        self._http = aiohttp.ClientSession(
+            # No cap: calls that wait must not keep others from being sent.
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=_SILENCE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def get(self, path: str, kind: type[T]) -> T:
+        answer = await self.send("GET", path, kind=kind)
+        if answer.status != 200:
+            raise answer.exception()
+        value: T = answer.value
+        return value
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        *,
+        kind: type | None = None,
+        nonce: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> GatewayResponse:
+        headers = {NONCE_HEADER: nonce} if nonce else {}
+        if on_progress:
+            headers["Accept"] = f"{JSON_LINES}, application/json"
+        url = URL(self._url + path, encoded=True)
+        try:
+            async with self._http.request(
+                method, url, data=body, headers=headers, allow_redirects=False
+            ) as reply:
+                if on_progress and reply.content_type == JSON_LINES:
+                    text = await _last_line(reply, on_progress)
+                else:
+                    text = await reply.read()
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            cause = str(error) or type(error).__name__
+            raise NoResponse(f"The gateway at {self._url} did not answer: {cause}.", unsent) from error
+        return self._read(reply.status, text, kind)
+
+    @asynccontextmanager
+    async def lines(self, path: str) -> AsyncIterator[AsyncIterable[bytes]]:
+        """A reply that does not end."""
+        try:
+            async with self._http.get(URL(self._url + path, encoded=True), allow_redirects=False) as reply:
+                if reply.status != 200 or reply.content_type != EVENT_STREAM:
+                    raise self._read(reply.status, await reply.read(), None).exception()
+                yield reply.content
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise NoResponse(f"The gateway at {self._url} broke off: {error!r}.") from error
+
+    def _read(self, status: int, text: bytes, kind: type | None) -> GatewayResponse:
+        try:
+            value = msgspec.json.decode(text, type=kind) if kind and status == 200 else _read_result(text)
+        except (ValueError, RecursionError):
+            # A proxy's own page. With a 5xx, it may have passed the request on.
+            problem = f"{self._url} answered with status {status}, and not as a Reach gateway does."
+            raise NoResponse(problem, unsent=300 <= status < 500 and status not in (408, 499)) from None
+        return GatewayResponse(status, value)
+
+
+async def _last_line(reply: aiohttp.ClientResponse, on_progress: OnProgress) -> bytes:
+    """Every line before the envelope is a progress report."""
+    line = bytearray()
+    async for chunk in reply.content.iter_any():
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            line += end
+            if b'"status":' in line:  # in a report's message, the quotes would be escaped
+                await reply.read()
+                return bytes(line)
+            asyncio.get_running_loop().call_soon(on_progress, msgspec.json.decode(line, type=Progress))
+            line.clear()
+        line += rest
+    raise ValueError("the reply ended early")
+
+
+async def read_frames(lines: AsyncIterable[bytes]) -> AsyncGenerator[EventPage]:
+    """The gateway's server-sent events. A frame that was cut short is left out."""
+    frame: dict[bytes, bytes] = {}
+    async for line in lines:
+        if line != b"\n":
+            name, _, value = line.partition(b": ")
+            frame[name] = value.strip()
+            continue
+        position, kind = frame[b"id"].decode(), frame.get(b"event")
+        events = [msgspec.json.decode(frame[b"data"], type=OutsideEvent)] if kind == b"message" else []
+        yield EventPage(events, position, position if kind == b"gap" else None)
+        frame = {}
+
 
 # With the gateway's own 20 s of resending, under the 30 s for which the ledger surely knows an ended call.
 _RESEND_SECONDS = 5
@@ -35,7 +170,7 @@ class _Tools(msgspec.Struct):
 
 class HttpTransport:
     def __init__(self, url: str, key: str, agent: str | None) -> None:
-        self._http = Connection(url, key)
+        self._http = GatewayConnection(url, key)
         self._key = key
         self._agent = agent
 
@@ -68,7 +203,7 @@ class HttpTransport:
         return (await self._http.get(f"/v1/tools?{wanted}", _Tools)).tools
 
     async def annotate(self, notes: list[Note]) -> None:
-        answer = await self._http.send("POST", "/v1/notes", _encode(wire.Notes(notes)), kind=dict)
+        answer = await self._http.send("POST", "/v1/notes", _encode(Notes(notes)), kind=dict)
         if answer.status != 200:
             raise answer.exception()
 
@@ -81,7 +216,7 @@ class HttpTransport:
         receipt: Receipt = answer.value
         return receipt
 
-    async def follow(self, after: str | None, types: str | None) -> AsyncGenerator[Page]:
+    async def follow(self, after: str | None, types: str | None) -> AsyncGenerator[EventPage]:
         wanted = urlencode({"after": after or "", "types": types or ""})
         async with self._http.lines(f"/v1/events?{wanted}") as lines:
             async for page in read_frames(lines):
@@ -91,7 +226,7 @@ class HttpTransport:
         found: dict[str, PendingApproval] = {}
         page: int | None = 0
         while page is not None:
-            listed = await self._http.get(f"/v1/approvals?page={page}", wire.ApprovalList)
+            listed = await self._http.get(f"/v1/approvals?page={page}", ApprovalList)
             found |= {each.call_id: each for each in listed.approvals}
             page = listed.next_page
         return list(found.values())
@@ -121,13 +256,13 @@ class HttpTransport:
                 if answer.status == 200 or not (maybe_sent or result.executed == "unknown"):
                     return result
                 # This copy was turned away, which says nothing about an earlier one.
-                cause = Lost(result.error.message if result.error else "")
-            except Lost as lost:
+                cause = NoResponse(result.error.message if result.error else "")
+            except NoResponse as lost:
                 cause = lost
             maybe_sent = maybe_sent or not cause.unsent
             await asyncio.sleep(_PAUSE)
             if time.monotonic() - began > (_RESEND_SECONDS if maybe_sent else CONNECT_SECONDS):
-                call_id = wire.call_id_of(nonce, self._key, body)
+                call_id = call_id_of(nonce, self._key, body)
                 if maybe_sent and (found := await self._find(call_id, deadline)):
                     return found
                 raise Undelivered(cause, call_id, "unknown" if maybe_sent else "no", call)
@@ -195,7 +330,7 @@ def _unsendable(call: Call, error: CallError) -> dict[str, Any]:
     return names | {"unsendable": {"type": error.type, "message": error.message}}
 
 
-def _of_call(answer: Answer, call_id: str) -> Result:
+def _of_call(answer: GatewayResponse, call_id: str) -> Result:
     """A request that was turned away says nothing of whether the call ran."""
     result: Result = answer.value
     if answer.status != 200:
@@ -208,7 +343,7 @@ def _deadline(seconds: float | None) -> float:
 
 
 def _poll(deadline: float) -> float:
-    return max(0, min(deadline - time.monotonic(), wire.POLL_SECONDS))
+    return max(0, min(deadline - time.monotonic(), POLL_SECONDS))
 
 
 def _segment(text: str) -> str:

@@ -1,21 +1,27 @@
 """The client, for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Self
+import os
+import threading
+import time
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
+from contextlib import aclosing
+from functools import wraps
+from queue import SimpleQueue
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import msgspec
+import uvloop
 
 from reach_workers.calls import DEFAULT_MAX_WAIT, OnProgress, Result
-from reach_workers.client.doors import connector
-from reach_workers.client.following import follow, new_event
 from reach_workers.client.formats import read_tool_calls
-from reach_workers.client.requests import new_call_id
-from reach_workers.client.tool_calls import OnApproval, in_format, wants_to_wait
-from reach_workers.client.transport import PendingApproval, Transport, Undelivered
+from reach_workers.client.requests import new_call_id, new_event
+from reach_workers.client.tools import OnApproval, in_format, wants_to_wait
+from reach_workers.client.transport import PendingApproval, Transport, Undelivered, transport_factory
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Feedback, Note
-from reach_workers.inbox import OutsideEvent, Receipt
+from reach_workers.inbox import EventPage, EventsMissed, OutsideEvent, Position, Receipt
 from reach_workers.traces import clean_traceparent, trace_id_in
 
 
@@ -27,7 +33,7 @@ class AsyncReach:
     """
 
     def __init__(self, url: str | None = None, *, agent: str | None = None, key: str | None = None) -> None:
-        self._connect = connector(url, agent, key)
+        self._connect = transport_factory(url, agent, key)
         self._transports: dict[asyncio.AbstractEventLoop, Transport] = {}
 
     async def call(
@@ -201,3 +207,156 @@ class AsyncReach:
                 self._transports.pop(ended, None)
             transport = self._transports[loop] = self._connect()
         return transport
+
+
+_OUTAGE_SECONDS = 60
+_PAUSE = 0.2
+
+
+async def follow(
+    connect: Callable[[str | None], AsyncGenerator[EventPage]], after: str | None
+) -> AsyncGenerator[OutsideEvent]:
+    """Connects again after a break, from where it was."""
+    after = msgspec.convert(after, Position | None)
+    failing_since: float | None = None
+    while True:
+        try:
+            async with aclosing(connect(after)) as pages:
+                async for page in pages:
+                    if page.gap_until:
+                        raise EventsMissed(page.gap_until)
+                    for event in page.events:
+                        yield event
+                    after, failing_since = page.position, None
+        except Unavailable:
+            failing_since = failing_since or time.monotonic()
+            if after is None or time.monotonic() - failing_since > _OUTAGE_SECONDS:
+                raise
+        await asyncio.sleep(_PAUSE)
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A forked child shares its parent's sockets and poller; collecting them there would break the parent.
+_inherited: list[object] = []
+_clients: "weakref.WeakSet[Reach]" = weakref.WeakSet()
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncReach, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Reach", P], T]:
+    @wraps(method)
+    def run(self: "Reach", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.complete(method(self.asynchronous, *args, **kwargs))
+
+    return run
+
+
+class Reach:
+    """The same methods as `AsyncReach`, blocking. Safe to share between threads, and across a fork."""
+
+    _background: "_Background | None"
+
+    def __init__(self, url: str | None = None, *, agent: str | None = None, key: str | None = None) -> None:
+        self.asynchronous = AsyncReach(url, agent=agent, key=key)
+        self._reset()
+        _clients.add(self)
+
+    call = _blocking(AsyncReach.call)
+    submit = _blocking(AsyncReach.submit)
+    wait = _blocking(AsyncReach.wait)
+    cancel = _blocking(AsyncReach.cancel)
+    tools = _blocking(AsyncReach.tools)
+    run_tool_calls = _blocking(AsyncReach.run_tool_calls)
+    feedback = _blocking(AsyncReach.feedback)
+    annotate = _blocking(AsyncReach.annotate)
+    send_event = _blocking(AsyncReach.send_event)
+    approvals = _blocking(AsyncReach.approvals)
+    approve = _blocking(AsyncReach.approve)
+    reject = _blocking(AsyncReach.reject)
+
+    def events(self, types: str | Sequence[str] = (), *, after: str | None = None) -> Generator[OutsideEvent]:
+        """As `AsyncReach.events`."""
+        stream = self.asynchronous.events(types, after=after)
+
+        async def take() -> OutsideEvent:
+            return await anext(stream)
+
+        # When the generator is dropped, the loop that runs the stream closes it.
+        while True:
+            yield self.complete(take())
+
+    def complete(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine that uses `asynchronous` on the client's thread."""
+        # Lighter than `run_coroutine_threadsafe`, whose two futures and condition a lone call would feel.
+        loop, tasks, ended = self._running_loop(), list[asyncio.Task[T]](), SimpleQueue[asyncio.Task[T]]()
+
+        def begin() -> None:
+            tasks.append(loop.create_task(work))
+            tasks[0].add_done_callback(ended.put)
+
+        loop.call_soon_threadsafe(begin)
+        try:
+            task = ended.get()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            raise
+        if task.cancelled():
+            raise Unavailable("The client was closed.")
+        return task.result()
+
+    def close(self) -> None:
+        with self._lock:
+            background, self._background = self._background, None
+        if background:
+            background.stop()
+            background.thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._background = None
+
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if not self._background:
+                self._background = _Background(self.asynchronous)
+                # A client that is dropped without `close` must not leave its thread and sockets behind.
+                weakref.finalize(self, self._background.stop).atexit = False
+            return self._background.loop
+
+
+class _Background:
+    def __init__(self, client: AsyncReach) -> None:
+        self.loop = uvloop.new_event_loop()
+        self._pid = os.getpid()
+        self._stopping = self.loop.create_future()
+        self.thread = threading.Thread(target=self._run, args=(client,), name="reach-client", daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        if self._pid == os.getpid() and not self._stopping.done():
+            self.loop.call_soon_threadsafe(self._stopping.cancel)
+
+    def _run(self, client: AsyncReach) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._serve(client))
+
+    async def _serve(self, client: AsyncReach) -> None:
+        await asyncio.wait([self._stopping])
+        await client.close()
+
+
+def _start_afresh() -> None:
+    for client in _clients:
+        _inherited.append(client._background)
+        client._reset()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -24,7 +24,7 @@ _LATER = ("chain", "chord", "callbacks")
 _Body = tuple[list[Any], dict[str, Any], dict[str, Any] | None]  # args, kwargs, canvas
 
 
-class Task(Struct):
+class CeleryTask(Struct):
     """A message from `send_task`. With a `problem`, it gets an error envelope."""
 
     id: str
@@ -39,7 +39,7 @@ class _Properties(Struct):
     correlation_id: Any = None
 
 
-class _Message(Struct):
+class _KombuMessage(Struct):
     body: str
     headers: dict[str, Any] | None = None
     properties: _Properties = msgspec.field(default_factory=_Properties)
@@ -69,14 +69,14 @@ def call_id_for(task_id: str) -> str:
     return task_id if USABLE_ID.fullmatch(task_id) else sha256(task_id.encode()).hexdigest()[:32]
 
 
-def read_task(message: bytes) -> Task | None:
+def read_task(message: bytes) -> CeleryTask | None:
     """None for a message that is not a Celery task, so that there is nobody to answer."""
     try:
         # Celery quotes the arguments in a header, and msgspec would refuse a lone surrogate there.
-        parsed = msgspec.convert(json.loads(message), _Message)
+        parsed = msgspec.convert(json.loads(message), _KombuMessage)
     except (ValueError, RecursionError):
         return None
-    task = Task("")
+    task = CeleryTask("")
     try:
         _read_into(task, parsed)
     except (ValueError, TypeError, RecursionError) as error:
@@ -84,7 +84,7 @@ def read_task(message: bytes) -> Task | None:
     return task if task.id else None
 
 
-def _read_into(task: Task, message: _Message) -> None:
+def _read_into(task: CeleryTask, message: _KombuMessage) -> None:
     headers = message.headers or {}
     task.id = _id_in(_decode(msgspec.json.encode(headers.get("id") or message.properties.correlation_id)))
     if message.content_type != "application/json" or headers.get("compression"):
@@ -144,3 +144,8 @@ def _task_ids(canvas: Any) -> list[str]:
     if not isinstance(options := canvas.get("options"), dict):
         return []
     return [*filter(None, [_id_in(options.get("task_id"))]), *_task_ids(options.get("link"))]
+
+
+def probe_tool(worker_id: str) -> str:
+    """Served like a tool, by this worker alone."""
+    return f"reach.probe.{worker_id}"

@@ -1,0 +1,359 @@
+"""Where Redis is: a plain, TLS or Unix-socket URL, or a master that Sentinels name.
+
+    redis+sentinel://[user:password@]host:port[,host:port...]/master[/db][?sentinel_password=...]
+
+`rediss+sentinel://` does the same over TLS. The `ssl_*` query options are redis-py's.
+"""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any, NoReturn, TypeVar, cast
+from urllib.parse import quote, urlsplit
+
+import hiredis
+import msgspec
+from redis import RedisError, exceptions
+from redis.asyncio import Connection, ConnectionPool, Sentinel, SSLConnection
+from redis.asyncio.connection import parse_url
+
+from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.logs import warn
+
+CONNECT_SECONDS = 2
+_SENTINEL_PORT = 26379
+
+
+class RedisAddress:
+    def __init__(self, url: str) -> None:
+        url = re.sub("^valkey", "redis", url)
+        self._sentinels: list[tuple[str, int]] = []
+        try:
+            parts = urlsplit(url)
+            self.name = parts.netloc.rpartition("@")[2] or parts.path  # without the password
+            self._options: dict[str, Any] = _options(self._read_sentinels(url))
+            self._sentinel_password = self._options.pop("sentinel_password", None)
+            self._connection({})
+        except (ValueError, TypeError, RedisError) as error:
+            raise ConfigError(f"REACH_REDIS_URL is not a Redis URL: {error}") from None
+
+    async def connect(self) -> Connection:
+        """An authenticated connection, to the master of the moment."""
+        connection = self._connection(await self._master() if self._sentinels else {})
+        await connection.connect()  # type: ignore[no-untyped-call]
+        return connection
+
+    def for_celery(self) -> dict[str, Any]:
+        """The same address, as Celery's settings."""
+        # Without a timeout, Celery's loop waits for ever on a connection that has gone silent.
+        waits = {"socket_connect_timeout": CONNECT_SECONDS, "socket_timeout": 10}
+        transport: dict[str, Any] = {"ack_emulation": False, **waits}
+        if self._sentinels:
+            transport |= {"master_name": self._master_name, "sentinel_kwargs": self._sentinel_options()}
+        return {
+            "broker_url": self._plain_url(),
+            "broker_use_ssl": self._tls() or None,
+            "broker_transport_options": transport,
+        }
+
+    def _plain_url(self) -> str:
+        """Kombu reads a URL otherwise than redis-py does, and could end up in another database."""
+        options, db = self._options, self._options.get("db", 0)
+        login = ":".join(quote(options.get(key) or "", safe="") for key in ("username", "password"))
+        if "path" in options:
+            return f"redis+socket://{login}@{quote(options['path'])}?virtual_host={db}"
+        scheme = "sentinel" if self._sentinels else "redis"
+        places = self._sentinels or [(options.get("host", "localhost"), options.get("port", 6379))]
+        hosts = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in places)
+        return ";".join(f"{scheme}://{login}@{host}/{db}" for host in hosts)
+
+    def _read_sentinels(self, url: str) -> str:
+        """Returns the URL of the master, but for its host."""
+        parts = urlsplit(url)
+        scheme, _, kind = parts.scheme.partition("+")
+        if kind != "sentinel":
+            return url
+        self._master_name, _, db = parts.path.strip("/").partition("/")
+        if not self._master_name:
+            raise ValueError("name the master, as in redis+sentinel://host:26379/mymaster")
+        for each in map(urlsplit, (f"//{host}" for host in self.name.split(","))):
+            self._sentinels.append((each.hostname or "", each.port or _SENTINEL_PORT))
+        return f"{scheme}://{parts.netloc.removesuffix(self.name)}master/{db}?{parts.query}"
+
+    def _connection(self, place: dict[str, Any]) -> Connection:
+        options: dict[str, Any] = {
+            "driver_info": None,
+            "socket_connect_timeout": CONNECT_SECONDS,
+        }
+        if "path" not in self._options:
+            options["socket_keepalive"] = True
+        connection: Connection = ConnectionPool(**options | self._options | place).make_connection()  # type: ignore[no-untyped-call]
+        return connection
+
+    def _tls(self) -> dict[str, Any]:
+        if self._options.get("connection_class") is not SSLConnection:
+            return {}
+        stated = {key: value for key, value in self._options.items() if key.startswith("ssl_")}
+        return {"ssl_cert_reqs": "required"} | stated
+
+    def _sentinel_options(self) -> dict[str, Any]:
+        waits = {"socket_timeout": CONNECT_SECONDS, "socket_connect_timeout": CONNECT_SECONDS}
+        return {"password": self._sentinel_password, "ssl": bool(self._tls()), **self._tls(), **waits}
+
+    async def _master(self) -> dict[str, Any]:
+        options = self._sentinel_options() | {"retry": None}
+        sentinel: Any = Sentinel(self._sentinels, sentinel_kwargs=options)
+        try:
+            host, port = await sentinel.discover_master(self._master_name)
+        finally:
+            for each in sentinel.sentinels:
+                await each.aclose()
+        return {"host": host, "port": port}
+
+
+def _options(url: str) -> dict[str, Any]:
+    options: dict[str, Any] = {**parse_url(url), "protocol": 2}  # replies are read in that one's shapes
+    if not options.keys() & {"path", "db"} and urlsplit(url).path.strip("/"):
+        raise ValueError("its path must be a database's number, as in redis://host:6379/0")
+    if "ssl_cert_reqs" in options:  # Celery's manual spells it CERT_REQUIRED
+        options["ssl_cert_reqs"] = options["ssl_cert_reqs"].lower().removeprefix("cert_")
+    return options
+
+
+T = TypeVar("T")
+
+REPLY_SECONDS = 10.0
+_INCOMPLETE = object()
+# The errors with which Redis turns a command away before running it; MISCONF means that its disk is full.
+_REFUSALS = ("MISCONF", "LOADING", "BUSY ", "NOREPLICAS", "READONLY", "MASTERDOWN", "NOAUTH")
+
+
+class NotRun(Unavailable):
+    """The command certainly had no effect: it was never sent, or Redis turned it away."""
+
+
+class UnknownScript(Exception):
+    """Redis has not been given this release's library yet."""
+
+
+async def retry_once(action: Callable[[], Awaitable[T]]) -> T:
+    """For what is safe to repeat: the first try may meet a connection that died while it was idle."""
+    try:
+        return await action()
+    except Unavailable:
+        return await action()
+
+
+class RedisConnection:
+    """Reconnects on the use after a failure.
+
+    It never resends by itself: only the caller knows whether a command is safe to repeat.
+    """
+
+    def __init__(self, url: str) -> None:
+        self._address = RedisAddress(url)
+        self._wire: _RedisProtocol | None = None
+        self._connecting: asyncio.Task[_RedisProtocol] | None = None
+
+    async def execute(self, *command: Any, timeout: float | None = REPLY_SECONDS) -> Any:
+        wire = self._wire if self._wire and not self._wire.ended else await self._connected()
+        reply = wire.send(command)
+        if timeout is None:
+            return await reply
+        alarm = wire.loop.call_later(timeout, wire.end, "no answer")
+        try:
+            return await reply
+        finally:
+            alarm.cancel()
+
+    async def subscribe(self, channel: str, on_message: Callable[[bytes], object]) -> None:
+        """Lasts as long as this connection. Commands can go on beside it."""
+        wire = self._wire if self._wire and not self._wire.ended else await self._connected()
+        alarm = wire.loop.call_later(REPLY_SECONDS, wire.end, "no answer")
+        try:
+            await wire.send(("HELLO", 3))
+            wire.on_message = on_message
+            await wire.send(("SUBSCRIBE", channel))
+        except BaseException:
+            wire.end("could not subscribe")
+            raise
+        finally:
+            alarm.cancel()
+
+    @property
+    def subscribed(self) -> bool:
+        return bool(self._wire and self._wire.on_message and not self._wire.ended)
+
+    async def until_lost(self) -> NoReturn:
+        """Raises `Unavailable` when the connection ends."""
+        assert self._wire
+        await self._wire.has_ended.wait()
+        raise _away(self._address.name, self._wire.ended)
+
+    async def close(self) -> None:
+        if self._connecting:
+            await asyncio.wait([self._connecting])
+        if wire := self._wire:
+            wire.end("the connection was closed")
+            await wire.connection.disconnect(nowait=True)
+
+    async def _connected(self) -> "_RedisProtocol":
+        # One try serves all who wait, or an outage would cost each of them a timeout in turn.
+        if not self._connecting:
+            self._connecting = asyncio.create_task(self._connect())
+            self._connecting.add_done_callback(self._forget_try)
+        await asyncio.wait([attempt := self._connecting])  # a waiter that leaves must not cancel it
+        return attempt.result()
+
+    def _forget_try(self, task: "asyncio.Task[_RedisProtocol]") -> None:
+        self._connecting = None
+        if not task.cancelled():
+            task.exception()  # those who waited may all have left
+
+    async def _connect(self) -> "_RedisProtocol":
+        name = self._address.name
+        if self._wire:
+            await self._wire.connection.disconnect(nowait=True)
+        try:
+            self._wire = _RedisProtocol(await self._address.connect(), name)
+        except exceptions.AuthenticationError as error:
+            raise NotRun(f"Redis at {name} refused the password in its URL.") from error
+        except (exceptions.RedisError, OSError) as error:
+            raise _away(name, str(error) or "no answer", NotRun) from error
+        return self._wire
+
+
+class _RedisProtocol(asyncio.Protocol):
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self.loop = asyncio.get_running_loop()
+        self.ended: str | None = None
+        self.has_ended = asyncio.Event()
+        self.on_message: Callable[[bytes], object] | None = None
+        self._name = name
+        self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
+        self._expected: deque[asyncio.Future[Any]] = deque()
+        self._transport = cast(asyncio.Transport, cast(asyncio.StreamWriter, connection._writer).transport)
+        self._transport.set_protocol(self)
+
+    def send(self, command: tuple[Any, ...]) -> "asyncio.Future[Any]":
+        if self.ended or self._transport.is_closing():
+            self.end("the connection was lost")
+            raise _away(self._name, self.ended, NotRun)
+        self._transport.write(hiredis.pack_command(command))
+        self._expected.append(future := self.loop.create_future())
+        return future
+
+    def end(self, cause: str) -> None:
+        self.ended = self.ended or cause
+        self.has_ended.set()
+        self._transport.abort()
+        while self._expected:
+            if not (future := self._expected.popleft()).done():
+                future.set_exception(_away(self._name, cause))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.end(str(exc or "") or "the connection was lost")
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        try:
+            while (reply := self._reader.gets()) is not _INCOMPLETE:
+                self._deliver(reply)
+        except hiredis.ProtocolError as error:
+            self.end(str(error))
+
+    def _deliver(self, reply: Any) -> None:
+        if self.on_message and isinstance(reply, hiredis.PushNotification) and reply[0] == b"message":
+            self.on_message(reply[2])
+        elif not self._expected:
+            self.end(str(reply))  # Redis says why before it hangs up
+        elif (future := self._expected.popleft()).done():
+            pass  # its caller has left
+        elif not isinstance(reply, hiredis.ReplyError):
+            future.set_result(reply)
+        elif str(reply).startswith("ERR Function not found"):
+            future.set_exception(UnknownScript())
+        else:
+            kind = NotRun if str(reply).startswith(_REFUSALS) else Unavailable
+            future.set_exception(_away(self._name, str(reply), kind))
+            if str(reply).startswith(("READONLY", "MASTERDOWN", "UNBLOCKED", "NOAUTH")):
+                self.end(str(reply))  # after a failover, the master is elsewhere
+
+
+def _away(name: str, cause: str | None, kind: type[Unavailable] = Unavailable) -> Unavailable:
+    return kind(f"Redis at {name} is unavailable: {cause}")
+
+
+_SLOWEST_BYTES_PER_SECOND = 4 << 20
+_encode = msgspec.msgpack.Encoder().encode
+
+
+async def run_script(
+    link: RedisConnection, operation: str, arguments: Any = 0, patience: float = REPLY_SECONDS
+) -> Any:
+    name, source = _library()
+    packed = _encode(arguments)
+    call = ("FCALL", f"{name}_{operation}", 0, packed)
+    timeout = patience + len(packed) / _SLOWEST_BYTES_PER_SECOND
+    try:
+        return await link.execute(*call, timeout=timeout)
+    except UnknownScript:
+        await link.execute("FUNCTION", "LOAD", "REPLACE", source)
+        return await link.execute(*call, timeout=timeout)
+
+
+@cache
+def _library() -> tuple[str, str]:
+    modules, operations = _texts("lua"), _texts("lua/operations")
+    parts = [modules.pop("base"), *modules.values()]
+    parts += (f"register(LIBRARY .. '_{name}', function()\n{text}end)" for name, text in operations.items())
+    body = "\n".join(parts)
+    name = f"reach_{sha256(body.encode()).hexdigest()[:12]}"
+    return name, f"#!lua name={name}\nlocal LIBRARY = '{name}'\n{body}"
+
+
+def _texts(folder: str) -> dict[str, str]:
+    found = sorted((files("reach_workers.ledger") / folder).iterdir(), key=lambda each: each.name)
+    return {each.name[:-4]: each.read_text("utf-8") for each in found if each.name.endswith(".lua")}
+
+
+async def check_redis(link: RedisConnection) -> None:
+    info = await _info(link)
+    if int(info["redis_version"].split(".")[0]) < 7:
+        raise ConfigError(f"Redis {info['redis_version']} is too old. Use Redis 7 or later, or Valkey.")
+    if info.get("cluster_enabled") == "1":
+        raise ConfigError(
+            "This Redis is a Cluster, on which a script cannot change many keys. Use one server."
+        )
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        raise ConfigError(
+            f"Redis has maxmemory-policy {policy}, which could drop calls and audit events. "
+            "Set it to noeviction."
+        )
+    if info.get("aof_enabled") == "0" or await _postpones_writes(link):
+        advice = "Set `appendonly yes` and `appendfsync always`."
+        warn("redis_forgetful", f"If this Redis is killed, calls can be lost or run twice. {advice}")
+
+
+async def _info(link: RedisConnection) -> dict[str, str]:
+    try:
+        # A new user may use no channel, and a script that met that would stop half done.
+        await link.execute("PUBLISH", "reach:replies:check", "")
+        lines = (await link.execute("INFO")).decode().splitlines()
+    except Unavailable as error:
+        if "NOPERM" in str(error):
+            raise ConfigError(f"{error}. The user in REACH_REDIS_URL needs `&* +info`.") from None
+        raise
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+async def _postpones_writes(link: RedisConnection) -> bool:
+    with suppress(Unavailable):  # managed services forbid CONFIG
+        return b"everysec" in await link.execute("CONFIG", "GET", "appendfsync")
+    return False

@@ -1,0 +1,365 @@
+"""Starting a worker: the checks that fail early, then Celery."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import uvloop
+from celery import Celery, signals
+from celery.concurrency.base import BasePool
+from celery.events.dispatcher import EventDispatcher
+from celery.exceptions import SecurityWarning
+from celery.utils.functional import maybe_list
+from celery.worker import control as celery_control
+from celery.worker import state
+from celery.worker.control import control_command, inspect_command, nok, ok
+
+from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.ledger import Ledger
+from reach_workers.ledger.celery_messages import TASK_NAME, queue_of, tool_of
+from reach_workers.ledger.connection import RedisAddress
+from reach_workers.ledger.encoding import AttemptReport
+from reach_workers.ledger.status import WorkerStatus
+from reach_workers.logs import log, log_to_stdout, warn
+from reach_workers.sandbox.confinement import confines_files, in_force
+from reach_workers.settings import Settings
+from reach_workers.worker.attempts import Attempt
+from reach_workers.worker.discovery import Discovery, Loaded
+from reach_workers.worker.runner import Runner
+
+
+def start(settings: Settings, tools: list[str], exclude: list[str], name: str | None) -> int:
+    log_to_stdout("worker")
+    name = name or f"reach-{os.getpid()}"
+    me = WorkerStatus(
+        id=secrets.token_hex(6),
+        name=name if "@" in name else f"{name}@{socket.gethostname()}",
+        pid=os.getpid(),
+        tools=tools,
+        exclude=exclude,
+        confinement=in_force(),
+        unconfined=settings.unconfined and not confines_files(),
+    )
+    for warning in me.warnings():
+        warn("unconfined", warning)
+    url = settings.redis_url
+    discovery = Discovery(settings, me)
+    loaded = asyncio.run(_prepare(url, discovery))
+    _require_matches(me, loaded)
+    return run_celery(url, me.name, lambda: Runner(url, settings, me, discovery, loaded))
+
+
+async def _prepare(url: str, discovery: Discovery) -> Loaded:
+    loaded = await discovery.load()
+    await _check_redis(url)
+    return loaded
+
+
+async def _check_redis(url: str) -> None:
+    ledger, warned = Ledger(url), False
+    try:
+        while True:
+            try:
+                return await ledger.check()
+            except Unavailable as error:
+                if not warned:
+                    warn("redis_away", f"{error} Waiting for it.")
+                warned = True
+                await asyncio.sleep(0.2)
+    finally:
+        await ledger.close()
+
+
+def _require_matches(me: WorkerStatus, loaded: Loaded) -> None:
+    """A mistyped glob would give a worker that looks healthy and serves nothing."""
+    names = [tool.name for source in loaded.sources.values() for tool in source.tools]
+    matches = any(fnmatchcase(name, glob) for glob in me.tools for name in names)
+    if me.tools and not loaded.missing and not matches:
+        raise ConfigError(f"--tools {' '.join(me.tools)} matches no tool in the registry.")
+
+
+# Celery notices a request to stop when its loop next wakes.
+_NOTICE_SECONDS = 0.2
+# Celery waits for ever on a Redis that has gone silent, so the process ends without it: this long after
+# the pool has, and in any case within the 25 s that orchestrators are told to allow.
+_FAREWELL_SECONDS = 2
+_SHUTDOWN_SECONDS = 24.5
+_SETTINGS = {
+    "broker_connection_retry_on_startup": True,
+    "broker_connection_max_retries": None,
+    "broker_channel_error_retry": True,
+    "worker_cancel_long_running_tasks_on_connection_loss": True,  # Celery itself holds none
+    "worker_redirect_stdouts": False,
+}
+
+
+class CeleryPool(BasePool):  # type: ignore[misc]
+    runner: Runner
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.status = 0  # for the process to exit with
+        self._closed = False
+        self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # until Celery starts
+
+    def on_start(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._made = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="reach-pool")
+        self._thread.start()
+        self._made.wait()
+        self._take_signals()
+
+    def register_with_event_loop(self, hub: Any) -> None:
+        hub.call_repeatedly(_NOTICE_SECONDS, lambda: None)
+
+    def soon(self, action: Callable[..., object], *arguments: object) -> None:
+        """Runs `action` on the pool's loop, from any thread."""
+        if self._thread.is_alive() and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(action, *arguments)
+
+    def on_close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.soon(self._exit_within, _SHUTDOWN_SECONDS)
+            self.soon(lambda: self.runner.drain())
+
+    def on_stop(self) -> None:
+        self.on_close()
+        self._thread.join()
+
+    def on_terminate(self) -> None:
+        # Sandboxes die with this process, and the ledger settles their calls.
+        os._exit(1)
+
+    def _take_signals(self) -> None:
+        """Celery's handlers print into the JSON log, and wait for the pool even in a cold shutdown."""
+        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if self._under_nohup else self._on_signal)
+        signal.signal(signal.SIGQUIT, lambda *_: self.on_terminate())
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(number, lambda *_: self.on_terminate())
+        self.on_close()
+
+    def _exit_within(self, seconds: float) -> None:
+        timer = threading.Timer(seconds, lambda: os._exit(self.status))
+        timer.daemon = True
+        timer.start()
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as loop:
+                loop.run(self._serve())
+        except BaseException:
+            logging.getLogger("reach").exception("The worker's loop failed")
+            log("worker_failed", "Stopped after an internal error", logging.ERROR)
+            self.status = 1
+        finally:
+            # Only now, so that Celery answers `revoke` and `inspect` while the pool drains.
+            state.should_stop = self.status
+            self._exit_within(_FAREWELL_SECONDS)
+            self._made.set()
+
+    async def _serve(self) -> None:
+        self.runner = self.app.runner = self.app.make_runner()
+        self._made.set()
+        await self.runner.run()
+
+    def _get_info(self) -> dict[str, Any]:
+        desk = self.runner.desk
+        return {
+            "implementation": f"{__name__}:CeleryPool",
+            "running": len(desk.attempts),
+            "started": desk.total,
+        }
+
+
+class _App(Celery):  # type: ignore[misc]
+    """Heeds no CELERY_* or Django variable: those are another app's, and may be a tool's secrets."""
+
+    runner: Runner
+
+    def __init__(self, url: str, make_runner: Callable[[], Runner]) -> None:
+        settings = RedisAddress(url).for_celery() | _SETTINGS
+        self._url = settings.pop("broker_url")
+        self.make_runner = make_runner
+        super().__init__(
+            "reach", loader="app", backend="disabled", config_source=settings, fixups=(), set_as_current=False
+        )
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_write(self._url, **options)
+
+    connection_for_read = connection_for_write
+
+
+def run_celery(url: str, name: str, make_runner: Callable[[], Runner]) -> int:
+    app = _App(url, make_runner)
+    # Listed by `inspect registered`; the pool runs it.
+    app.task(name=TASK_NAME)(_never_run)
+    _install_remote_control(app)
+    # Our log format stays. Celery's warning about root is about pickle, which is never accepted here.
+    signals.setup_logging.connect(_keep_logging)
+    warnings.filterwarnings("ignore", category=SecurityWarning)
+    worker = app.Worker(
+        hostname=name, pool_cls=CeleryPool, quiet=True, without_mingle=True, without_gossip=True
+    )
+    app.amqp.queues.deselect([app.conf.task_default_queue])
+    worker.start()
+    return worker.pool.status or worker.exitcode or 0
+
+
+def _never_run(**request: object) -> None:
+    raise RuntimeError("reach.call runs only on a tool's own queue, reach.<tool name>.")
+
+
+def _keep_logging(**_: object) -> None:
+    pass
+
+
+_STEERED_ELSEWHERE = ("rate_limit", "time_limit", "pool_grow", "pool_shrink", "revoke_by_stamped_headers")
+_celery_enable_events = celery_control.enable_events
+_celery_stats = celery_control.stats
+
+
+def _install_remote_control(app: Any) -> None:
+    inspect_command(name="active", alias="dump_active")(_active)
+    inspect_command(name="query_task", variadic="ids")(_query_task)
+    inspect_command(name="active_queues")(_active_queues)
+    inspect_command(name="stats")(_stats)
+    control_command(name="revoke", variadic="task_id")(_revoke)
+    control_command(name="terminate", variadic="task_id", args=[("signal", str)])(_terminate)
+    control_command(name="add_consumer", args=[("queue", str)])(_add_consumer)
+    control_command(name="cancel_consumer", args=[("queue", str)])(_cancel_consumer)
+    control_command(name="enable_events")(_enable_events)
+    for name in _STEERED_ELSEWHERE:
+        control_command(name=name)(_refuse)
+    app.events.dispatcher_cls = _HeartbeatEvents
+
+
+class _HeartbeatEvents(EventDispatcher):  # type: ignore[misc]
+    """The counts in a heartbeat, which Flower shows, would be those of Celery's idle tracer."""
+
+    def send(self, type: str, **fields: Any) -> Any:
+        if "processed" in fields:
+            desk = self.app.runner.desk
+            fields |= {"active": len(desk.attempts), "processed": desk.total}
+        return super().send(type, **fields)
+
+
+def _active(state: Any, **_: object) -> list[dict[str, Any]]:
+    attempts = list(state.consumer.pool.runner.desk.attempts.values())
+    return [_describe(attempt, state.hostname) for attempt in attempts]
+
+
+def _describe(attempt: Attempt, hostname: str) -> dict[str, Any]:
+    return {
+        "id": attempt.call.call_id,
+        "name": TASK_NAME,
+        "type": TASK_NAME,
+        "args": [],
+        "kwargs": {},
+        "hostname": hostname,
+        "time_start": time.time() - (time.monotonic() - attempt.began),
+        "acknowledged": True,
+        "delivery_info": {"exchange": "", "routing_key": queue_of(attempt.call.tool_name)},
+        "worker_pid": None,
+    }
+
+
+def _query_task(state: Any, ids: Any, **_: object) -> dict[str, Any]:
+    return {task["id"]: ("active", task) for task in _active(state) if task["id"] in maybe_list(ids)}
+
+
+def _active_queues(state: Any, **_: object) -> list[dict[str, Any]]:
+    queues = state.app.amqp.queues
+    return [
+        queues.new_missing(queue_of(tool)).as_dict(recurse=True) for tool in state.consumer.pool.runner.served
+    ]
+
+
+def _stats(state: Any, **_: object) -> Any:
+    # Celery's account of the broker holds the password of a Unix socket's URL, and the Sentinels'.
+    ours = {"broker": {"transport": "redis"}, "total": {TASK_NAME: state.consumer.pool.runner.desk.total}}
+    return _celery_stats(state) | ours
+
+
+def _revoke(state: Any, task_id: Any, terminate: bool = False, **_: object) -> Any:
+    pool, ids = state.consumer.pool, [str(each) for each in maybe_list(task_id) or []]
+    for each in ids:
+        pool.soon(pool.runner.tasks.revoke, each, bool(terminate))
+    return ok(f"tasks {', '.join(ids)} flagged as revoked")
+
+
+def _terminate(state: Any, signal: str, task_id: Any, **_: object) -> Any:
+    return _revoke(state, task_id, terminate=True)
+
+
+def _add_consumer(state: Any, queue: str, **_: object) -> Any:
+    return _suspend(state, queue, False) or ok(f"add consumer {queue}")
+
+
+def _cancel_consumer(state: Any, queue: str, **_: object) -> Any:
+    return _suspend(state, queue, True) or ok(f"no longer consuming from {queue}")
+
+
+def _suspend(state: Any, queue: str, suspended: bool) -> Any:
+    pool, tool = state.consumer.pool, tool_of(queue)
+    if queue != queue_of(tool) or tool not in pool.runner.desk.toolbox.names:
+        return nok(f"{queue} is not the queue of a tool that this worker was started for")
+    pool.soon(pool.runner.suspended.add if suspended else pool.runner.suspended.discard, tool)
+    pool.soon(pool.runner.listen)
+    return None
+
+
+def _refuse(state: Any, **_: object) -> Any:
+    return nok("Not on a Reach worker: limits and timeouts come from the registry and `reach limits set`.")
+
+
+def _enable_events(state: Any, **_: object) -> Any:
+    _watch(state.consumer)
+    return _celery_enable_events(state)
+
+
+def _watch(consumer: Any) -> None:
+    def send(events: list[tuple[str, dict[str, Any]]]) -> None:
+        for kind, fields in events if consumer.event_dispatcher else ():
+            consumer.event_dispatcher.send(kind, **fields)
+
+    def watcher(attempt: Attempt, report: AttemptReport | None) -> None:
+        dispatcher = consumer.event_dispatcher
+        if dispatcher and (not dispatcher.groups or "task" in dispatcher.groups):
+            consumer.hub.call_soon(send, _events(attempt, report))
+
+    consumer.pool.runner.desk.watcher = watcher
+
+
+def _events(attempt: Attempt, report: AttemptReport | None) -> list[tuple[str, dict[str, Any]]]:
+    task = {"uuid": attempt.call.call_id}
+    if report is None:
+        queue = queue_of(attempt.call.tool_name)
+        received = {
+            "name": TASK_NAME,
+            "args": "()",
+            "kwargs": "{}",
+            "retries": attempt.number - 1,
+            "queue": queue,
+        }
+        return [("task-received", task | received), ("task-started", task)]
+    if report.kind != "done":
+        return [("task-retried", task | {"exception": "retry"})]
+    if report.data is None:
+        return [("task-failed", task | {"exception": "see the audit"})]
+    return [("task-succeeded", task | {"result": "success", "runtime": time.monotonic() - attempt.began})]

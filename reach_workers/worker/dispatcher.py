@@ -1,0 +1,271 @@
+"""The attempts that a worker has under way, and what it has yet to tell the ledger about them."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from reach_workers.admission import Admission
+from reach_workers.calls import Call, CallError, Outcome, Progress, Result
+from reach_workers.catalog.definitions import Binding, Catalog
+from reach_workers.client.requests import new_call_id, read_request
+from reach_workers.client.session import LedgerClient
+from reach_workers.client.transport import Undelivered
+from reach_workers.ledger.encoding import AttemptReport
+from reach_workers.ledger.status import WorkerStatus
+from reach_workers.ledger.worker_session import ProgressReport, progress_report
+from reach_workers.settings import Settings
+from reach_workers.traces import Sampler, otlp_endpoint, span_id
+from reach_workers.worker.attempts import Attempt, Listener, timed_out
+from reach_workers.worker.builtins import Builtins
+from reach_workers.worker.discovery import Loaded
+from reach_workers.worker.memory import MemoryTools
+from reach_workers.worker.runs import Errands
+from reach_workers.worker.sandboxes import Sandboxes
+from reach_workers.worker.secrets import Secrets
+from reach_workers.worker.temp_folders import remove_abandoned
+
+_UNSENT_NOTES = 1000
+
+Watcher = Callable[[Attempt, AttemptReport | None], None]
+
+
+class ActiveAttempts:
+    def __init__(
+        self, settings: Settings, me: WorkerStatus, session: LedgerClient, wake: Callable[[], None]
+    ) -> None:
+        self.toolbox = Dispatcher(settings, me, session, self)
+        self.attempts: dict[tuple[str, int], Attempt] = {}  # by call id and fence
+        self.reports: list[AttemptReport] = []
+        self.notes: list[ProgressReport] = []
+        self.freed: set[str] = set()  # the tools that have finished a call since the last step
+        self.total = 0
+        self.watcher: Watcher | None = None  # told of each begin (without a report) and end
+        self.room_changed = wake
+        self._session = session
+        self._children: dict[str, str] = {}  # call id -> tool
+        self._staging: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._tracing, self._sampler = bool(otlp_endpoint(settings.env)), Sampler(settings.env)
+
+    def begin(self, attempt: Attempt) -> None:
+        if refusal := attempt.admit(self.toolbox.admission):
+            self.reports.append(refusal)
+            return
+        tool, call = attempt.tool, attempt.call
+        if self._tracing or call.traceparent:
+            trace = self._sampler.trace(call.trace_id or call.call_id, call.traceparent)
+            attempt.traceparent = trace.traceparent(span_id(call.call_id, attempt.number))
+        self.attempts[call.call_id, attempt.fence] = attempt
+        self.toolbox.running[tool.name] += 1
+        self.total += 1
+        attempt.timer = self._loop.call_later(tool.timeout_seconds, _time_out, attempt)
+        if self.watcher:
+            self.watcher(attempt, None)
+        self.toolbox.run(attempt)
+
+    def finished(self, attempt: Attempt, outcome: Outcome) -> None:
+        report = attempt.conclude(outcome)
+        if not isinstance(report.data, bytes):
+            return self._end(attempt, report)
+        attempt.stop = lambda _: None  # its sandbox has moved on
+        task = self._loop.create_task(self._end_with_bulk(attempt, report, report.data))
+        self._staging.add(task)
+        return task.add_done_callback(self._staging.discard)
+
+    async def _end_with_bulk(self, attempt: Attempt, report: AttemptReport, data: bytes) -> None:
+        await self._session.bulk.stage(report, data)
+        self._end(attempt, report)
+
+    def declined(self, attempt: Attempt, error: CallError | None = None) -> None:
+        self._end(attempt, attempt.refusal(error) if error else attempt.unbegun())
+
+    def progressed(self, attempt: Attempt, progress: Progress) -> None:
+        if len(self.notes) < _UNSENT_NOTES:
+            self.notes.append(progress_report(attempt.fence, progress))
+            self.room_changed()
+
+    async def call_child(self, parent: Attempt, tool: str, arguments: bytes) -> Result:
+        found, call_id = self.toolbox.admission.find(tool), new_call_id()
+        self._children[call_id] = name = found.name if found else tool
+        try:
+            has_room = self.toolbox.allowance(name) > 0
+            return await call_child(self._session, parent, call_id, tool, arguments, has_room)
+        finally:
+            del self._children[call_id]
+
+    async def run_errand(self, attempt: Attempt, errand: bytes) -> bytes:
+        return await Errands(self._session, attempt, self._call_for_agent).answer(errand)
+
+    async def _call_for_agent(self, parent: Attempt, call: Call, refusal: CallError | None) -> Result:
+        found = self.toolbox.admission.find(call.tool_name)
+        self._children[call.call_id] = found.name if found else call.tool_name
+        try:
+            return await self._session.call(call, refusal, full=False, parent_fence=parent.fence)
+        finally:
+            del self._children[call.call_id]
+
+    def children_by_tool(self) -> dict[str, list[str]]:
+        """The ids of the nested calls that attempts here are waiting for, and that do not run here."""
+        here, by_tool = {call_id for call_id, _ in self.attempts}, dict[str, list[str]]()
+        for call_id, tool in self._children.items():
+            if call_id not in here:
+                by_tool.setdefault(tool, []).append(call_id)
+        return by_tool
+
+    def _end(self, attempt: Attempt, report: AttemptReport) -> None:
+        del self.attempts[attempt.call.call_id, attempt.fence]
+        if attempt.timer:
+            attempt.timer.cancel()
+            attempt.timer = None
+        self.toolbox.running[attempt.tool.name] -= 1
+        self.freed.add(attempt.tool.name)
+        self.reports.append(report)
+        if self.watcher:
+            self.watcher(attempt, report)
+        self.room_changed()
+
+
+def _time_out(attempt: Attempt) -> None:
+    attempt.interrupt(timed_out(attempt.tool))
+
+
+async def call_child(
+    session: LedgerClient, parent: Attempt, call_id: str, tool: str, arguments: bytes, has_room: bool
+) -> Result:
+    """The child inherits its caller, trace and deadline. `has_room` is whether this worker could run it."""
+    above = parent.call
+    seconds_left = max(0.001, parent.began + parent.tool.timeout_seconds - time.monotonic())
+    fields = {
+        "tool_name": tool,
+        "arguments": _decoded(arguments),
+        "agent_id": above.agent_id,
+        "user_id": above.user_id,
+        "trace_id": above.trace_id,
+        "step": above.step,
+    }
+    call, refusal = read_request(fields, call_id)
+    call.max_wait = seconds_left
+    call.token_roles, call.parent_id, call.via = (
+        above.token_roles,
+        above.call_id,
+        (*above.via, above.tool_name),
+    )
+    call.chain, call.traceparent, call.parent_attempt = above.chain, above.traceparent, parent.number
+    call.parent_approved = parent.approved or above.parent_approved
+    if not has_room and tool in call.via:
+        refusal = CallError("Overloaded", f"The calls above this one hold every process of {tool}.", True)
+    try:
+        return await session.call(call, refusal, lifetime=seconds_left, parent_fence=parent.fence)
+    except Undelivered as failure:
+        return failure.result
+
+
+def _decoded(arguments: bytes) -> object:
+    try:
+        return msgspec.json.decode(arguments)
+    except (ValueError, RecursionError):
+        # Admission explains what is wrong with it.
+        return arguments.decode(errors="replace")
+
+
+# The most calls of one tool that one step takes.
+BATCH = 256
+_MAINTAIN_SECONDS = 0.5
+
+
+class Dispatcher:
+    admission: Admission
+
+    def __init__(
+        self, settings: Settings, me: WorkerStatus, session: LedgerClient, listener: Listener
+    ) -> None:
+        self.running: Counter[str] = Counter()
+        self.names: list[str] = []
+        self._settings = settings
+        self._me = me
+        self._listener = listener
+        self._secrets = Secrets(settings)
+        memory = MemoryTools(settings, session.ledger, lambda: self.admission.catalog)
+        self._builtins = Builtins(session, listener, memory)
+        self._served: dict[str, tuple[Binding, Sandboxes]] = {}
+        self._offered_for: dict[str, str] = {}
+        self._groups: list[Sandboxes] = []  # those of earlier registries too, while they still run calls
+
+    def serve(self, loaded: Loaded) -> None:
+        self.admission = Admission(Catalog(list(loaded.sources.values())))
+        self._secrets.sources = loaded.registry.secrets
+        before = {group for _, group in self._served.values()}
+        by_name: dict[str, list[Sandboxes]] = {}
+        for group in before:
+            by_name.setdefault(group.spec.name, []).append(group)
+        self._served = {
+            name: (binding, self._group_for(binding, by_name.setdefault(binding.sandbox.name, [])))
+            for name, binding in loaded.bindings.items()
+            if self._me.serves(name)
+        }
+        current = {group for _, group in self._served.values()}
+        for group in before - current:
+            group.retire()
+        self._groups = list(current | {group for group in self._groups if group.in_use})
+        self.names = [name for name in self.admission.catalog.tools if self._me.serves(name)]
+        self._offered_for = self._gates_to_offer()
+
+    def offers(self, names: Iterable[str]) -> dict[str, str]:
+        """Per tool, the gate for which its spare room may be offered; see `ledger/lua/offers.lua`."""
+        return {name: gate for name in names if (gate := self._offered_for.get(name))}
+
+    def room(self, name: str, demand: int) -> int:
+        """How many more calls of this tool the worker could begin now."""
+        if (served := self._served.get(name)) is None:
+            return BATCH if name in self._builtins else 0
+        return served[1].room(self.allowance(name), demand)
+
+    def allowance(self, name: str) -> int:
+        tool = self.admission.catalog.tools.get(name)
+        return min(BATCH, max(0, tool.per_worker - self.running[name])) if tool and tool.per_worker else BATCH
+
+    def run(self, attempt: Attempt) -> None:
+        name, most = attempt.tool.name, attempt.tool.per_worker
+        if most and self.running[name] > most:  # a step and an offer have both filled the same room
+            self._listener.declined(attempt)
+        elif served := self._served.get(name):
+            served[1].run(attempt, served[0].operation)
+        elif name in self._builtins:
+            self._builtins.run(attempt)
+        else:
+            self._listener.declined(attempt)
+
+    async def maintain(self) -> None:
+        await asyncio.to_thread(remove_abandoned)
+        while True:
+            await asyncio.sleep(_MAINTAIN_SECONDS)
+            for group in self._groups:
+                if group.in_use:
+                    group.maintain()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(group.close() for group in self._groups if group.in_use))
+
+    def _gates_to_offer(self) -> dict[str, str]:
+        """Room for one tool is room for its whole upstream, if one sandbox here runs all of that at once."""
+        tools = [tool for tool in self.admission.catalog.tools.values() if tool.idempotent]
+        homes: dict[str | None, set[Sandboxes | None]] = defaultdict(set)
+        for tool in tools:
+            served = self._served.get(tool.name)
+            homes[tool.upstream].add(served[1] if served and not tool.per_worker else None)
+        whole = {name for name, found in homes.items() if name and len(found) == 1 and None not in found}
+        return {
+            tool.name: f"upstream:{tool.upstream}" if tool.upstream in whole else f"tool:{tool.name}"
+            for tool in tools
+            if tool.name in self._served
+        }
+
+    def _group_for(self, binding: Binding, candidates: list[Sandboxes]) -> Sandboxes:
+        for group in candidates:
+            if group.spec == binding.sandbox:
+                return group
+        candidates.append(Sandboxes(binding.sandbox, self._settings, self._secrets, self._listener))
+        return candidates[-1]
