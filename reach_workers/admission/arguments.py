@@ -1,16 +1,26 @@
 """One tool's arguments: defaults, conversion, the schema check and bound values."""
 
+import re
 from copy import deepcopy
 from typing import Any
+
+import msgspec
 
 from reach_workers.admission.complaints import complaint, unexplained
 from reach_workers.admission.conversion import Converter
 from reach_workers.admission.plain import check_size, plain_arguments, too_deep
-from reach_workers.admission.refusal import Refusal
+from reach_workers.admission.refusal import Refusal, quoted
 from reach_workers.admission.shapes import Shape
 from reach_workers.calls import Call
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Tool
+
+# What stands in a result for something that was hidden or left out: `[masked]` as text, URL-encoded and
+# in the three alignments of base64, and the gaps in a shortened view.
+_PLACEHOLDER = re.compile(
+    r"\[masked\]|%5[Bb]masked%5[Dd]|W21hc2tlZF|ttYXNrZWRd|bbWFza2VkX"
+    r"|…\(\d+ characters in all\)…|… \d+ items, showing \d+ …|…\":\"\d+ keys, showing ".encode()
+)
 
 
 class ArgumentCheck:
@@ -24,6 +34,7 @@ class ArgumentCheck:
             message = f"The input schema of {tool.name} is not valid; `reach check` says why."
             raise Refusal("InternalError", "input_schema", message) from None
         self._tool = tool
+        self._writes = not tool.agent and (tool.writes or tool.level != "L1" or not tool.idempotent)
         self._shape = Shape(schema)
         named = [*schemas.properties(schema), *schemas.required(schema, always=False)]
         self._known = frozenset(named) if schemas.is_closed(schema) else None
@@ -42,6 +53,8 @@ class ArgumentCheck:
         valid = self._complete(call.arguments)
         if not valid:
             self._convert(call)
+        if self._writes:
+            _refuse_placeholders(call.arguments)
         if bound:
             call.arguments.update(bound)
         if not valid or len(call.arguments) > given:  # otherwise its size was checked as it was copied
@@ -89,6 +102,21 @@ class ArgumentCheck:
             raise complaint(
                 self._tool, invented, problems or ([] if invented else [unexplained(self._shape)])
             )
+
+
+def _refuse_placeholders(arguments: dict[str, Any]) -> None:
+    """A caller that reads, edits and writes back would replace the real value with our placeholder."""
+    for name, value in arguments.items():
+        if found := _PLACEHOLDER.search(msgspec.json.encode(value)):
+            if "…" in found[0].decode():
+                what, advice = "a gap from a shortened result", "Read all of it with reach.read_result first."
+            else:
+                what, advice = "[masked]", "Change only the parts that you can see, and leave that one out."
+            message = (
+                f"{quoted(name)} holds {what}, which stands for data that you were not shown. "
+                f"Writing it would overwrite the real data, so nothing was run. {advice}"
+            )
+            raise Refusal("ValidationError", "a write holds a mask", message)
 
 
 def _is_integer(schema: dict[str, Any]) -> bool:

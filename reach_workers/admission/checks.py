@@ -8,8 +8,11 @@ from reach_workers.admission.policy import Caller, Denial, Policy
 from reach_workers.admission.refusal import Refusal, quoted
 from reach_workers.admission.suggestions import nearest
 from reach_workers.calls import Call, CallError
+from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Catalog, Tool
 from reach_workers.catalog.names import alias, matches
+
+_MOST_UNKNOWN_NAME_CHARS = 1000
 
 
 class Admission:
@@ -34,6 +37,8 @@ class Admission:
             return self._check(call, tool, unreadable)
         except Refusal as refusal:
             call.rule = refusal.rule
+            if call.sensitive and call.arguments:
+                _widen_sensitive(call, tool)
             return refusal.error
 
     def visible(
@@ -140,6 +145,19 @@ def _label(call: Call, tool: Tool | None) -> None:
     # The result repeats the name, and mapping an alias back would show that a hidden tool exists.
     if not tool.hidden:
         call.tool_name = tool.name
+
+
+def _widen_sensitive(call: Call, tool: Tool | None) -> None:
+    """A refused call may hold a sensitive value under a wrong name, such as `pwd`, or in a wrong shape."""
+    declared = schemas.properties(tool.input_schema) if tool else {}
+    unknown = [name for name in call.arguments if name not in declared]
+    if sum(map(len, unknown)) > _MOST_UNKNOWN_NAME_CHARS:
+        call.arguments = None
+        return
+    outermost = map(schemas.first_step, call.sensitive)
+    # `sensitive` holds paths, in which a dot would divide a name. Separators do not count in a match.
+    names = (name.replace(".", "_") for name in unknown)
+    call.sensitive = tuple(dict.fromkeys((*call.sensitive, *outermost, *names)))
 
 
 def _copy_arguments(call: Call) -> Refusal | None:

@@ -64,6 +64,7 @@ class Tool(Definition, frozen=True, kw_only=True):
     hidden: bool = False
     agent: str | None = None  # the agent that this tool hands its request to
     idempotent: bool = False
+    writes: bool = False  # by its connector's account it may write, whatever its `level` was set to
     upstream: str | None = None
     timeout_seconds: float = 15
     limits: Limits = Limits(concurrency=10)

@@ -177,6 +177,7 @@ def define_tool(fields: Fields, **defaults: Any) -> tuple[Tool, Shaping]:
     """`defaults` are `Tool` fields that the kind of tool implies, such as the level of an HTTP method."""
     values = defaults | fields.pick(*_PUBLIC, "upstream")
     level: Level = values.setdefault("level", "L2")
+    values.setdefault("writes", defaults.get("level", "L1") != "L1")
     values.setdefault("scope", values["name"])
     values.setdefault("idempotent", level == "L1")
     schema = values.get("input_schema") or no_arguments()
@@ -225,9 +226,9 @@ def make_binding(
     """
     if function := operation.shaping.summary_function:
         files = [*files, function.partition(":")[0]]
-    # `upstream_defaults` stays out of the digest, so that approvals which predate the field still hold.
+    # These fields stay out of the digest, so that approvals which predate them still hold.
     hashed = msgspec.structs.replace(
-        operation, tool=msgspec.structs.replace(operation.tool, upstream_defaults=False)
+        operation, tool=msgspec.structs.replace(operation.tool, upstream_defaults=False, writes=False)
     )
     facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
     digest = hashlib.sha256(msgspec.json.encode(facts, order="deterministic")).hexdigest()[:16]

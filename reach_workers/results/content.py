@@ -7,8 +7,10 @@ import base64
 import binascii
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from reach_workers.results.encoding import decode_json
 from reach_workers.results.summary import json_text
 
 Block = dict[str, Any]
@@ -131,12 +133,22 @@ def readable(value: Any) -> Any:
     if blocks is None:
         return described(value)
     parts = [block["text"] if block["type"] == "text" else described(block) for block in blocks]
-    # A server that gives text as well repeats the structured content there.
-    if value.get("structuredContent") is not None and all(block["type"] != "text" for block in blocks):
-        parts.append(described(value["structuredContent"]))
+    structured = value.get("structuredContent")
+    if structured is not None and not any(_repeats(block.get("text"), structured) for block in blocks):
+        parts.append(described(structured))
     if len(parts) == 1:
         return parts[0]
     return "\n".join(part if isinstance(part, str) else json_text(part) for part in parts)
+
+
+def _repeats(text: str | None, structured: Any) -> bool:
+    """Whether a text block only repeats the structured content, which some servers wrap in `result`."""
+    if text is None:
+        return False
+    readings = [text]
+    with suppress(ValueError, RecursionError):
+        readings.append(decode_json(text))
+    return any(structured in (each, {"result": each}) for each in readings)
 
 
 def _size(count: int) -> str:

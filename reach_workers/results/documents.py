@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from reach_workers.results.encoding import decode_json
 from reach_workers.results.summary import KEYS, ROWS
 
 LARGE = 1 << 16
@@ -45,7 +46,7 @@ class Document:
             data = msgspec.json.format(body, indent=-1)
             if _surely_decodes(data):
                 return cls(data)
-        return cls.of(_decode(body))
+        return cls.of(decode_json(body))
 
     @property
     def value(self) -> Any:

@@ -11,6 +11,29 @@ _pack = msgspec.msgpack.Encoder().encode
 # JSON encoding turns NaN and infinity into null. MessagePack keeps them, as floats that begin like this.
 _PACKED_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 _RUN = 256
+_decode = msgspec.json.Decoder().decode
+# An escaped backslash or a whole pair is matched first, so that only a lone half reaches the group.
+_SURROGATE_ESCAPE = re.compile(
+    rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})"
+)
+
+
+def decode_json(text: bytes | str) -> Any:
+    """Decodes an upstream's JSON, reading half of an emoji as U+FFFD. Raises ValueError."""
+    try:
+        return _decode(text)
+    except ValueError:
+        return _decode(repair_surrogates(well_formed(text).encode() if isinstance(text, str) else text))
+
+
+def repair_surrogates(data: bytes) -> bytes:
+    """Puts U+FFFD for each lone surrogate escape in JSON. JavaScript writes one where it cuts an emoji."""
+    return _SURROGATE_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+
+
+def well_formed(text: str) -> str:
+    """Puts U+FFFD for each lone surrogate, which UTF-8 cannot carry."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def encode(value: Any) -> bytes:
@@ -24,7 +47,7 @@ def _directly(value: Any) -> bytes | None:
     try:
         data = _encode(value)
         return data if b"null" not in data or not _PACKED_NOT_FINITE.search(_pack(value)) else None
-    except (TypeError, OverflowError):
+    except (TypeError, OverflowError, UnicodeEncodeError):
         return None
 
 
@@ -42,6 +65,8 @@ def _by_pydantic(value: Any) -> Any:
 
 
 def _spelled_out(value: Any) -> Any:
+    if isinstance(value, str):
+        return well_formed(value)
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, dict):
@@ -56,4 +81,6 @@ def _spelled_out(value: Any) -> Any:
 
 
 def _key(key: Any) -> Any:
+    if isinstance(key, str):
+        return well_formed(key)
     return _encode(key).decode() if key is None or isinstance(key, bool) else key

@@ -14,15 +14,18 @@ from reach_workers.results import masking
 
 MAX_REMEMBERED = 1024
 
-# Anything shorter turns up inside ordinary words, so it is masked only where it stands alone.
-_DISTINCTIVE = 4
+_DISTINCTIVE = 4  # anything shorter turns up by chance
+_LONGEST_WORD = 11
 _HINT_CHARS = 16
 _WINDOW = 1 << 18
 _MOST_BYTES_PER_CHARACTER = 400  # in the longest spelling that a pattern accepts
 _BACKSLASHES = r"\\\\{0,15}+"  # one escape, through up to five layers of JSON
 _LINE_BREAK = rf"(?:\r|\n|{_BACKSLASHES}[rn]){{0,2}}"
 _SHORT_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", '"': '"', "/": "/", "'": "'"}
-_PASSWORD = re.compile(r"[\w+.-]+://[^:/]*:([^/]+)@.*|[^\s:/]+:(?!//)(\S{6,})|(?i:bearer|basic|token) (\S+)")
+_PASSWORD = re.compile(r"[\w+.-]+://[^:/]*:(.+)@.*|[^\s:/]+:(?!//)(\S{6,})")
+_AUTHORIZATION = re.compile(r"(?i:bearer|basic|token) (\S+)")
+_URL_NAMES = re.compile(r"([\w+.-]+)://([^:/]*):.+@[^/]*/?([^?]*).*")  # its scheme, user and database
+_PASSWORD_LABEL = r"""(?i:(?:password|passwd|pwd|secret)[\\"']{0,8} ?[:=]|(?:key|token)=)[ \\"']{0,8}"""
 
 # In a secret that is a JSON document or a connection string.
 _SECRET_FIELD = re.compile(
@@ -90,24 +93,57 @@ def _in_windows(find: masking.Finder, reach: int, data: bytes) -> masking.Spans:
     return spans
 
 
+def is_weak(secret: str) -> bool:
+    """Whether the secret is, or holds, a password that cannot be told from ordinary text."""
+    secret = secret.strip()
+    return _is_word(secret) or any(_is_weak_password(each, secret) for each in _passwords(secret))
+
+
+def _is_word(text: str) -> bool:
+    is_word = text.isalpha() and text.isascii() and text in (text.lower(), text.upper(), text.title())
+    return len(text) < _DISTINCTIVE or (len(text) <= _LONGEST_WORD and (is_word or text.isdigit()))
+
+
+def _is_weak_password(password: str, secret: str) -> bool:
+    names = _URL_NAMES.fullmatch(secret)
+    return _is_word(password) or bool(names and password in names.groups())
+
+
+def _passwords(secret: str) -> set[str]:
+    """The passwords inside a URL, a `user:password` pair, a JSON document or a connection string."""
+    matches = filter(None, (_PASSWORD.fullmatch(secret), *_SECRET_FIELD.finditer(secret)))
+    written = {match[match.lastindex or 0] for match in matches}
+    return (written | {unquote(each).strip() for each in written}) - {""}
+
+
 def _patterns(secret: str) -> list[Pattern]:
-    return [pattern for part in _parts(secret.strip()) for pattern in (_written(part), *_in_base64(part))]
-
-
-def _parts(secret: str) -> set[str]:
-    """The secret, and the pieces of it that may turn up alone."""
+    """Patterns for the secret, and for the pieces of it that may turn up alone."""
+    secret = secret.strip()
     parts = {secret} | {line.strip() for line in secret.splitlines() if len(line.strip()) >= _DISTINCTIVE}
-    for match in filter(None, (_PASSWORD.fullmatch(secret), *_SECRET_FIELD.finditer(secret))):
-        password = match[match.lastindex or 0]
-        parts |= {password, unquote(password).strip()}
-    return parts - {""}
+    if header := _AUTHORIZATION.fullmatch(secret):
+        parts.add(header[1])
+    patterns = []
+    for password in _passwords(secret):
+        if _is_weak_password(password, secret):
+            # Masking `postgres` everywhere would garble results, and give the password away by its gaps.
+            patterns += [_written(password, before=_PASSWORD_LABEL), *_in_base64(f":{password}")]
+            patterns.append(_written(password, before="(?::|%3[Aa])", after="(?=@|%40)"))
+        else:
+            parts.add(password)
+    for part in parts - {""}:
+        alone = word_start(word=r"\w") if _is_word(part) else ""  # or `shop` would be masked in `workshop`
+        patterns += [_written(part, before=alone), *_in_base64(part)]
+    return patterns
 
 
-def _written(secret: str) -> Pattern:
-    """Encoders disagree on what to escape, so each character may come in any of its spellings."""
+def _written(secret: str, before: str = "", after: str = r"(?!\w)") -> Pattern:
+    """Encoders disagree on what to escape, so each character may come in any of its spellings.
+
+    With `before`, the secret counts only between the regular expressions `before` and `after`.
+    """
     source = "".join(_run(char, len(list(run))) for char, run in groupby(secret))
-    if len(secret) < _DISTINCTIVE:
-        source = f"{word_start()}{source}(?![A-Za-z0-9])"
+    if before:
+        source = f"{before}({source}){after}"
     word = _longest_word(secret) or secret[0]
     unit, byte = word.encode("utf-16-be", "surrogatepass")[:2].hex(), utf8(word)[:1].hex()
     escapes = [f"\\u{unit}", f"%{byte}", f"%25{byte}"]

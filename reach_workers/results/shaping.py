@@ -1,9 +1,9 @@
 """From a connector's raw value to the outcome that may leave the sandbox."""
 
 import base64
+import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,10 +14,12 @@ from reach_workers.errors import ToolError
 from reach_workers.results import content, expressions, fields, summary
 from reach_workers.results.aside import aside_if_large
 from reach_workers.results.documents import LARGE, Document
-from reach_workers.results.encoding import encode
+from reach_workers.results.encoding import encode, well_formed
 from reach_workers.results.masking import MASK
-from reach_workers.results.patterns import mask_tokens, mask_tokens_json
+from reach_workers.results.patterns import mask_result, mask_result_json
 from reach_workers.results.secrets import Scrubber
+
+log = logging.getLogger(__name__)
 
 _EXCERPT_CHARS = 500
 _SMALL_BLOB = 8192
@@ -121,7 +123,7 @@ class Shaper:
             result = self._masked_around_blobs(result.value)
         elif (data := self._clean_json(result.data)) is not result.data:
             result = Document(data)
-        if self._hidden and fields.may_occur(self._hidden, result.data):
+        if self._hidden:
             return Document.of(fields.hidden(result.value, self._hidden))
         return result
 
@@ -147,13 +149,15 @@ class Shaper:
 
     def _own_summary(self, result: Document) -> str | None:
         assert self._summarise
-        with suppress(Exception):  # the call has run; a faulty summary must not lose its result
-            # A copy of its own, since a function may change what it is given.
-            value = _decode(result.data)
+        value = _decode(result.data)  # a copy of its own, since a function may change what it is given
+        try:
             text = self._summarise(content.described(value) if content.may_hold_blobs(result.data) else value)
-            if isinstance(text, str) and text.encode().strip():
-                return summary.cut(self._clean(text), self._max_chars)
-        return None
+        except Exception as error:  # the call has run, so a faulty summary must not lose its result
+            # Only the type: the message may quote the result, which does not belong in a log.
+            log.warning("A `summary` raised %s, so the automatic view is used.", type(error).__name__)
+            return None
+        usable = isinstance(text, str) and text.strip()
+        return summary.cut(self._clean(text), self._max_chars) if usable else None
 
     def _projected(self, result: Document) -> Document:
         try:
@@ -184,10 +188,10 @@ class Shaper:
         return content.may_hold_blobs(result.data) and any(content.payloads(result.value))
 
     def _clean(self, text: str) -> str:
-        return mask_tokens(self._scrubber.text(text))
+        return mask_result(self._scrubber.text(well_formed(text)))
 
     def _clean_json(self, data: bytes) -> bytes:
-        return mask_tokens_json(self._scrubber.json(data))
+        return mask_result_json(self._scrubber.json(data))
 
     def _failed(self, message: str) -> Outcome:
         return failure("ToolError", summary.cut(self._clean(message), 2 * _EXCERPT_CHARS), "yes")

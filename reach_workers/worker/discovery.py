@@ -17,7 +17,7 @@ from reach_workers.errors import ConfigError, RegistryError
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.registry.folder import Registry, read_registry
 from reach_workers.registry.parts import Part
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.secrets import Scrubber, is_weak
 from reach_workers.sandbox.confinement import NotConfined, confines_files
 from reach_workers.sandbox.protocol import Describe, Described
 from reach_workers.settings import Settings, read_environment
@@ -178,7 +178,11 @@ class Discovery:
             warnings += (f"{name}: {NotConfined()}" for name in summarised)
         for alias in sorted({alias for each in loaded.bindings.values() for alias in each.sandbox.secrets}):
             try:
-                await secrets.values([alias], Scrubber())
+                if is_weak((await secrets.values([alias], Scrubber()))[alias]):
+                    warnings.append(
+                        f"The secret {alias} has a weak password: a plain word or number is easy to guess, "
+                        "and cannot be told from ordinary text when results are masked. Use a random one."
+                    )
             except MissingSecret as error:
                 warnings.append(str(error))
         sources = [source for name, source in loaded.sources.items() if name != _BUILT_IN]

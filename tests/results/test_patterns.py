@@ -4,7 +4,13 @@ import pytest
 
 from reach_workers.catalog.credentials import find_credential
 from reach_workers.results.audit import MAX_ARGUMENT_CHARS, mask_arguments, mask_text
-from reach_workers.results.patterns import mask_personal, mask_tokens, mask_tokens_json
+from reach_workers.results.patterns import (
+    mask_personal,
+    mask_result,
+    mask_result_json,
+    mask_tokens,
+    mask_tokens_json,
+)
 
 # Put together here, so that no scanner takes this file for a leak.
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8s9T0u1V"
@@ -53,6 +59,43 @@ def test_only_the_secret_part_of_a_header_or_url_goes():
     expected = "Authorization: Bearer [masked]. redis://:[masked]@cache:6379/0"
     assert mask_tokens(text) == mask_tokens(expected) == expected
     assert json.loads(mask_tokens_json(json.dumps(text).replace("/", "\\/").encode())) == expected
+
+
+JWT, KEY_ID = TOKENS[-2], TOKENS[-3]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *({name: JWT} for name in ("next_page_token", "NextToken", "endCursor", "after", "upload_id")),
+        {"id": "sk-0123456789abcdef01", "orderId": "eu-sk-0123456789abcdef", "sku": "ASIA" + "A1B2" * 4},
+        {"url": f"https://b.s3.example.com/a?X-Amz-Credential={KEY_ID}%2F2025&X-Amz-Signature=ab12"},
+        {"url": f"https://b.example.com/a?Expires=1&AWSAccessKeyId={KEY_ID}"},
+        f"Get it from https://example.com/sign/a.png?token={JWT} or https://example.com/d/{JWT}",
+        f"Next cursor: {JWT}",
+    ],
+)
+def test_a_result_keeps_what_the_next_call_needs_and_the_audit_does_not(value):
+    for data in (json.dumps(value), json.dumps([json.dumps(value)]), json.dumps(value).replace("/", "\\/")):
+        assert mask_result_json(data.encode()) == data.encode()
+        assert b"[masked]" in mask_tokens_json(data.encode())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(json.dumps({name: JWT}) for name in ("token", "access_token", "id_token", "session_id", "note")),
+        *(json.dumps({"next": each, "id": each}) for each in TOKENS[:6]),
+        json.dumps({"AccessKeyId": KEY_ID}),
+        f"https://example.com/a?access_token={JWT}",
+        f"https://example.com/a?token={TOKENS[3]}",
+        f"https://example.com/a key={JWT}",
+        f"https://example.com/a?apikey={JWT}",
+    ],
+)
+def test_a_result_does_not_keep_a_login(text):
+    assert RANDOM not in mask_result(text)
+    assert KEY_ID not in mask_result(text)
 
 
 @pytest.mark.parametrize("text", ORDINARY)

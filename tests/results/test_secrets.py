@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reach_workers.results.secrets import MAX_REMEMBERED, Scrubber
+from reach_workers.results.secrets import MAX_REMEMBERED, Scrubber, is_weak
 
 SECRETS = ["hunter2-Plain", 'p@ss/w+rd "x" \\ <&>~?', "密码是芝麻开门🔑", "~~~???>>>~~~???", "Zq9" * 40]
 
@@ -77,7 +77,7 @@ def test_the_secret_fields_of_a_document_or_connection_string_are_masked_alone()
 
 
 def test_a_secret_that_contains_another_leaves_no_remainder():
-    assert Scrubber(["abcdef", "abcdef-ghijkl", "ijklmnop"]).text("abcdef-ghijklmnop.") == "[masked]."
+    assert Scrubber(["abcde1", "abcde1-ghijk2", "ijk2mnop"]).text("abcde1-ghijk2mnop.") == "[masked]."
 
 
 def test_masked_keys_stay_distinct():
@@ -92,6 +92,26 @@ def test_clean_json_is_returned_as_it_came():
 
 def test_a_very_short_secret_is_masked_only_where_it_stands_alone():
     assert Scrubber(["at"]).text("data key=at") == "data key=[masked]"
+
+
+@pytest.mark.parametrize("password", ["postgres", "shop", "123456", "Admin", "shop_app"])
+def test_a_weak_password_is_masked_only_where_it_is_given_as_a_password(password):
+    url = f"postgresql://shop_app:{password}@db/main"
+    scrubber, ordinary = Scrubber([url]), f"{password} tuning, work{password}, {password}_version"
+    assert is_weak(url)
+    assert scrubber.text(ordinary) == ordinary
+    assert (
+        scrubber.text(f"{url} u:{password}@h PASSWORD={password}")
+        == "[masked] u:[masked]@h PASSWORD=[masked]"
+    )
+    fields = json.dumps({"password": password, "key": password}).encode()
+    assert json.loads(scrubber.json(fields)) == {"password": "[masked]", "key": password}
+    assert "[masked]" in scrubber.text(base64.b64encode(f"shop_app:{password}".encode()).decode())
+
+
+def test_a_secret_that_is_a_word_is_masked_wherever_it_stands_alone():
+    assert Scrubber(["shop"]).text("shop, workshop, shop_id") == "[masked], workshop, shop_id"
+    assert not any(map(is_weak, [*SECRETS, "postgresql://u:xKqZjVbw@db/main", "sqlite:///a.db"]))
 
 
 def test_a_secret_across_two_search_windows_is_found():

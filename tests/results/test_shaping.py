@@ -67,7 +67,7 @@ def test_python_values_are_encoded_without_loss():
     assert data_of([None, float("inf"), (-float("inf"),)]) == [None, "Infinity", ["-Infinity"]]
 
 
-@pytest.mark.parametrize("value", [object(), {(1, 2): 3}, "\ud800"])
+@pytest.mark.parametrize("value", [object(), {(1, 2): 3}])
 def test_a_value_with_no_json_form_is_an_error_of_a_call_that_ran(value):
     outcome = shaper().shape(value)
     assert (outcome.error.type, outcome.executed) == ("ToolError", "yes")

@@ -162,6 +162,7 @@ class McpServer(Part):
             description=visible_text(listed.description),
             input_schema=schema,
             group=self._name,
+            writes=True,  # we cannot know what a server's tool does
             upstream_defaults="input_schema" not in fields,
         )
         operation = Operation(tool=tool, config={"name": listed.name}, shaping=shaping)
