@@ -18,7 +18,7 @@ from reach_workers.admission import Admission
 from reach_workers.catalog.definitions import AgentPolicy, Catalog, Source
 from reach_workers.client.tools import search_tools
 from reach_workers.search.embeddings import load_embedder
-from reach_workers.search.router import Router
+from reach_workers.search.ranker import ToolRanker
 from reach_workers.settings import Settings
 from tests.search.sets import ndcg, read_queries, read_tools, recall
 
@@ -45,7 +45,7 @@ def cases():
 
 
 def routers(tools, embedder):
-    router = Router(tools)
+    router = ToolRanker(tools)
     yield "base", router
     if embedder:
         router.add_meaning(embedder)
@@ -104,7 +104,7 @@ async def speed(settings, embedder):
     kinds = {"base": Settings(settings.root, {"REACH_EMBEDDINGS": "off"})}
     if embedder:
         # So that no search below is answered by words alone while vectors are still being made.
-        Router(list(catalog.tools.values())).add_meaning(embedder)
+        ToolRanker(list(catalog.tools.values())).add_meaning(embedder)
         kinds["hybrid"] = settings
     print(f"search_tools at {len(catalog.tools):,} tools, from the event loop and back:")
     for kind, chosen in kinds.items():

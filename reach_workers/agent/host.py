@@ -1,8 +1,14 @@
-"""What the loop needs from the place where it runs."""
+"""What the loop needs from the place where it runs: your own process, or a sandbox of the fleet.
+
+In a sandbox the loop gets these things by sending a `HostRequest` to its worker. No request names a caller,
+because the worker takes that from the call's record.
+"""
 
 from typing import Protocol
 
-from reach_workers.agent.runs import Action, Run
+from msgspec import Raw, Struct
+
+from reach_workers.agent.runs import AgentCall, ConversationTurn, Run
 from reach_workers.calls import Progress, Result
 from reach_workers.client.transport import ToolInfo
 from reach_workers.events import Note
@@ -13,10 +19,49 @@ class Host(Protocol):
 
     async def tools(self, query: str | None, k: int) -> list[ToolInfo]: ...
 
-    async def call(self, action: Action, step: int, seconds: float) -> Result:
+    async def call(self, action: AgentCall, step: int, seconds: float) -> Result:
         """Returns when the call has ended or needs approval. The same `action.key` is the same call."""
 
     async def save(self, run: Run, notes: list[Note]) -> None:
         """Adds the notes to the trace, and keeps the checkpoint."""
 
     def report(self, progress: Progress) -> None: ...
+
+
+class HostRequest(Struct, tag=True):
+    """A message from an agent's sandbox to its worker, which answers with a `HostReply`."""
+
+
+class LoadRun(HostRequest):
+    """Answered with `LoadedRun`."""
+
+
+class FindTools(HostRequest):
+    query: str | None
+    k: int
+
+
+class MakeCall(HostRequest):
+    key: str
+    tool: str
+    arguments: str
+    step: int
+
+
+class SaveRun(HostRequest):
+    checkpoint: Raw
+    notes: list[Note]
+    exchange: ConversationTurn | None  # to add to the conversation, once the run has ended
+
+
+class LoadedRun(Struct):
+    checkpoint: str | None
+    history: list[ConversationTurn]
+
+
+class HostReply(Struct):
+    value: Raw = Raw(b"null")
+    problem: str | None = None
+
+
+AnyHostRequest = LoadRun | FindTools | MakeCall | SaveRun

@@ -8,9 +8,9 @@ from typing import Any, Concatenate, ParamSpec
 
 import msgspec
 
-from reach_workers.agent.loop import Loop
+from reach_workers.agent.loop import AgentLoop
 from reach_workers.agent.models import adapter
-from reach_workers.agent.runs import Action, Run, read_checkpoint
+from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import DEFAULT_MAX_WAIT, CallError, OnProgress, Progress, Result
 from reach_workers.catalog.definitions import PROVIDERS, AgentConfig
 from reach_workers.client import AsyncReach, Reach, ToolInfo
@@ -59,18 +59,18 @@ class Agent:
         **options: Any,
     ) -> None:
         try:
-            self._brief = brief = msgspec.convert(
+            self._config = config = msgspec.convert(
                 {"model": model, "instructions": instructions, **options}, AgentConfig
             )
         except msgspec.ValidationError as error:
             raise ConfigError(f"The agent's options are wrong: {error}.") from None
         env = Settings.load().env
         self.reach = reach
-        self._url = brief.url(env)
-        self._key = (api_key or env.get(brief.key_variable or "", "")).strip() or None
-        if not self._key and (brief.credential_env or self._url == PROVIDERS[brief.provider].url):
-            raise ConfigError(f"{model} needs a key: set {brief.key_variable or 'api_key'}.")
-        self._adapter = adapter(brief)
+        self._url = config.url(env)
+        self._key = (api_key or env.get(config.key_variable or "", "")).strip() or None
+        if not self._key and (config.credential_env or self._url == PROVIDERS[config.provider].url):
+            raise ConfigError(f"{model} needs a key: set {config.key_variable or 'api_key'}.")
+        self._adapter = adapter(config)
 
     async def arun(
         self,
@@ -118,9 +118,9 @@ class Agent:
         run = read_checkpoint(checkpoint.checkpoint if isinstance(checkpoint, Run) else checkpoint)
         reach = self.reach.asynchronous if isinstance(self.reach, Reach) else self.reach
         host = _ClientHost(reach, run, on_progress, on_checkpoint)
-        model = await asyncio.to_thread(self._adapter, self._brief, self._url, self._key)
+        model = await asyncio.to_thread(self._adapter, self._config, self._url, self._key)
         try:
-            while (await Loop(self._brief, model, host, run).advance()).status == "need_approval":
+            while (await AgentLoop(self._config, model, host, run).advance()).status == "need_approval":
                 if not await host.await_decisions(approval_wait):
                     break
         except Unavailable as error:
@@ -145,7 +145,7 @@ class _ClientHost:
     async def tools(self, query: str | None, k: int) -> list[ToolInfo]:
         return await self._reach.tools(query, k=k, user=self._run.user)
 
-    async def call(self, action: Action, step: int, seconds: float) -> Result:
+    async def call(self, action: AgentCall, step: int, seconds: float) -> Result:
         # By its id where possible: under its req_id, a rejected call would be asked for again.
         result = await self._follow(action.call_id) if action.call_id else None
         if result is None or not result.tool_name:
@@ -165,7 +165,7 @@ class _ClientHost:
             result = await self._reach.wait(call_id, _POLL_SECONDS)
         return result
 
-    async def _make(self, action: Action, step: int, seconds: float) -> Result:
+    async def _make(self, action: AgentCall, step: int, seconds: float) -> Result:
         run = self._run
         if run.steps and time.time() - run.steps[-1].at > _REMEMBERED_SECONDS:
             error = CallError("Expired", _FORGOTTEN, False)

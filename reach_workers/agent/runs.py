@@ -1,4 +1,4 @@
-"""A run: all that the loop knows, and so also its checkpoint."""
+"""The state of an agent's run. Its JSON is the checkpoint, so stored runs depend on these field names."""
 
 import time
 from collections import Counter
@@ -10,22 +10,22 @@ from msgspec import Struct, field
 
 from reach_workers.calls import ErrorType, Executed, Result, Status
 
-LEAST_CHARS = 240  # of a result, once its step is summarised
+MIN_RESULT_CHARS = 240  # of a result, once its step is summarised
 FORMAT = 1  # of a checkpoint, which users store
 
-Limit = Literal[
+StopReason = Literal[
     "max_steps", "max_tokens", "max_cost", "max_seconds", "max_output_tokens", "context_tokens", "repetition"
 ]
 
 
-class Exchange(Struct, frozen=True):
+class ConversationTurn(Struct, frozen=True):
     """One earlier turn of a conversation."""
 
     request: str
     answer: str
 
 
-class Action(Struct, kw_only=True, omit_defaults=True):
+class AgentCall(Struct, kw_only=True, omit_defaults=True):
     """A tool call that the model decided on, and what came of it."""
 
     id: str  # the provider's, which pairs the call with its result
@@ -59,19 +59,19 @@ class Action(Struct, kw_only=True, omit_defaults=True):
         except (ValueError, RecursionError):
             return {}
 
-    def settle(self, result: Result) -> None:
+    def record_result(self, result: Result) -> None:
         self.tool, self.call_id = result.tool_name or self.tool, result.call_id or self.call_id
         self.status, self.executed, self.approval_url = result.status, result.executed, result.approval_url
         self.error = result.error.type if result.error else None
         self.text = result.for_model()
-        self.long = not result.error and (result.summary is not None or len(self.text) > LEAST_CHARS)
+        self.long = not result.error and (result.summary is not None or len(self.text) > MIN_RESULT_CHARS)
 
 
-class Step(Struct, kw_only=True, omit_defaults=True):
+class RunStep(Struct, kw_only=True, omit_defaults=True):
     """One decision of the model. It is kept or summarised whole, so no call is parted from its result."""
 
     text: str = ""
-    actions: list[Action] = []
+    actions: list[AgentCall] = []
     blocks: list[dict[str, Any]] = []  # Anthropic wants a reply with thinking back whole, and in order
     echo: dict[str, Any] = {}  # the reasoning that an OpenAI-compatible server wants back
     correction: str = ""  # why the reply could not be used
@@ -89,14 +89,14 @@ class Run(Struct, kw_only=True):
     status: Literal["running", "done", "need_approval", "stopped", "error"] = "running"
     answer: str = ""
     approval_url: str | None = None
-    stopped_by: Limit | None = None
+    stopped_by: StopReason | None = None
     error: str | None = None
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0
     seconds: float = 0
-    steps: list[Step] = []
-    history: list[Exchange] = []
+    steps: list[RunStep] = []
+    history: list[ConversationTurn] = []
     background: list[str] = []  # facts to start from, which the model is shown as data
     begun: bool = False
     handovers: list[dict[str, Any]] = []  # what each finished stage passed on
@@ -108,18 +108,18 @@ class Run(Struct, kw_only=True):
         return self.answer
 
     @property
-    def calls(self) -> list[Action]:
+    def calls(self) -> list[AgentCall]:
         return [action for step in self.steps for action in step.actions]
 
     @property
-    def open_calls(self) -> list[Action]:
+    def open_calls(self) -> list[AgentCall]:
         return [action for step in self.steps[-1:] for action in step.actions if not action.done]
 
     @property
-    def exchange(self) -> Exchange:
+    def exchange(self) -> ConversationTurn:
         """What the conversation keeps. Of a failed run too, or "try again" would repeat its writes."""
         finished = self.status in ("done", "stopped")
-        return Exchange(self.request, self.answer if finished else f"(Not finished. {self.progress})")
+        return ConversationTurn(self.request, self.answer if finished else f"(Not finished. {self.progress})")
 
     @property
     def progress(self) -> str:
@@ -139,19 +139,19 @@ class Run(Struct, kw_only=True):
         return msgspec.json.encode(self).decode()
 
 
-class _Marked(Struct):
+class _Versioned(Struct):
     format: int
 
 
 def read_checkpoint(checkpoint: str | bytes) -> Run:
     try:
-        if msgspec.json.decode(checkpoint, type=_Marked).format > FORMAT:
+        if msgspec.json.decode(checkpoint, type=_Versioned).format > FORMAT:
             raise ValueError("This checkpoint was saved by a newer Reach Workers. Upgrade this one.")
         return msgspec.json.decode(checkpoint, type=Run)
     except msgspec.DecodeError as error:
         raise ValueError(f"This is not a run's checkpoint: {error}") from None
 
 
-def _counted(actions: Iterable[Action]) -> str:
+def _counted(actions: Iterable[AgentCall]) -> str:
     counts = Counter(each.tool or each.name[:200] for each in actions)
     return ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())

@@ -15,7 +15,7 @@ from reach_workers.client.transport import ToolInfo
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.search.router import Match, Router
+    from reach_workers.search.ranker import Match, ToolRanker
 
 DEFAULT_K = 5
 
@@ -53,23 +53,23 @@ class _SearchIndex:
     """The index of one catalog version, and which part of it each recent caller may see."""
 
     def __init__(self, admission: Admission, settings: Settings | None) -> None:
-        from reach_workers.search.indexing import Indexing
+        from reach_workers.search.ranker import BackgroundIndexer
 
         self._admission: Admission = proxy(admission)  # a strong reference would keep every version alive
         tools = [tool for tool in admission.catalog.tools.values() if not tool.hidden]
         self._built_in = [tool.name for tool in tools if tool.name.startswith(BUILT_IN_PREFIX)]
-        self._indexing = Indexing(tools, settings)
+        self._indexing = BackgroundIndexer(tools, settings)
         self._allowed = lru_cache(256)(self._list_allowed)
 
     async def run(self, caller: _Caller, query: str, k: int, group: str | None) -> list["Match"]:
-        router = await self._indexing.router()
+        router = await self._indexing.ranker()
         named = tuple(name for name in self._built_in if name.removeprefix(BUILT_IN_PREFIX) in query)
         return await asyncio.to_thread(
             lambda: router.search(query, k, self._allowed(router, caller, group, named))
         )
 
     def _list_allowed(
-        self, router: "Router", caller: _Caller, group: str | None, named: tuple[str, ...]
+        self, router: "ToolRanker", caller: _Caller, group: str | None, named: tuple[str, ...]
     ) -> list[int]:
         unasked = set(self._built_in).difference(named)
         return [

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from reach_workers.agent.runs import Exchange
+from reach_workers.agent.runs import ConversationTurn
 from reach_workers.catalog.definitions import Tool
 from reach_workers.console import own_calls
 from reach_workers.console.layout import Visit, page
@@ -42,7 +42,7 @@ async def talk(visit: Visit) -> Response:
         "chat.html",
         tool=tool,
         conversation=conversation,
-        history=[msgspec.json.decode(each, type=Exchange) for each in turns],
+        history=[msgspec.json.decode(each, type=ConversationTurn) for each in turns],
         message=message,
         standing=await own_calls.make(visit, call, _FIRST_LOOK_SECONDS) if message else None,
         form_id=own_calls.new_form_id(),

@@ -75,13 +75,13 @@ def _folder_or_name(choice: str, root: Path) -> Path | str:
 
 @cache
 def _endpoint(url: str, key: str | None) -> Embedder:
-    from reach_workers.search.endpoint import Endpoint
+    from reach_workers.search.embedders import RemoteEmbedder
 
-    return Endpoint(url, key)
+    return RemoteEmbedder(url, key)
 
 
 @cache
 def _model(source: Path | str) -> Embedder:
-    from reach_workers.search.onnx_model import OnnxModel
+    from reach_workers.search.embedders import OnnxEmbedder
 
-    return OnnxModel(source)
+    return OnnxEmbedder(source)

@@ -1,12 +1,20 @@
-"""The errands of an agent's sandbox. Who is calling comes from the ledger's record, never from the errand."""
+"""Answers the requests of an agent's sandbox: for its checkpoint, for tools, and to make calls."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
-from reach_workers.agent import errands
-from reach_workers.agent.runs import Exchange
+from reach_workers.agent.host import (
+    AnyHostRequest,
+    FindTools,
+    HostReply,
+    LoadedRun,
+    LoadRun,
+    MakeCall,
+    SaveRun,
+)
+from reach_workers.agent.runs import ConversationTurn
 from reach_workers.calls import Call, CallError, Result
 from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
@@ -15,14 +23,14 @@ from reach_workers.errors import ReachError
 from reach_workers.ledger.operations import RunCheckpoint
 from reach_workers.worker.attempts import Attempt
 
-_read = msgspec.json.Decoder(errands.AnyErrand).decode
+_read = msgspec.json.Decoder(AnyHostRequest).decode
 _json = msgspec.json.Encoder().encode
 
 Submit = Callable[[Attempt, Call, CallError | None], Awaitable[Result]]
 
 
-class Errands:
-    """For one attempt at `agent.<name>`."""
+class RunHost:
+    """Serves one attempt at `agent.<name>`. The caller comes from the call's record, never from a request."""
 
     def __init__(self, session: LedgerClient, attempt: Attempt, submit: Submit) -> None:
         self._session = session
@@ -33,27 +41,27 @@ class Errands:
         self._chain = (*call.chain, call.agent_id or "")
         self._runs = RunCheckpoint(session.ledger, call, attempt.fence)
 
-    async def answer(self, errand: bytes) -> bytes:
+    async def answer(self, request: bytes) -> bytes:
         try:
-            return _json(errands.Answer(msgspec.Raw(_json(await self._do(_read(errand))))))
+            return _json(HostReply(msgspec.Raw(_json(await self._do(_read(request))))))
         except (ReachError, ValueError, RecursionError) as error:
-            return _json(errands.Answer(problem=str(error) or type(error).__name__))
+            return _json(HostReply(problem=str(error) or type(error).__name__))
 
-    async def _do(self, errand: errands.AnyErrand) -> Any:
+    async def _do(self, request: AnyHostRequest) -> Any:
         call = self._call
-        match errand:
-            case errands.Load():
+        match request:
+            case LoadRun():
                 checkpoint, turns = await self._runs.load()
-                return errands.Loaded(
-                    checkpoint, [msgspec.json.decode(each, type=Exchange) for each in turns]
+                return LoadedRun(
+                    checkpoint, [msgspec.json.decode(each, type=ConversationTurn) for each in turns]
                 )
-            case errands.Find(query, k):
+            case FindTools(query, k):
                 caller = (self._agent, call.user_id, call.token_roles)
                 admission = await self._session.admission()
                 return await search_tools(admission, *caller, chain=self._chain, query=query, k=k)
-            case errands.Act():
-                return await self._submit(self._attempt, *self._child(errand))
-            case errands.Save(checkpoint, notes, exchange):
+            case MakeCall():
+                return await self._submit(self._attempt, *self._child(request))
+            case SaveRun(checkpoint, notes, exchange):
                 for note in notes:
                     note.trace_id, note.user_id = call.trace_id or call.call_id, call.user_id
                 await self._runs.save(bytes(checkpoint), _json(exchange) if exchange else None)
@@ -61,7 +69,7 @@ class Errands:
                     await self._session.ledger.annotate(self._agent, notes, call.call_id) if notes else None
                 )
 
-    def _child(self, act: errands.Act) -> tuple[Call, CallError | None]:
+    def _child(self, act: MakeCall) -> tuple[Call, CallError | None]:
         """The agent's own call, which every agent above it must be allowed too. It inherits no approval."""
         above = self._call
         who = {"agent_id": self._agent, "user_id": above.user_id, "trace_id": above.trace_id}

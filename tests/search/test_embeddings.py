@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from reach_workers.search import indexing
+from reach_workers.search import ranker
 from reach_workers.search.embeddings import DEFAULT_MODEL, load_embedder
 from reach_workers.settings import Settings
 from tests.search.sets import tool
@@ -88,11 +88,11 @@ def search_in_new_process(embeddings, before=""):
     program = f"""if True:
         import asyncio, pathlib, sys
         {before}
-        from reach_workers.routing.indexing import Indexing
+        from reach_workers.search.ranker import BackgroundIndexer
         from reach_workers.settings import Settings
         from tests.search.sets import tool
         settings = Settings(pathlib.Path(), {{"REACH_EMBEDDINGS": {embeddings!r}}})
-        router = asyncio.run(Indexing([tool("orders.track", "Find a parcel.")], settings).router())
+        router = asyncio.run(BackgroundIndexer([tool("orders.track", "Find a parcel.")], settings).ranker())
         assert router.search("parcel", 1)
     """
     root = Path(__file__).parents[2]
@@ -139,7 +139,7 @@ def test_an_endpoint_that_fails_is_reported_once_and_left_to_rest(searcher, serv
 
 
 def test_words_rank_alone_until_slow_vectors_are_ready(searcher, server, monkeypatch):
-    monkeypatch.setattr(indexing, "VECTOR_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(ranker, "VECTOR_WAIT_SECONDS", 0.1)
     server.open.clear()
     search = searcher(TOOLS, server.url)
     assert (search("umbrella"), search("rain")[0].name) == ([], "weather.get")

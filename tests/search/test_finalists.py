@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reach_workers.search.finalists import Finalists
+from reach_workers.search.semantic import ExampleReranker
 from tests.search.sets import tool
 
 AXES = np.eye(8, dtype=np.float32)
@@ -12,7 +12,7 @@ LIKE, UNLIKE, NONE = AXES[:2], AXES[2:4], AXES[:0]
 
 
 def reordered(examples, scores):
-    finalists = Finalists([ABSENT] * len(examples), examples)
+    finalists = ExampleReranker([ABSENT] * len(examples), examples)
     return list(finalists.reorder(REQUEST, dict(enumerate(scores))).items())
 
 

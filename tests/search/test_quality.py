@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from reach_workers.search.router import Router
+from reach_workers.search.ranker import ToolRanker
 from tests.search.sets import ndcg, read_queries, read_tools, recall
 from tests.support.programs import shared_data
 
@@ -22,7 +22,7 @@ from tests.support.programs import shared_data
 )
 def test_ranking_stays_above_its_floor(model, name, examples, hybrid, measure, floor):
     folder = shared_data(name)
-    router = Router(read_tools(folder, examples))
+    router = ToolRanker(read_tools(folder, examples))
     if hybrid:
         router.add_meaning(model)
     queries = read_queries(folder / "queries.jsonl")[:300]

@@ -4,9 +4,8 @@ import math
 
 import pytest
 
-from reach_workers.search.bm25 import UNIT, Bm25
-from reach_workers.search.router import MAX_QUERY_CHARS
-from reach_workers.search.words import terms
+from reach_workers.search.lexical import UNIT, Bm25, terms
+from reach_workers.search.ranker import MAX_QUERY_CHARS
 from tests.search.sets import tool
 
 POSTCODE = {"properties": {"address": {"properties": {"postCode": {"enum": ["Ireland"]}}}}}

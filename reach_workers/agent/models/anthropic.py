@@ -8,9 +8,9 @@ from typing import Any
 
 import anthropic
 
-from reach_workers.agent.context import Prompt, Said
-from reach_workers.agent.models import Decision, Model, OnText, streaming, whole
-from reach_workers.agent.runs import Action, Step
+from reach_workers.agent.context import ChatMessage, Prompt
+from reach_workers.agent.models import Model, ModelReply, OnText, join_surrogates, streaming
+from reach_workers.agent.runs import AgentCall, RunStep
 from reach_workers.catalog.names import alias
 from reach_workers.client.formats.provider_schemas import with_real_names
 from reach_workers.client.tools import in_format
@@ -36,12 +36,12 @@ class Anthropic(Model):
 
     async def complete(
         self, prompt: Prompt, on_text: OnText, schema: dict[str, Any] | None = None
-    ) -> Decision:
-        has_steps = any(isinstance(each, Step) for each in prompt.turns)
+    ) -> ModelReply:
+        has_steps = any(isinstance(each, RunStep) for each in prompt.turns)
         dropping = has_steps and self._binds_thinking
         request = self.client.messages.stream(
-            model=self.brief.model_name,
-            max_tokens=self.brief.max_output_tokens,
+            model=self.config.model_name,
+            max_tokens=self.config.max_output_tokens,
             system=prompt.system,
             messages=_messages(prompt),
             tools=in_format(prompt.tools, "anthropic") or anthropic.omit,
@@ -58,12 +58,12 @@ class Anthropic(Model):
         return await self.complete(prompt, on_text)
 
 
-async def _read(stream: Any, on_text: OnText) -> Decision:
+async def _read(stream: Any, on_text: OnText) -> ModelReply:
     # The SDK's own reading of arguments closes whatever the model left open.
     arguments: defaultdict[int, str] = defaultdict(str)
     async for event in stream:
         if event.type == "text":
-            on_text(whole(event.text))
+            on_text(join_surrogates(event.text))
         elif event.type == "content_block_delta" and event.delta.type == "input_json_delta":
             arguments[event.index] += event.delta.partial_json
     message = await stream.get_final_message()
@@ -73,19 +73,23 @@ async def _read(stream: Any, on_text: OnText) -> Decision:
     cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
     read = (usage.input_tokens or 0) + cached
     step = _step(message.content, arguments)
-    return Decision(step, (read, usage.output_tokens) if read else None, message.stop_reason)
+    return ModelReply(step, (read, usage.output_tokens) if read else None, message.stop_reason)
 
 
-def _step(content: list[Any], arguments: dict[int, str]) -> Step:
-    step = Step(text=whole("".join(block.text for block in content if block.type == "text")))
+def _step(content: list[Any], arguments: dict[int, str]) -> RunStep:
+    step = RunStep(text=join_surrogates("".join(block.text for block in content if block.type == "text")))
     for index, block in enumerate(content):
         if block.type == "tool_use":
             values = with_real_names(arguments[index] or block.input)
             text = values if isinstance(values, str) else json.dumps(values, ensure_ascii=False)
-            step.actions.append(Action(id=block.id, name=whole(block.name), arguments=whole(text)))
+            step.actions.append(
+                AgentCall(id=block.id, name=join_surrogates(block.name), arguments=join_surrogates(text))
+            )
     if any(block.type.endswith("thinking") for block in content):
         said = (block for block in content if block.type != "text" or block.text.strip())
-        step.blocks = [_text(whole(each.text)) if each.type == "text" else each.to_dict() for each in said]
+        step.blocks = [
+            _text(join_surrogates(each.text)) if each.type == "text" else each.to_dict() for each in said
+        ]
     return step
 
 
@@ -96,7 +100,7 @@ def _messages(prompt: Prompt) -> list[Block]:
 
 def _blocks(prompt: Prompt) -> Iterator[tuple[str, Block]]:
     for turn in prompt.turns:
-        if isinstance(turn, Said):
+        if isinstance(turn, ChatMessage):
             yield turn.role, _text(turn.text)
         elif turn.actions:
             text = [_text(turn.text)] if turn.text.strip() else []
@@ -111,11 +115,11 @@ def _text(text: str) -> Block:
     return {"type": "text", "text": text}
 
 
-def _use(action: Action) -> Block:
+def _use(action: AgentCall) -> Block:
     return {"type": "tool_use", "id": action.id, "name": alias(action.name), "input": action.values}
 
 
-def _result(action: Action) -> Block:
+def _result(action: AgentCall) -> Block:
     failed = action.status == "error"
     return {"type": "tool_result", "tool_use_id": action.id, "content": action.text, "is_error": failed}
 

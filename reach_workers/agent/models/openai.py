@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 import openai
 
-from reach_workers.agent.context import Prompt, Said
-from reach_workers.agent.models import Decision, Model, OnText, streaming, whole
-from reach_workers.agent.runs import Action, Step
+from reach_workers.agent.context import ChatMessage, Prompt
+from reach_workers.agent.models import Model, ModelReply, OnText, join_surrogates, streaming
+from reach_workers.agent.runs import AgentCall, RunStep
 from reach_workers.catalog.names import alias
 from reach_workers.client.tools import in_format
 
@@ -25,9 +25,9 @@ class OpenAI(Model):
 
     async def complete(
         self, prompt: Prompt, on_text: OnText, schema: dict[str, Any] | None = None
-    ) -> Decision:
+    ) -> ModelReply:
         limit = self._output_limit
-        options: dict[str, Any] = {limit: self.brief.max_output_tokens}
+        options: dict[str, Any] = {limit: self.config.max_output_tokens}
         if prompt.tools:
             options["tools"] = in_format(prompt.tools, "openai")
         if schema:
@@ -37,7 +37,7 @@ class OpenAI(Model):
             }
         try:
             stream = await self.client.chat.completions.create(
-                model=self.brief.model_name,
+                model=self.config.model_name,
                 messages=list(_messages(prompt)),
                 stream=True,
                 stream_options={"include_usage": True},
@@ -48,7 +48,7 @@ class OpenAI(Model):
                 raise
             self._output_limit = _NEWER_LIMIT  # it is OpenAI after all, behind Azure or a proxy
             return await self.complete(prompt, on_text, schema)
-        reply = _Reply(on_text)
+        reply = _StreamedReply(on_text)
         with streaming():
             async with stream:
                 async for chunk in stream:
@@ -56,11 +56,11 @@ class OpenAI(Model):
             return reply.decision()
 
 
-class _Reply:
+class _StreamedReply:
     def __init__(self, on_text: OnText) -> None:
         self._on_text = on_text
-        self._step = Step()
-        self._by_index: dict[int | None, Action] = {}
+        self._step = RunStep()
+        self._by_index: dict[int | None, AgentCall] = {}
         self._usage: tuple[int, int] | None = None
         self._ending: str | None = None
         self._refused = False
@@ -79,7 +79,7 @@ class _Reply:
         self._refused |= bool(delta.refusal)
         if text := delta.content or delta.refusal:
             step.text += text
-            self._on_text(whole(text))
+            self._on_text(join_surrogates(text))
         # DeepSeek refuses the next request without it, even where it is empty.
         if isinstance(thought := getattr(delta, _REASONING, None), str):
             step.echo[_REASONING] = step.echo.get(_REASONING, "") + thought
@@ -90,27 +90,30 @@ class _Reply:
         action, name = self._by_index.get(piece.index), piece.function and piece.function.name
         # Some servers give every call the same index, or neither an index nor an id.
         if action is None or (name and (piece.id != action.id if piece.id else piece.index is None)):
-            action = self._by_index[piece.index] = Action(id=piece.id or "", name="", arguments="")
+            action = self._by_index[piece.index] = AgentCall(id=piece.id or "", name="", arguments="")
             self._step.actions.append(action)
-        action.name = action.name or whole(name or "")
+        action.name = action.name or join_surrogates(name or "")
         action.arguments += (piece.function and piece.function.arguments) or ""
         if signature := getattr(piece, _SIGNATURE, None):
             action.echo = {_SIGNATURE: signature}
 
-    def decision(self) -> Decision:
+    def decision(self) -> ModelReply:
         if not self._ending:
             raise EOFError("The reply has no end.")
         step = self._step
-        step.text, step.echo = whole(step.text), {name: whole(text) for name, text in step.echo.items()}
+        step.text, step.echo = (
+            join_surrogates(step.text),
+            {name: join_surrogates(text) for name, text in step.echo.items()},
+        )
         for action in step.actions:
-            action.arguments = whole(action.arguments).strip() or "{}"
-        return Decision(step, self._usage, "refusal" if self._refused else self._ending)
+            action.arguments = join_surrogates(action.arguments).strip() or "{}"
+        return ModelReply(step, self._usage, "refusal" if self._refused else self._ending)
 
 
 def _messages(prompt: Prompt) -> Iterator[dict[str, Any]]:
     yield {"role": "system", "content": prompt.system}
     for turn in prompt.turns:
-        if isinstance(turn, Said):
+        if isinstance(turn, ChatMessage):
             yield {"role": turn.role, "content": turn.text}
         elif turn.actions:
             yield {
@@ -126,7 +129,7 @@ def _messages(prompt: Prompt) -> Iterator[dict[str, Any]]:
             yield {"role": "user", "content": turn.correction}
 
 
-def _call(action: Action) -> dict[str, Any]:
+def _call(action: AgentCall) -> dict[str, Any]:
     # Servers refuse a whole request over an earlier call's broken JSON or odd name.
     function = {"name": alias(action.name), "arguments": msgspec.json.encode(action.values).decode()}
     return {"id": action.id, "type": "function", "function": function, **action.echo}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import ceil
 
 from reach_workers.cli.lint.findings import Entry, Finding
-from reach_workers.search.words import terms
+from reach_workers.search.lexical import terms
 
 Terms = frozenset[str]
 

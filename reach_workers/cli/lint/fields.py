@@ -5,7 +5,7 @@ from typing import Any
 
 from reach_workers.catalog import schemas
 from reach_workers.cli.lint.findings import Entry, Finding
-from reach_workers.search.words import spaced, terms
+from reach_workers.search.lexical import spaced, terms
 
 MOST_PARAMETERS = 10
 

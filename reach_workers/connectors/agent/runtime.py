@@ -4,10 +4,18 @@ from typing import TypeVar
 
 import msgspec
 
-from reach_workers.agent import errands
-from reach_workers.agent.loop import Loop
+from reach_workers.agent.host import (
+    FindTools,
+    HostReply,
+    HostRequest,
+    LoadedRun,
+    LoadRun,
+    MakeCall,
+    SaveRun,
+)
+from reach_workers.agent.loop import AgentLoop
 from reach_workers.agent.models import Model, adapter
-from reach_workers.agent.runs import Action, Run, read_checkpoint
+from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import Executed, Outcome, Progress, Result, failure
 from reach_workers.catalog.definitions import AgentConfig, Operation
 from reach_workers.client.transport import ToolInfo
@@ -27,7 +35,7 @@ class PipeHost:
 
     async def load(self) -> Run:
         """The run as its last attempt left it, or a new one."""
-        job, loaded = self._job, await self._ask(errands.Load(), errands.Loaded)
+        job, loaded = self._job, await self._ask(LoadRun(), LoadedRun)
         if loaded.checkpoint:
             return read_checkpoint(loaded.checkpoint)
         request = msgspec.json.decode(job.arguments)["message"]
@@ -36,21 +44,21 @@ class PipeHost:
         )
 
     async def tools(self, query: str | None, k: int) -> list[ToolInfo]:
-        return await self._ask(errands.Find(query, k), list[ToolInfo])
+        return await self._ask(FindTools(query, k), list[ToolInfo])
 
-    async def call(self, action: Action, step: int, seconds: float) -> Result:
-        return await self._ask(errands.Act(action.key, action.name, action.arguments, step), Result)
+    async def call(self, action: AgentCall, step: int, seconds: float) -> Result:
+        return await self._ask(MakeCall(action.key, action.name, action.arguments, step), Result)
 
     async def save(self, run: Run, notes: list[Note]) -> None:
         exchange = None if run.status in ("running", "need_approval") else run.exchange
-        await self._ask(errands.Save(msgspec.Raw(run.checkpoint), notes, exchange), type(None))
+        await self._ask(SaveRun(msgspec.Raw(run.checkpoint), notes, exchange), type(None))
 
     def report(self, progress: Progress) -> None:
         self._sandbox.send(Report(self._job.id, progress))
 
-    async def _ask(self, errand: errands.Errand, kind: type[T]) -> T:
-        reply = await self._sandbox.ask(self._job, msgspec.json.encode(errand))
-        answer = msgspec.json.decode(reply, type=errands.Answer)
+    async def _ask(self, request: HostRequest, kind: type[T]) -> T:
+        reply = await self._sandbox.ask(self._job, msgspec.json.encode(request))
+        answer = msgspec.json.decode(reply, type=HostReply)
         if answer.problem:
             raise Unavailable(answer.problem)
         return msgspec.json.decode(answer.value, type=kind)
@@ -58,8 +66,8 @@ class PipeHost:
 
 class Agents(Runtime[None]):
     async def start(self) -> None:
-        self._brief = msgspec.convert(self.sandbox.spec.config["brief"], AgentConfig)
-        self._adapter = adapter(self._brief)
+        self._config = msgspec.convert(self.sandbox.spec.config["brief"], AgentConfig)
+        self._adapter = adapter(self._config)
         self._models: dict[str | None, Model] = {}
         self._model()
 
@@ -69,7 +77,7 @@ class Agents(Runtime[None]):
     async def run(self, job: Job, plan: None, shaper: Shaper) -> Outcome:
         host = PipeHost(self.sandbox, job)
         try:
-            run = await Loop(self._brief, self._model(), host, await host.load()).advance()
+            run = await AgentLoop(self._config, self._model(), host, await host.load()).advance()
         except Unavailable as error:
             raise Failed(failure("Unavailable", str(error), "unknown", transient=True)) from None
         if run.status == "need_approval":
@@ -81,14 +89,14 @@ class Agents(Runtime[None]):
 
     def _model(self) -> Model:
         """One client for each value that the key has had, since a running job keeps its own."""
-        key = self.sandbox.secrets.get(self._brief.key_variable or "")
+        key = self.sandbox.secrets.get(self._config.key_variable or "")
         if key not in self._models:
-            self._models[key] = self._adapter(self._brief, self.sandbox.spec.config["url"], key)
+            self._models[key] = self._adapter(self._config, self.sandbox.spec.config["url"], key)
         return self._models[key]
 
 
 def _unfinished(run: Run) -> Outcome:
-    """An error also at a budget: a parent agent, the audit and the metrics all go by the status."""
+    """A run that hit a budget is an error too, so that a parent agent cannot take it for an answer."""
     fates = {each.executed if each.done else "unknown" for each in run.calls}
     executed: Executed = "yes" if "yes" in fates else "unknown" if "unknown" in fates else "no"
     # Not marked as the upstream's fault: an open breaker would also end the runs that wake from a pause.

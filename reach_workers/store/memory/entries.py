@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, or_, select, true, update
 
 from reach_workers.errors import ToolError
-from reach_workers.search.words import terms
+from reach_workers.search.lexical import terms
 from reach_workers.store.database import Database, insert_many
 from reach_workers.store.rows import now_ms, storable_text
 from reach_workers.store.tables import memories, memory_terms

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from reach_workers.errors import ConfigError, ReachError, install_command
 from reach_workers.logs import warn
-from reach_workers.search.bm25 import Bm25
 from reach_workers.search.embeddings import Embedder, load_embedder
-from reach_workers.search.words import terms
+from reach_workers.search.lexical import Bm25, terms
 from reach_workers.settings import Settings
 from reach_workers.store.database import Database
 from reach_workers.store.memory.entries import LIVE, Entries, Entry, chosen

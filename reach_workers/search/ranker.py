@@ -1,21 +1,32 @@
-"""Ranking one catalog's tools."""
+"""Ranks a catalog's tools against a request, and builds the index for that in the background."""
 
+import asyncio
 import heapq
+import math
 import re
+import threading
+import time
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from reach_workers.catalog.definitions import Tool
-from reach_workers.errors import Unavailable
+from reach_workers.errors import ReachError, Unavailable
 from reach_workers.logs import warn
-from reach_workers.search import texts
-from reach_workers.search.bm25 import UNIT, Bm25
-from reach_workers.search.embeddings import Embedder
-from reach_workers.search.words import terms
+from reach_workers.search.embeddings import Embedder, load_embedder
+from reach_workers.search.lexical import (
+    UNIT,
+    Bm25,
+    terms,
+    tool_fields,
+    tool_purpose,
+)
+from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.search.meaning import Meaning
+    from reach_workers.search.semantic import SemanticIndex
 
 MAX_QUERY_CHARS = 2000
 
@@ -40,20 +51,20 @@ class _Ranking(NamedTuple):
     close: list[int]  # the best, and those that are as good as equal to it
 
 
-class Router:
+class ToolRanker:
     """Ranks by words and, once it has vectors, by meaning too. Safe to share between threads."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = tools
         self.positions = {tool.name: position for position, tool in enumerate(tools)}
-        self._words = Bm25(map(texts.fields, tools))
-        self._meaning: Meaning | None = None
+        self._words = Bm25(map(tool_fields, tools))
+        self._meaning: SemanticIndex | None = None
 
     def add_meaning(self, embedder: Embedder) -> None:
         """Blocks until the tools are embedded. Searches go on meanwhile."""
-        from reach_workers.search.meaning import Meaning
+        from reach_workers.search.semantic import SemanticIndex
 
-        self._meaning = Meaning(self._tools, embedder) if self._tools else None
+        self._meaning = SemanticIndex(self._tools, embedder) if self._tools else None
 
     def search(self, query: str, k: int, among: Sequence[int] | None = None) -> list[Match]:
         """The best `k` of the tools at the positions `among`, best first."""
@@ -77,7 +88,7 @@ class Router:
         try:
             scores = meaning.best(query, bm25, among, count)
         except (Unavailable, ValueError) as error:  # a server may begin to give vectors of another size
-            report_lexical(error)
+            warn_words_only(error)
             return None
         return _Ranking(scores, _close_by_meaning(scores, bm25))
 
@@ -115,11 +126,11 @@ def _interchangeable(one: Tool, other: Tool) -> bool:
     """Two writes never are, however alike they read: they may change different systems."""
     if not (one.level == other.level == "L1" and one.upstream == other.upstream):
         return False
-    ours, theirs = set(terms(texts.purpose(one))), set(terms(texts.purpose(other)))
+    ours, theirs = set(terms(tool_purpose(one))), set(terms(tool_purpose(other)))
     return len(ours & theirs) > _SAME_WORDS * len(ours | theirs)
 
 
-def report_lexical(error: Exception) -> None:
+def warn_words_only(error: Exception) -> None:
     """Says that embeddings are out of use, once for each cause."""
     _warn_once(f"{str(error).rstrip('.')}. Tools are ranked by their words alone until that is put right.")
 
@@ -127,3 +138,55 @@ def report_lexical(error: Exception) -> None:
 @cache
 def _warn_once(message: str) -> None:
     warn("routing.lexical_only", message)
+
+
+# Under the 25 s for which the gateway holds a request.
+VECTOR_WAIT_SECONDS = 15
+_RETRY_SECONDS = 60
+
+
+class BackgroundIndexer:
+    """Builds a catalog's ranker on a thread, starting at once. Any thread's event loop may ask for it."""
+
+    def __init__(self, tools: Sequence[Tool], settings: Settings | None = None) -> None:
+        self._settings = settings
+        self._wait_until = time.monotonic() + VECTOR_WAIT_SECONDS
+        self._retry_at = math.inf
+        self._by_words: Future[ToolRanker] = Future()
+        self._by_meaning: Future[None] = Future()
+        for future in (self._by_words, self._by_meaning):
+            future.set_running_or_notify_cancel()  # so that one caller's timeout cannot cancel it for all
+        # A daemon, so that a command need not wait for a download before it exits.
+        threading.Thread(target=self._build, args=[tools], daemon=True).start()
+
+    async def ranker(self) -> ToolRanker:
+        """Where the vectors take too long, it ranks by words until they are ready."""
+        if not self._by_meaning.done() and (seconds := self._wait_until - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(self._by_meaning), seconds)
+        ranker = (
+            self._by_words.result() if self._by_words.done() else await asyncio.wrap_future(self._by_words)
+        )
+        if time.monotonic() > self._retry_at:
+            self._retry_at = math.inf
+            threading.Thread(target=self._add_meaning, args=[ranker], daemon=True).start()
+        return ranker
+
+    def _build(self, tools: Sequence[Tool]) -> None:
+        try:
+            ranker = ToolRanker(tools)
+        except Exception as error:  # raised again in each search that waits for the ranker
+            self._by_words.set_exception(error)
+        else:
+            self._by_words.set_result(ranker)
+            self._add_meaning(ranker)
+        finally:
+            self._by_meaning.set_result(None)
+
+    def _add_meaning(self, ranker: ToolRanker) -> None:
+        try:
+            if embedder := load_embedder(self._settings or Settings.load(as_guest=True)):
+                ranker.add_meaning(embedder)
+        except (ReachError, ValueError) as error:  # ValueError: vectors of different sizes
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            warn_words_only(error)

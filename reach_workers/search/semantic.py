@@ -1,4 +1,4 @@
-"""Ranking by what a request means, blended with the words that it shares with a tool."""
+"""Ranking by meaning: embeddings blended with BM25, then a second look at the best tools' examples."""
 
 import threading
 from array import array
@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from reach_workers.catalog.definitions import Tool
-from reach_workers.search import texts
-from reach_workers.search.bm25 import UNIT
+from reach_workers.search.embedders import embed_once, unit
 from reach_workers.search.embeddings import Embedder, Vectors
-from reach_workers.search.finalists import Finalists
-from reach_workers.search.vectors import embed_once, unit
-from reach_workers.search.words import spaced
+from reach_workers.search.lexical import (
+    UNIT,
+    spaced,
+    tool_examples,
+    tool_parameters,
+    tool_purpose,
+)
 
 _WEIGHTS = np.array([0.6, 1, 0.6], np.float32)  # of the name, the description and the parameters
 _PARAMETER_CHARS = 400
@@ -34,7 +37,7 @@ _blas = ThreadpoolController()
 _multiplying = threading.Lock()
 
 
-class Meaning:
+class SemanticIndex:
     """One vector for each tool. Making it blocks until every new text is embedded."""
 
     def __init__(self, tools: Sequence[Tool], embedder: Embedder) -> None:
@@ -51,7 +54,7 @@ class Meaning:
         examples = np.array([_centred(each, usual).sum(axis=0) for each in asked])
         self._vectors = unit(_centred(own, usual) + _EXAMPLE_WEIGHT * examples)
         self._sample = self._vectors[:: -(-len(tools) // _SHORTLIST)].copy()
-        self._finalists = Finalists([row[1] for row in rows], asked)
+        self._reranker = ExampleReranker([row[1] for row in rows], asked)
 
     def best(self, query: str, bm25: "array[int]", among: Sequence[int], count: int) -> dict[int, float]:
         """The best tools' positions and scores, best first. A score counts standard deviations."""
@@ -64,7 +67,7 @@ class Meaning:
             short = allowed[_highest(rough[allowed], max(count, _SHORTLIST))]
             scores = self._nearness(parts, self._vectors[short]) + shared[short]
             ranked = {int(short[each]): float(scores[each]) for each in _highest(scores, count)}
-            return self._finalists.reorder(parts[0], ranked)
+            return self._reranker.reorder(parts[0], ranked)
 
     def _nearness(self, parts: Vectors, tools: Vectors) -> Vectors:
         near, usual = _cosines(parts, tools), _cosines(parts, self._sample)
@@ -85,8 +88,8 @@ def _cosines(parts: Vectors, tools: Vectors) -> Vectors:
 
 
 def _texts(tool: Tool) -> list[str]:
-    parameters = texts.parameters(tool)[:_PARAMETER_CHARS]
-    return [spaced(tool.name), texts.purpose(tool), parameters, *texts.examples(tool)]
+    parameters = tool_parameters(tool)[:_PARAMETER_CHARS]
+    return [spaced(tool.name), tool_purpose(tool), parameters, *tool_examples(tool)]
 
 
 def _centred(vectors: Vectors, usual: Vectors) -> Vectors:
@@ -97,3 +100,54 @@ def _standard(scores: Vectors, sample: Vectors, usual_spread: float) -> Vectors:
     squares = float(sample.var()) * len(sample) + _IMAGINED_TOOLS * usual_spread**2
     spread = (squares / (len(sample) + _IMAGINED_TOOLS)) ** 0.5
     return np.asarray((scores - sample.mean()) / spread, np.float32)
+
+
+_RERANKED = 5
+_MAX_EXAMPLES = 20  # fitting takes the cube of their number
+_SHARPNESS = 2
+_RIDGE = 0.2
+_VOTE_WEIGHT = 6  # standard deviations, for a request that is surely the tool's
+
+
+class ExampleReranker:
+    """Reorders the best few tools with a classifier that is fitted to their examples at each search.
+
+    A tool's one vector is an average, which blurs what sets it apart from its neighbours. In the arguments,
+    a zero vector stands for an absent text.
+    """
+
+    def __init__(self, purposes: Sequence[Vectors], examples: Sequence[Vectors]) -> None:
+        self._training = {
+            position: _present(np.vstack([purpose, asked[:_MAX_EXAMPLES]])).astype(np.float16)
+            for position, (purpose, asked) in enumerate(zip(purposes, examples, strict=True))
+            if asked[:_MAX_EXAMPLES].any()
+        }
+
+    def reorder(self, request: Vectors, ranked: dict[int, float]) -> dict[int, float]:
+        """Tools with examples trade places, scores included, so one without never loses its place."""
+        candidates = [each for each in list(ranked)[:_RERANKED] if each in self._training]
+        if len(candidates) < 2:
+            return ranked
+        votes = _votes(request, [self._training[each] for each in candidates])
+        merit = {
+            each: ranked[each] + _VOTE_WEIGHT * vote for each, vote in zip(candidates, votes, strict=True)
+        }
+        successor = dict(zip(candidates, sorted(candidates, key=lambda each: -merit[each]), strict=True))
+        return {successor.get(each, each): score for each, score in ranked.items()}
+
+
+def _votes(request: Vectors, training: Sequence[NDArray[np.float16]]) -> list[float]:
+    """Kernel ridge regression: about 1 for the tool whose texts the request is like, and 0 for the rest."""
+    known = np.vstack(training, dtype=np.float32)
+    alike = _kernel(known @ known.T) + _RIDGE * np.eye(len(known))
+    shares = np.linalg.solve(alike, _kernel(known @ request))
+    owners = np.repeat(range(len(training)), [len(each) for each in training])
+    return list(np.bincount(owners, shares))
+
+
+def _kernel(cosines: Vectors) -> Vectors:
+    return np.exp(_SHARPNESS * (cosines - 1))
+
+
+def _present(vectors: Vectors) -> Vectors:
+    return vectors[vectors.any(axis=1)]
