@@ -92,6 +92,7 @@ class CallError(Struct, frozen=True, omit_defaults=True):
     retry_after: float | None = None
     suggestions: list[str] | None = None
     support_fields: list[str] | None = None
+    upstream_status: int | None = None  # the HTTP status with which an upstream refused the request
 
 
 class Result(Struct, kw_only=True):

@@ -149,7 +149,7 @@ class PromptBuilder:
         return head | {"status": part.status, "call_id": part.call_id, "result": short(part.text, chars)}
 
     def _summary(self, parts: Sequence[_SummaryItem]) -> list[Any]:
-        """Shortens every part, and only then drops the oldest. A write stays, or the model would repeat it."""
+        """Shortens every part before it drops the oldest. A write stays, or the model would repeat it."""
         for chars in _SUMMARY_CHARS:
             entries = [self.record(each, chars) for each in parts]
             if (excess := tokens_in(entries) - self.room * _SUMMARY_SHARE) <= 0:

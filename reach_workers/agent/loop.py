@@ -78,7 +78,7 @@ class AgentLoop:
         await self._save()
 
     async def _recall(self) -> None:
-        """Adds what memory holds about the request to the background. If the search fails, the run goes on."""
+        """Adds what memory holds about the request to the background. A failed search is passed over."""
         run, config = self._run, self._config
         result = await _search_memory(self._host, run.request, config.recall_threshold, self._seconds_left)
         if result is None:

@@ -22,7 +22,7 @@ from reach_workers.worker.attempts import Attempt, Listener, timed_out
 from reach_workers.worker.builtins import Builtins
 from reach_workers.worker.discovery import Loaded
 from reach_workers.worker.memory import MemoryTools
-from reach_workers.worker.runs import Errands
+from reach_workers.worker.runs import RunHost
 from reach_workers.worker.sandboxes import Sandboxes
 from reach_workers.worker.secrets import Secrets
 from reach_workers.worker.temp_folders import remove_abandoned
@@ -97,7 +97,7 @@ class ActiveAttempts:
             del self._children[call_id]
 
     async def run_errand(self, attempt: Attempt, errand: bytes) -> bytes:
-        return await Errands(self._session, attempt, self._call_for_agent).answer(errand)
+        return await RunHost(self._session, attempt, self._call_for_agent).answer(errand)
 
     async def _call_for_agent(self, parent: Attempt, call: Call, refusal: CallError | None) -> Result:
         found = self.toolbox.admission.find(call.tool_name)
