@@ -7,19 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reach_workers.env_file import read_env_file
 from reach_workers.errors import ConfigError
 
 DEFAULT_PUBLIC_URL = "http://127.0.0.1:8000"
 
 
-def read_environment(env_file: Path) -> dict[str, str]:
+def read_environment(env_file: Path, *, as_guest: bool = False) -> dict[str, str]:
     """The variables in `env_file`, overridden by the real environment."""
-    return read_env_file(env_file, os.environ)
+    if not env_file.exists() or env_file.is_dir():  # some people call their virtual environment ".env"
+        return dict(os.environ)
+    from reach_workers.env_file import read_env_file  # here, so that `reach --help` does not load dotenv
+
+    return read_env_file(env_file, os.environ, as_guest=as_guest)
 
 
 def cache_folder() -> Path:
-    """For what the user's projects share and can make again. It may not exist yet."""
+    """The cache that all of a user's projects share. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reach-workers"
 
 
@@ -33,7 +36,7 @@ class Settings:
     @classmethod
     def load(cls, root: Path | None = None, *, as_guest: bool = False) -> "Settings":
         root = (root or Path.cwd()).resolve()
-        return cls(root, read_env_file(root / ".env", os.environ, as_guest=as_guest))
+        return cls(root, read_environment(root / ".env", as_guest=as_guest))
 
     def get(self, name: str) -> str | None:
         """The value of `REACH_<name>`; a blank one counts as unset."""
@@ -72,14 +75,14 @@ class Settings:
     def database_url(self) -> str:
         if url := self.get("DATABASE_URL"):
             return url
-        self._refuse_private("REACH_DATABASE_URL")
+        self._require_if_redis_is_shared("REACH_DATABASE_URL")
         return f"sqlite:///{self.make_home() / 'reach.db'}"
 
     @property
     def secret_key(self) -> str:
         if key := self.get("SECRET_KEY"):
             return key
-        self._refuse_private("REACH_SECRET_KEY")
+        self._require_if_redis_is_shared("REACH_SECRET_KEY")
         path = self.make_home() / "secret-key"
         if not path.exists():
             _create_once(path, secrets.token_urlsafe(32))
@@ -97,7 +100,7 @@ class Settings:
     def _local_redis_url(self) -> str | None:
         return self.local_redis_file.read_text().strip() if self.local_redis_file.exists() else None
 
-    def _refuse_private(self, name: str) -> None:
+    def _require_if_redis_is_shared(self, name: str) -> None:
         if self.get("REDIS_URL") not in (None, self._local_redis_url()):
             raise ConfigError(
                 f"Set {name}. With an outside Redis, every gateway and keeper must share one value; "
