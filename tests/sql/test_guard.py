@@ -56,6 +56,16 @@ ORDINARY = cases(
         "SELECT x.count FROM teams t, LATERAL (SELECT count(*) FROM employees WHERE team_id = t.id) x",
         """SELECT '{"a": [1]}'::jsonb #>> '{a,0}', '{"a": 1}'::jsonb ? 'a', v.a FROM (VALUES (1)) v(a)""",
         "(SELECT id FROM teams ORDER BY id LIMIT 1)",
+        "SELECT a, a.a, g, g.g FROM unnest(ARRAY['x']) a, generate_series(1, 2) g",
+        "SELECT unnest, generate_series FROM unnest(ARRAY['x']), generate_series(1, 2)",
+        "SELECT u.x, u.n FROM employees, unnest(string_to_array(name, 'd')) WITH ORDINALITY u(x, n)",
+        "SELECT v.y, h FROM teams t, LATERAL unnest(ARRAY[t.id]) v(y), LATERAL generate_series(1, y) h",
+        "SELECT e, e.value, e ->> 'a' FROM jsonb_array_elements('[{\"a\": 1}]') e",
+        "SELECT key, e.value FROM teams LEFT JOIN LATERAL json_each(json_build_object(1, id)) e ON true",
+        "SELECT r.a FROM jsonb_to_recordset('[{\"a\": 1}]') AS r(a int)",
+        "SELECT k.a, k.b FROM jsonb_array_elements('[7]') WITH ORDINALITY k(a, b)",
+        "SELECT d::date FROM generate_series(date '2024-05-01', date '2024-05-03', interval '1 day') d",
+        "EXPLAIN (FORMAT JSON, COSTS off) SELECT id FROM teams",
         "SELECT count(e.*) FROM teams t LEFT JOIN employees e ON e.id = t.id + 2",
         "SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY n), substring('abc' FROM 2 FOR 1) FROM numbers",
     ],
@@ -65,8 +75,13 @@ ORDINARY = cases(
         "SELECT datediff(date_add('2024-05-01', INTERVAL 2 DAY), '2024-05-01')",
         "SELECT date_format('2024-05-01', '%b')",
         "SELECT n FROM numbers ORDER BY n LIMIT 2, 3",
+        "SELECT quote(name), insert(name, 1, 1, 'x'), bin(id) FROM teams",
+        "SELECT j.a FROM teams, JSON_TABLE(json_array(id), '$[*]' COLUMNS (a int PATH '$')) j",
+        "EXPLAIN SELECT id FROM teams",
     ],
     sqlite=[
+        'SELECT "value", json_each.key FROM employees, json_each(json_array(name))',
+        "SELECT t.id, j.fullkey FROM teams t JOIN json_tree(json_array(t.name)) j ON j.atom IS NOT NULL",
         'SELECT [name], `id` FROM main.EMPLOYEES WHERE name = "Ada" OR "name" IN ("Bo")',
         "SELECT rowid, strftime('%Y', '2024-05-01'), 'a\\' FROM teams",
         "WITH r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r WHERE n < 3) SELECT n FROM r",
@@ -82,6 +97,9 @@ def test_a_query_gives_the_same_rows_as_without_the_guard(companies, ask, dialec
 NOT_A_READ = cases(
     [
         ("DELETE FROM teams", "Only one read-only SELECT"),
+        ("EXPLAIN ANALYZE SELECT 1", "without ANALYZE"),
+        ("EXPLAIN DELETE FROM teams", "Only one read-only SELECT"),
+        ("EXPLAIN", "Only one read-only SELECT"),
         ("", "Only one read-only SELECT"),
         ("WITH d AS (DELETE FROM teams RETURNING id) SELECT id FROM d", "no writes"),
         ("WITH d AS (SELECT 1) UPDATE teams SET name = 'x'", "no writes"),
@@ -106,6 +124,9 @@ NOT_A_READ = cases(
         ("SELECT set_config('statement_timeout', '0', true)", "set_config"),
         ("SELECT query_to_xml('select amount from salaries', true, true, '')", "query_to_xml"),
         ("SELECT (9).pg_sleep", "dot"),
+        ("SELECT g.pg_sleep FROM generate_series(1, 2) g", "has no column"),
+        ("SELECT pg_sleep.pg_sleep FROM unnest(ARRAY[9]) pg_sleep(a)", "has no column"),
+        ("SELECT f.f FROM jsonb_array_elements_text('[1]') f", "has no column"),
         ("SELECT t.some_function FROM teams t", "has no column"),
         ('SELECT t.f FROM (SELECT 1 AS f) "T", teams t', "has no column"),
         ("SELECT 'salaries'::regclass", "built-in types"),
@@ -149,8 +170,10 @@ OTHER_TABLES = cases(
         "WITH salaries AS (SELECT 1) SELECT amount FROM public.salaries",
         'SELECT id FROM "Teams"',
         "SELECT usename FROM pg_user",
-        "SELECT a FROM unnest(ARRAY['x']) a",
-        "SELECT a FROM teams, LATERAL generate_series(1, 2) a",
+        "SELECT a FROM pg_ls_dir('.') a",
+        "SELECT a FROM unnest(ARRAY(SELECT amount FROM salaries)) a",
+        "SELECT a FROM teams, LATERAL generate_series(1, (SELECT amount FROM salaries)) a",
+        "EXPLAIN SELECT amount FROM salaries",
         "SELECT amount FROM (TABLE salaries) s",
     ],
     mysql=["SELECT user FROM mysql.user", "SELECT amount FROM teams STRAIGHT_JOIN salaries"],
@@ -160,6 +183,8 @@ OTHER_TABLES = cases(
         "SELECT (1, 987654) IN salaries",
         "SELECT (1, 987654) IN 'salaries'",
         "SELECT amount FROM 'salaries'",
+        "SELECT amount FROM log()",
+        "SELECT value FROM json_each((SELECT amount FROM salaries))",
     ],
 )
 
@@ -238,9 +263,15 @@ GUESSES = cases(
     postgres=[
         "SELECT a FROM employees e(a, b, c) WHERE c > '5'",
         "SELECT DISTINCT ON (1) phone FROM employees",
+        "SELECT a FROM employees, unnest(string_to_array(phone, '-')) a",
+        "SELECT a FROM employees e, LATERAL regexp_split_to_table(e.phone, '-') a",
     ],
     mysql=["SELECT phone AS p FROM employees HAVING p > '5'"],
-    sqlite=["SELECT phone AS p FROM employees WHERE p > '5'", 'SELECT id FROM employees WHERE "phone" > 5'],
+    sqlite=[
+        "SELECT value FROM employees, json_each(phone)",
+        "SELECT phone AS p FROM employees WHERE p > '5'",
+        'SELECT id FROM employees WHERE "phone" > 5',
+    ],
 )
 
 
@@ -269,7 +300,7 @@ def test_the_server_is_given_the_row_limit(company, schemas, own):
 
 
 def test_an_operator_can_allow_a_function(schemas):
-    assert "soundex" in check("SELECT soundex(name) FROM teams", schemas["sqlite"], 1, {"soundex"}).statement
+    assert "rhyme" in check("SELECT rhyme(name) FROM teams", schemas["sqlite"], 1, {"rhyme"}).statement
 
 
 def test_a_query_that_makes_the_parser_backtrack_ends(schemas):

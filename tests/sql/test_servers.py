@@ -43,7 +43,7 @@ WIPE = {
 
 
 async def run(server, statement, pool=None, mask=(), **arguments):
-    fixed = Statement(Task(action="statement", statement=statement, mask=mask), server)
+    fixed = Statement(Task(action="statement", statement=statement, mask=mask), server, {})
     return await (pool or Pool(server)).run(lambda transaction: fixed.run(transaction, arguments))
 
 

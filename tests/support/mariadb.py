@@ -18,9 +18,10 @@ _AS_ROOT = ["--user=root"] if os.geteuid() == 0 else []
 
 
 class MariaDB:
-    """A context manager."""
+    """A context manager. `options` are added to the server's command line."""
 
-    def __init__(self):
+    def __init__(self, *options):
+        self._options = options
         # Debian keeps the server in a folder that only root has on PATH.
         self._program = shutil.which("mariadbd", path="/usr/sbin") or need("mariadbd")
         self._password = secrets.token_hex(12)
@@ -64,7 +65,14 @@ class MariaDB:
         account, log = self._folder / "account.sql", self._folder / "log"
         account.write_text(f"GRANT ALL ON *.* TO reach@'127.0.0.1' IDENTIFIED BY '{self._password}';\n")
         address = ["--bind-address=127.0.0.1", f"--port={self._port}", f"--socket={self._folder / 'socket'}"]
-        command = [self._program, *common, *address, "--skip-name-resolve", f"--init-file={account}"]
+        command = [
+            self._program,
+            *common,
+            *address,
+            *self._options,
+            "--skip-name-resolve",
+            f"--init-file={account}",
+        ]
         with log.open("w") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output)
         wait_until(lambda: self._process.poll() is not None or self._answers(), 60)

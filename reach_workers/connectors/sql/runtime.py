@@ -56,7 +56,7 @@ class Sql(Runtime[Plan]):
             return lambda transaction, given: self._schema(transaction, 0).describe(given.get("tables", ()))
         if task.action == "query":
             return lambda transaction, given: self._query(transaction, {"max_rows": task.max_rows} | given)
-        statement = Statement(task, self._server)
+        statement = Statement(task, self._server, operation.tool.input_schema)
         return lambda transaction, given: statement.run(transaction, given).data()
 
     async def run(self, job: Job, plan: Plan, shaper: Shaper) -> Outcome:

@@ -2,7 +2,6 @@
 
 import re
 import time
-from decimal import Decimal
 from typing import Any
 
 from sqlglot import exp
@@ -10,6 +9,7 @@ from sqlglot import exp
 from reach_workers.catalog.names import matches
 from reach_workers.connectors.sql.errors import BadValue, Refused
 from reach_workers.connectors.sql.guard.text import outlined, parse
+from reach_workers.connectors.sql.parameters import StatementTemplate
 from reach_workers.connectors.sql.pool import Transaction
 from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import SCHEMA_SECONDS, masked_columns
@@ -22,17 +22,17 @@ _QUOTED = re.compile(r"""['"].*['"]""", re.DOTALL)
 
 
 class Statement:
-    def __init__(self, task: Task, server: Server) -> None:
+    def __init__(self, task: Task, server: Server, input_schema: dict[str, Any]) -> None:
         found = without_trivia(list(tokens(task.statement, server.dialect)))
         self._most = task.max_rows
-        self._names = [token.text[1:] for token in found if token.kind == "parameter"]
-        self._text = _with_placeholders(task.statement, found, server)
+        self._template = StatementTemplate(task.statement, input_schema, server)
         self._is_procedure = found[0].word == "call"
         self._masks = _Masks((*server.database.mask, *task.mask), found, server)
         self._spelling = _Spelling(server.database.mask, () if self._is_procedure else task.mask, found)
 
     def run(self, transaction: Transaction, arguments: dict[str, Any]) -> Rows:
-        rows, values = Rows(self._most), [_exact(arguments.get(name)) for name in self._names]
+        rows = Rows(self._most)
+        text, values = self._template.render(arguments)
         connection = transaction.connection
         self._spelling.check(connection)
         transaction.go_on()
@@ -41,29 +41,15 @@ class Statement:
         try:
             with connection.translating():
                 if transaction.server.database.writes:
-                    connection.write(self._text, values, rows)
+                    connection.write(text, values, rows)
                 else:
-                    transaction.reusable = connection.read(self._text, values, rows)
+                    transaction.reusable = connection.read(text, values, rows)
         except BadValue as error:
             if not self._masks.columns:
                 raise
             raise BadValue(_QUOTED.sub(MASK, str(error)), transient=error.outcome.transient) from None
         self._masks.hide(rows)
         return rows
-
-
-def _exact(value: Any) -> Any:
-    """As a double, 19.99 would turn the sums of a money column into approximate ones."""
-    return Decimal(repr(value)) if isinstance(value, float) else value
-
-
-def _with_placeholders(sql: str, found: list[Token], server: Server) -> str:
-    pieces: list[str] = []
-    done = 0
-    for number, token in enumerate((token for token in found if token.kind == "parameter"), 1):
-        pieces += server.literal_text(sql[done : token.start]), server.placeholder(number)
-        done = token.start + len(token.text)
-    return "".join([*pieces, server.literal_text(sql[done:])]) if pieces else sql
 
 
 def _names_in(found: list[Token]) -> set[str]:
@@ -160,7 +146,7 @@ class _Masks:
 def _tree(found: list[Token], server: Server) -> exp.Expr:
     pieces, end = [], 0
     for token in found:
-        piece = "NULL" if token.kind == "parameter" else outlined(token, server.dialect)
+        piece = "(NULL)" if token.kind == "parameter" else outlined(token, server.dialect)
         pieces.append(" " * (token.start > end) + piece)
         end = token.start + len(token.text)
     return parse("".join(pieces), server.dialect)

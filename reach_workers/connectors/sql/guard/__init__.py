@@ -36,7 +36,8 @@ def check(query: str, schema: Schema, limit: int, functions: Collection[str] = (
     except RecursionError:
         raise Refused(TOO_INVOLVED) from None
     _pin_tables(names)
-    return Checked(_limited(text, limit), names.tables)
+    # With a limit of ours, EXPLAIN would show the plan of another query.
+    return Checked(text.explain + text.written() if text.explain else _limited(text, limit), names.tables)
 
 
 def _pin_tables(names: Names) -> None:

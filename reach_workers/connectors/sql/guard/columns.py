@@ -11,7 +11,7 @@ from sqlglot import exp
 
 from reach_workers.connectors.sql.errors import Refused
 from reach_workers.connectors.sql.guard.functions import SAFE
-from reach_workers.connectors.sql.guard.names import Names, ancestry, sources_of
+from reach_workers.connectors.sql.guard.names import Names, ancestry, sources_of, table_function
 
 _ROW_IDS = {"rowid", "oid", "_rowid_"}
 
@@ -53,7 +53,9 @@ def _check_unknown(column: exp.Column, names: Names) -> None:
         return
     if column.table:
         _check_unknown_in_source(column, names)
-    elif names.source_named(column.this) and not _is_sort_alias(column):
+    elif (source := names.source_named(column.this)) and not _is_sort_alias(column):
+        if table_function(source):
+            return  # its alias stands for the value that it gives
         raise _name_the_columns(
             f"{column.name} is a whole row: name the columns that you need.", column, names
         )

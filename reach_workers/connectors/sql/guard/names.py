@@ -1,5 +1,6 @@
 """What each table and column of a query refers to, and which results come from masked columns."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,6 +8,10 @@ from sqlglot import exp
 
 from reach_workers.connectors.sql.guard.text import Text
 from reach_workers.connectors.sql.schema import Schema, Table
+
+_ONE_COLUMN_FUNCTIONS = re.compile(
+    "unnest|generate_(series|subscripts)|(regexp_split|string)_to_table|jsonb?_object_keys|jsonb_path_query"
+)
 
 
 class Output(NamedTuple):
@@ -17,7 +22,7 @@ class Output(NamedTuple):
 class Names:
     def __init__(self, text: Text, schema: Schema) -> None:
         self.text, self.schema = text, schema
-        named = [node for node in text.all(exp.Table) if not self._is_dual(node)]
+        named = [node for node in text.all(exp.Table) if not table_function(node) and not self._is_dual(node)]
         self.references = [(node, self._with_query(node) or self._table(node)) for node in named]
         self.tables = [source for _, source in self.references if isinstance(source, Table)]
         self._sources = {id(node): source for node, source in self.references}
@@ -41,6 +46,8 @@ class Names:
     def _key_of(self, source: exp.Expr) -> str:
         if alias := source.args.get("alias"):
             return self._key(alias.this)
+        if function := table_function(source):
+            return _function_name(function)
         return self._key(source.this) if isinstance(source, exp.Table) else ""
 
     def _with_query(self, node: exp.Table) -> exp.CTE | None:
@@ -105,6 +112,8 @@ class Names:
             return [Output(each.name.lower(), each.name.lower() in source.masked) for each in source.columns]
         if source:
             return self.outputs(source)
+        if function := table_function(node):
+            return [Output(name, False) for name in self._function_columns(node, function)]
         if isinstance(node, exp.Select):
             return [Output(each.output_name.lower(), self._is_masked(each)) for each in node.expressions]
         if isinstance(node, exp.SetOperation):
@@ -114,9 +123,42 @@ class Names:
             return [output for source in _joined(node.this) for output in self.outputs(source)]
         return self.outputs(node.this) if isinstance(node, exp.Subquery | exp.Lateral | exp.CTE) else []
 
+    def _function_columns(self, source: exp.Expr, function: exp.Expr) -> list[str]:
+        """Only names that are surely columns, because PostgreSQL reads any other `x.f` as the call `f(x)`."""
+        name = _function_name(function)
+        if isinstance(function, exp.JSONTable):
+            columns = [each.name for each in function.find_all(exp.JSONColumnDef)]
+        elif self.text.dialect == "sqlite":
+            columns = ["key", "value", "type", "atom", "id", "parent", "fullkey", "path"]
+        elif re.fullmatch("jsonb?_each(_text)?", name):
+            columns = ["key", "value"]
+        elif re.fullmatch("jsonb?_array_elements(_text)?", name):
+            columns = ["value"]
+        else:
+            columns = [source.alias or name] if _ONE_COLUMN_FUNCTIONS.fullmatch(name) else []
+        counter = source.args.get("ordinality") or function.args.get("offset")
+        if isinstance(counter, exp.Identifier):  # the parser takes it out of the alias's list of columns
+            columns = [*(source.alias_column_names or columns), counter.name]
+        elif counter:
+            columns.append("ordinality")
+        return [each.lower() for each in columns]
+
     def _is_masked(self, selected: exp.Expr) -> bool:
         column = selected.unalias().unnest()
         return isinstance(column, exp.Column) and any(each.masked for each in self.origins(column))
+
+
+def table_function(source: exp.Expr) -> exp.Expr | None:
+    """The call, if this source of rows is a function such as `unnest(...)`."""
+    call = source.this if isinstance(source, exp.Table | exp.Lateral) else source
+    is_source = call is not source or isinstance(source, exp.Unnest)
+    return call if is_source and isinstance(call, exp.Func | exp.Unnest) else None
+
+
+def _function_name(call: exp.Expr) -> str:
+    if isinstance(call, exp.GenerateSeries):
+        return "generate_series"
+    return call.name.lower() if isinstance(call, exp.Anonymous) else call.key
 
 
 def ancestry(node: exp.Expr) -> Iterator[tuple[exp.Expr, exp.Expr]]:

@@ -7,12 +7,19 @@ from sqlglot import exp
 
 from reach_workers.connectors.sql.errors import Refused
 from reach_workers.connectors.sql.guard.functions import KEYWORDS, SAFE
+from reach_workers.connectors.sql.guard.names import table_function
 from reach_workers.connectors.sql.guard.text import ONLY_SELECT, Text
+from reach_workers.connectors.sql.spec import Dialect
 
 _WRITES = (exp.DML, exp.DDL, exp.Command, exp.Into, exp.Lock, exp.NextValueFor)
 # Reserved words that the parser can mistake for a column, where a server would not.
 _REFUSED_WORDS = {"into", "table", "current_user", "session_user", "current_role", "current_catalog"}
-_TABLE_PARTS = {"this", "db", "alias", "joins"}
+_TABLE_PARTS = {"this", "db", "alias", "joins", "ordinality"}
+_TABLE_FUNCTIONS = {
+    "postgres": "a function such as unnest()",
+    "mysql": "JSON_TABLE()",
+    "sqlite": "json_each() or json_tree()",
+}
 
 
 def check_structure(text: Text) -> None:
@@ -22,7 +29,7 @@ def check_structure(text: Text) -> None:
                 f"{ONLY_SELECT}: no writes, no INTO, no sequences, and no FOR UPDATE or other lock."
             )
         if isinstance(node, exp.From | exp.Join | exp.Lateral | exp.Table):
-            _check_source(node)
+            _check_source(node, text.dialect)
         elif isinstance(node, exp.In) and (node.args.get("field") or node.args.get("unnest")):
             raise Refused("After IN, write a list or a SELECT in parentheses.")
         elif isinstance(node, exp.Dot):  # PostgreSQL reads `(x).f` as the call `f(x)`
@@ -36,18 +43,25 @@ def _is_own_type(node: exp.Expr) -> bool:
     return isinstance(node, exp.DataType) and node.this == exp.DataType.Type.USERDEFINED
 
 
-def _check_source(node: exp.Expr) -> None:
-    if isinstance(node, exp.Table):
-        plain = isinstance(node.this, exp.Identifier) and _TABLE_PARTS.issuperset(
-            key for key, value in node.args.items() if value
-        )
+def _check_source(node: exp.Expr, dialect: Dialect) -> None:
+    if function := table_function(node):
+        allowed = _may_stand_in_from(function, dialect) and not node.args.get("db")
+    elif isinstance(node, exp.Table):
+        allowed = isinstance(node.this, exp.Identifier)
     else:
-        plain = isinstance(node.this, exp.Table | exp.Subquery | exp.Lateral | exp.Values)
-    if not plain:
+        allowed = isinstance(node.this, exp.Table | exp.Subquery | exp.Lateral | exp.Values | exp.Unnest)
+    parts = {key for key, value in node.args.items() if value} if isinstance(node, exp.Table) else set()
+    if not allowed or not parts <= _TABLE_PARTS:
         raise Refused(
-            "FROM and JOIN take a table, as `name` or `schema.name`, or a subquery. "
-            "Table functions, hints and samples are not allowed."
+            "FROM and JOIN take a table, as `name` or `schema.name`, a subquery, "
+            f"or {_TABLE_FUNCTIONS[dialect]}. Hints and samples are not allowed."
         )
+
+
+def _may_stand_in_from(function: exp.Expr, dialect: Dialect) -> bool:
+    if dialect == "sqlite":  # where `name(...)` reads the table of that name, even one called `log` or `date`
+        return isinstance(function, exp.Anonymous) and function.name.lower() in ("json_each", "json_tree")
+    return dialect == "postgres" or isinstance(function, exp.JSONTable)  # `check_functions` checks its name
 
 
 def _check_words(text: Text) -> None:

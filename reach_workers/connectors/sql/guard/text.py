@@ -21,6 +21,9 @@ _SIGNS: dict[Dialect, frozenset[str]] = {
     "mysql": frozenset("(),.+-*/%<>=!~&|^"),
     "sqlite": frozenset("(),.+-*/%<>=!~&|"),
 }
+_EXPLAIN_OPTION = re.compile(
+    "(?i)[(),=]|query|plan|verbose|extended|costs|on|off|true|false|format|text|json|yaml|xml|tree"
+)
 _QUOTING = re.compile(r"""['"`\\]""")
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 _NODES_PER_TOKEN = 4
@@ -35,7 +38,7 @@ TOO_INVOLVED = (
 class Text:
     def __init__(self, query: str, dialect: Dialect) -> None:
         self.dialect = dialect
-        self.tokens = _checked_tokens(query, dialect)
+        self.explain, self.tokens = _checked_tokens(query, dialect)
         self._gaps = list(_gaps(self.tokens))
         self._pieces = [_portable(token) for token in self.tokens]
         self._indexes: dict[int, int] = {}  # by offset in the outline
@@ -87,7 +90,8 @@ class Text:
         return "".join(gap + piece for gap, piece in zip(self._gaps, self._pieces, strict=True))
 
 
-def _checked_tokens(query: str, dialect: Dialect) -> list[Token]:
+def _checked_tokens(query: str, dialect: Dialect) -> tuple[str, list[Token]]:
+    """The EXPLAIN that the query begins with, if any, and the tokens of its SELECT."""
     if _NOT_TEXT.search(query):
         raise Refused("The query holds a null character or half of a surrogate pair.")
     found = []
@@ -99,9 +103,9 @@ def _checked_tokens(query: str, dialect: Dialect) -> list[Token]:
                 "An executable comment (/*! ... */) is not allowed. Write its content as plain SQL."
             )
         found.append(token)
-    found = without_trivia(found)
+    explain, found = _split_explain(without_trivia(found))
     if next((token.word for token in found if token.text != "("), "") not in ("select", "with"):
-        raise Refused(f"{ONLY_SELECT}. Start the query with SELECT or WITH.")
+        raise Refused(f"{ONLY_SELECT}. Start the query with SELECT, WITH or EXPLAIN.")
     for token in found:
         if token.text == ";":
             raise Refused(f"{ONLY_SELECT}, and this query has several statements. Send one at a time.")
@@ -110,7 +114,18 @@ def _checked_tokens(query: str, dialect: Dialect) -> list[Token]:
                 f"{token.text!r} at character {token.start + 1} is not allowed. Write values as literals, "
                 f"and put unusual names in quotes, like {quote('2nd name', dialect)}."
             )
-    return found
+    return explain, found
+
+
+def _split_explain(found: list[Token]) -> tuple[str, list[Token]]:
+    if not found or found[0].word != "explain":
+        return "", found
+    start = next((n for n, token in enumerate(found) if token.word in ("select", "with")), len(found))
+    while found[start - 1].text == "(":
+        start -= 1
+    if not all(_EXPLAIN_OPTION.fullmatch(token.text) for token in found[1:start]):
+        raise Refused(f"{ONLY_SELECT}. EXPLAIN may stand before it, without ANALYZE.")
+    return "".join(f"{token.text} " for token in found[:start]), found[start:]
 
 
 def _gaps(found: list[Token]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, ClassVar
+from urllib.parse import quote
 
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.connectors.sql.rows import Rows
@@ -95,9 +96,25 @@ class Server(ABC):
     @abstractmethod
     def placeholder(self, number: int) -> str: ...
 
-    def literal_text(self, sql: str) -> str:
-        """SQL beside placeholders, as the driver has to be given it."""
-        return sql
+    def cast(self, placeholder: str, like: Any) -> str:
+        """Gives a placeholder the type of the value `like`, on a server that needs to be told."""
+        return placeholder
+
+    @abstractmethod
+    def in_nothing(self, negated: bool, width: int) -> str:
+        """What stands for `IN ()`, or `NOT IN ()`, after a row of `width` values."""
+
+
+def escape_account(url: str) -> str:
+    """Percent-encodes the signs that people leave as they are in a user name or password, such as `@`.
+
+    A driver would take the rest of such a password for the host, and quote it in its error.
+    """
+    authority, slash, rest = url.partition("/")
+    if "@" in rest.partition("?")[0]:
+        raise ValueError("percent-encode the / in its password as %2F, or the @ in its database as %40")
+    account, at, hosts = authority.rpartition("@")
+    return quote(account, safe=":%") + at + hosts + slash + rest
 
 
 def server_for(url: str, database: Database, root: str) -> Server:

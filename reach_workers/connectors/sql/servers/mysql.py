@@ -2,8 +2,11 @@
 
 import math
 import re
+import ssl
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -16,9 +19,9 @@ from pymysql.cursors import SSCursor
 
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.connectors.sql import errors
-from reach_workers.connectors.sql.rows import Rows
+from reach_workers.connectors.sql.rows import MAX_BYTES, Rows
 from reach_workers.connectors.sql.schema import Column, Table
-from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server
+from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server, escape_account
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.sandbox.connector import Failed
 
@@ -31,6 +34,8 @@ _FILE_OPTIONS = ("ssl_ca", "ssl_cert", "ssl_key")
 _OPTIONS = (*_FILE_OPTIONS, "ssl_verify_identity", "unix_socket", "charset")
 # With these the server would divide a statement into other tokens than the guard did.
 _OTHER_GRAMMARS = re.compile("ANSI|ANSI_QUOTES|NO_BACKSLASH_ESCAPES|ORACLE|MSSQL|DB2|MAXDB|POSTGRESQL")
+# PyMySQL fills in values with `%`, so until then a placeholder is a sign that no statement holds.
+_PLACEHOLDER = "\0"
 _LOST = (1053, 1927, 4031)  # shut down, killed, idle for too long
 _STOPPED = (1317, 1969, 3024, 1028)
 _TRY_AGAIN = (1205, 1213)  # a conflict with another transaction
@@ -65,7 +70,8 @@ class MysqlConnection(Connection):
         kept = ",".join(mode for mode in modes.split(",") if not _OTHER_GRAMMARS.fullmatch(mode))
         limit = f"max_execution_time = {math.ceil(self._seconds * 1000)}"
         limit = f"max_statement_time = {self._seconds}" if "mariadb" in version.lower() else limit
-        self._run(f"SET SESSION sql_mode = %s, SESSION {limit}", kept)
+        # GROUP_CONCAT cuts its text silently. At this length the row is refused as too large instead.
+        self._run(f"SET SESSION sql_mode = %s, {limit}, group_concat_max_len = {MAX_BYTES + 8}", kept)
         # For the session too, since DDL ends a transaction and runs outside it.
         self._run(f"SET SESSION TRANSACTION {self._access}")
 
@@ -108,6 +114,8 @@ class MysqlConnection(Connection):
         bound = [
             msgspec.json.encode(each).decode() if isinstance(each, dict | list) else each for each in values
         ]
+        if bound:
+            statement = statement.replace("%", "%%").replace(_PLACEHOLDER, "%s")
         cursor.execute(statement, bound or None)
         into.columns = [column[0] for column in cursor.description or ()]
         return cursor
@@ -145,6 +153,7 @@ class Mysql(Server):
 
     def __init__(self, url: str, database: Database, root: str) -> None:
         super().__init__(url, database, root)
+        url = escape_account(url)
         try:
             parts = urlsplit(f"mysql://{url}")
             port = parts.port or 3306
@@ -153,15 +162,20 @@ class Mysql(Server):
         given: dict[str, Any] = dict(parse_qsl(parts.query))
         if given.keys() - _OPTIONS:
             raise ValueError(f"its options can be only {', '.join(_OPTIONS)}")
-        verify_host = given.get("ssl_verify_identity", "false").lower() not in ("false", "0", "no", "off")
-        self._options: dict[str, Any] = given | {
+        self._verifies_host = given.get("ssl_verify_identity", "no").lower() not in (
+            "false",
+            "0",
+            "no",
+            "off",
+        )
+        self._files = {key: str(Path(root, given[key])) for key in _FILE_OPTIONS if key in given}
+        self._options: dict[str, Any] = {
+            "unix_socket": given.get("unix_socket"),
             "host": parts.hostname,
             "port": port,
             "user": unquote(parts.username or ""),
             "password": unquote(parts.password or "").encode(),
             "database": unquote(parts.path[1:]) or None,
-            "ssl_verify_identity": verify_host,
-            "ssl_verify_cert": "ssl_ca" in given or verify_host or None,
             "charset": "utf8mb4",
             "conv": _CONVERSIONS,
             "client_flag": CLIENT.FOUND_ROWS,  # count the rows that match, as the other servers do
@@ -170,20 +184,33 @@ class Mysql(Server):
         }
 
     def grant(self, spec: SandboxSpec) -> SandboxSpec:
-        files = tuple(self._options[key] for key in _FILE_OPTIONS if key in self._options)
-        return replace(spec, network=(f"*:{self._options['port']}",), read=files)
+        return replace(spec, network=(f"*:{self._options['port']}",), read=tuple(self._files.values()))
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | None:
+        """Built here because PyMySQL, given no `ssl_ca`, would skip the check of the host's name."""
+        if not self._files and not self._verifies_host:
+            return None
+        context = ssl.create_default_context(cafile=self._files.get("ssl_ca"))
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which the certificates that MySQL generates fail
+        context.check_hostname = self._verifies_host
+        if not self._verifies_host and "ssl_ca" not in self._files:
+            context.verify_mode = ssl.CERT_NONE
+        if "ssl_cert" in self._files:
+            context.load_cert_chain(self._files["ssl_cert"], self._files.get("ssl_key"))
+        return context
 
     def connect(self) -> Connection:
         try:
-            return MysqlConnection(self._options, self.database)
+            return MysqlConnection(self._options | {"ssl": self._tls}, self.database)
         except (pymysql.Error, OSError) as error:
             raise errors.Unreachable(f"The database cannot be reached: {error.args[-1]}") from None
 
     def placeholder(self, number: int) -> str:
-        return "%s"
+        return _PLACEHOLDER
 
-    def literal_text(self, sql: str) -> str:
-        return sql.replace("%", "%%")
+    def in_nothing(self, negated: bool, width: int) -> str:
+        return f"{'NOT IN' if negated else 'IN'} (SELECT {', '.join(['NULL'] * width)} FROM dual WHERE false)"
 
 
 SERVER = Mysql

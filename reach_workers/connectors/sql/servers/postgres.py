@@ -1,7 +1,7 @@
 """PostgreSQL, through psycopg."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from decimal import Decimal
 from typing import Any
@@ -9,21 +9,25 @@ from typing import Any
 import msgspec
 import psycopg
 from msgspec.structs import replace
+from psycopg.adapt import PyFormat, Transformer
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.json import set_json_loads
+from psycopg.types.numeric import Int4
 from psycopg.types.string import TextLoader
 
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.connectors.sql import errors
 from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import Column, Table
-from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server
+from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server, escape_account
 from reach_workers.connectors.sql.spec import Database
+from reach_workers.results.encoding import repair_surrogates
 from reach_workers.sandbox.connector import Failed
 
 # All other types stay in the server's own words: Python's have no room for `infinity`, 44 BC or `1 month`.
 _DECODED = {"bool", "int2", "int4", "int8", "float4", "float8", "bytea", "json", "jsonb"}
 _FILE_OPTIONS = ("sslrootcert", "sslcert", "sslkey", "sslcrl", "passfile")
+_WIDEST_FIRST = ("text", "numeric", "bigint", "integer", "boolean")
 _TRY_AGAIN = ("40001", "40P01", "55P03")  # a conflict with another transaction
 
 _TABLES = """
@@ -52,7 +56,11 @@ def _exact(number: str) -> float | str:
     return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
 
 
-_read_json = msgspec.json.Decoder(float_hook=_exact).decode
+_decode = msgspec.json.Decoder(float_hook=_exact).decode
+
+
+def _read_json(text: str | bytes) -> Any:
+    return _decode(repair_surrogates(text.encode() if isinstance(text, str) else text))
 
 
 class PostgresConnection(Connection):
@@ -98,18 +106,49 @@ class PostgresConnection(Connection):
     def read(self, statement: str, values: Sequence[Any], into: Rows) -> bool:
         # Streaming uses the extended protocol, in which the server takes only one statement.
         cursor = self._link.cursor()
-        with closing(cursor.stream(statement, _adapted(values))) as stream:  # type: ignore[type-var]
+        with closing(cursor.stream(statement, self._adapt(statement, values))) as stream:  # type: ignore[type-var]
             finished = into.take(stream)
         shape = cursor.pgresult or self._link.pgconn.describe_prepared(b"")  # no row came to show it
         into.columns = [(shape.fname(n) or b"").decode() for n in range(shape.nfields)]
         return finished
 
     def write(self, statement: str, values: Sequence[Any], into: Rows) -> None:
-        cursor = self._link.execute(statement, _adapted(values))
+        cursor = self._link.execute(statement, self._adapt(statement, values))
         into.affected = cursor.rowcount if cursor.rowcount >= 0 else None
         if cursor.description:
             into.columns = [column.name for column in cursor.description]
             into.take(cursor)
+
+    def _adapt(self, statement: str, values: Sequence[Any]) -> list[Any]:
+        """A list can be an array of any type or JSON, so the server is asked which it expects."""
+        scalars = [None if isinstance(each, list) else _scalar(each) for each in values]
+        if not any(isinstance(each, list) for each in values):
+            return scalars
+        expected = self._parameter_types(statement, scalars)
+        return [
+            self._list(value, expected.get(n, 0)) if isinstance(value, list) else scalars[n]
+            for n, value in enumerate(values)
+        ]
+
+    def _parameter_types(self, statement: str, values: list[Any]) -> dict[int, int]:
+        """By position. Empty if the server cannot tell; running the statement then reports any fault."""
+        transformer, server = Transformer(self._link), self._link.pgconn
+        transformer.dump_sequence(values, [PyFormat.TEXT] * len(values))
+        with self._link.transaction(force_rollback=True):  # a savepoint, as a failure ends the transaction
+            prepared = server.prepare(b"", statement.encode(), transformer.types)
+            if prepared.status != psycopg.pq.ExecStatus.COMMAND_OK:
+                return {}
+            described = server.describe_prepared(b"")
+        return {n: described.param_type(n) for n in range(described.nparams)}
+
+    def _list(self, items: list[Any], expected: int) -> Any:
+        known = self._link.adapters.types.get(expected)
+        if known and known.array_oid == expected:
+            return _map_items(items, _as_text)  # which the server reads as that array's element type
+        if _holds_object(items) or (known and known.name in ("json", "jsonb")):
+            return _as_text(items)
+        mixes_numbers = {int, float} <= set(map(type, items))  # which psycopg refuses
+        return _map_items(items, lambda each: Decimal(repr(each))) if mixes_numbers else items
 
     def commit(self) -> None:
         self._link.commit()
@@ -134,13 +173,36 @@ class PostgresConnection(Connection):
                 table.columns.append(Column(*column))
 
 
-def _adapted(values: Sequence[Any]) -> list[Any]:
-    """A list becomes an array. JSON goes as text, to which the server gives the type that it needs."""
-    return [msgspec.json.encode(each).decode() if _is_document(each) else each for each in values]
+def _scalar(value: Any) -> Any:
+    """Text and JSON go without a type, and the server gives them the one that it needs."""
+    if type(value) is int and abs(value) < 2**31:
+        return Int4(value)  # as a literal would be; psycopg's smallint makes `:page * :size` overflow
+    return _as_text(value) if isinstance(value, dict) else value
 
 
-def _is_document(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and any(map(_is_document, value)))
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _map_items(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_map_items(each, convert) for each in value]
+    return None if value is None else convert(value)
+
+
+def _holds_object(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_holds_object, value)))
+
+
+def _type_of(value: Any) -> str:
+    if _holds_object(value):
+        return "jsonb"
+    if isinstance(value, list):
+        kinds = {_type_of(each).removesuffix("[]") for each in value if each is not None}
+        return next((kind for kind in _WIDEST_FIRST if kind in kinds), "text") + "[]"
+    if type(value) is int:
+        return "integer" if abs(value) < 2**31 else "bigint" if abs(value) < 2**63 else "numeric"
+    return {bool: "boolean", float: "numeric"}.get(type(value), "text")
 
 
 class Postgres(Server):
@@ -148,6 +210,7 @@ class Postgres(Server):
 
     def __init__(self, url: str, database: Database, root: str) -> None:
         super().__init__(url, database, root)
+        url = escape_account(url)
         try:
             given = conninfo_to_dict(f"postgresql://{url}")
             self._ports = [int(port or 5432) for port in str(given.get("port", "")).split(",")]
@@ -168,6 +231,12 @@ class Postgres(Server):
 
     def placeholder(self, number: int) -> str:
         return f"${number}"
+
+    def cast(self, placeholder: str, like: Any) -> str:
+        return f"CAST({placeholder} AS {_type_of(like)})"
+
+    def in_nothing(self, negated: bool, width: int) -> str:
+        return "<> ALL ('{}')" if negated else "= ANY ('{}')"
 
 
 SERVER = Postgres

@@ -195,6 +195,9 @@ class Sqlite(Server):
     def placeholder(self, number: int) -> str:
         return "?"
 
+    def in_nothing(self, negated: bool, width: int) -> str:
+        return "NOT IN ()" if negated else "IN ()"
+
 
 def _inode(path: Path) -> int:
     try:
