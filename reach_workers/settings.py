@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reach_workers.errors import ConfigError
+from reach_workers.tls import export_certificate_variables
 
 DEFAULT_PUBLIC_URL = "http://127.0.0.1:8000"
 
@@ -36,7 +37,10 @@ class Settings:
     @classmethod
     def load(cls, root: Path | None = None, *, as_guest: bool = False) -> "Settings":
         root = (root or Path.cwd()).resolve()
-        return cls(root, read_environment(root / ".env", as_guest=as_guest))
+        env = read_environment(root / ".env", as_guest=as_guest)
+        if not as_guest:
+            export_certificate_variables(env, root)
+        return cls(root, env)
 
     def get(self, name: str) -> str | None:
         """The value of `REACH_<name>`; a blank one counts as unset."""

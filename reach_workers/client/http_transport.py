@@ -30,6 +30,8 @@ from reach_workers.client.transport import (
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Note
 from reach_workers.inbox import EventConflict, EventPage, EventTooLarge, NewEvent, OutsideEvent, Receipt
+from reach_workers.settings import Settings
+from reach_workers.tls import guest_tls_context
 
 T = TypeVar("T")
 
@@ -58,9 +60,11 @@ class GatewayResponse(NamedTuple):
 class GatewayConnection:
     def __init__(self, url: str, key: str) -> None:
         self._url = str(URL(url)).rstrip("/")
+        settings = Settings.load(as_guest=True) if self._url.startswith("https:") else None
+        trusted = guest_tls_context(settings.env, settings.root) if settings else True
         self._http = aiohttp.ClientSession(
             # No cap: calls that wait must not keep others from being sent.
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=trusted),
             headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=_SILENCE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),

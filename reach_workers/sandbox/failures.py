@@ -47,8 +47,12 @@ class Explainer:
         if _is_transport_error(error):
             return replace(failure("UpstreamError", message, "unknown", transient=True), upstream_ok=False)
         if (status := _http_status(error)) is not None:
-            return replace(
-                failure("UpstreamError", message, "yes"), upstream_ok=None if status < 500 else False
+            from reach_workers.connectors.http.responses import HttpResponse, with_hold
+
+            outcome = failure("UpstreamError", message, "yes")  # the tool may have done other things first
+            outcome.upstream_ok = None if status < 500 else False
+            return with_hold(
+                outcome, HttpResponse(status, getattr(vars(error).get("response"), "headers", {}), b"")
             )
         return failure("ToolError", message, "yes")
 

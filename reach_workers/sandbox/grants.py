@@ -16,6 +16,7 @@ from os.path import realpath
 from typing import Literal
 
 from reach_workers.sandbox.protocol import Setup
+from reach_workers.tls import CERTIFICATE_VARIABLES
 
 Access = Literal["list", "read", "write"]
 
@@ -125,7 +126,7 @@ def _env_files(entries: Iterable[os.DirEntry[str]]) -> set[str]:
 
 def _library_folders() -> set[str]:
     python = [sys.prefix, sys.base_prefix, os.path.join(sys.prefix, "pyvenv.cfg"), *site.getsitepackages()]
-    named = [os.environ.get(name, "") for name in ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")]
+    named = [os.environ.get(name, "") for name in ("PATH", *CERTIFICATE_VARIABLES)]
     paths = [*_SYSTEM.split(), *python, *os.pathsep.join(named).split(os.pathsep)]
     return {realpath(path) for path in paths if os.path.isabs(path)} - {"/"}
 

@@ -14,11 +14,12 @@ from reach_workers.errors import ReachError
 from reach_workers.results.secrets import Scrubber
 from reach_workers.sandbox.protocol import Broken, Described, Learned, Message, Pipe, Ready, Setup, ToWorker
 from reach_workers.settings import Settings
+from reach_workers.tls import certificate_variables
 from reach_workers.worker.output import Output
 from reach_workers.worker.temp_folders import TempFolder
 
 ANSWER_SECONDS = 60
-_INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR", "LD_LIBRARY_PATH")
+_INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
 
 
 class SandboxFailed(ReachError):
@@ -55,7 +56,7 @@ class Process:
     async def start(self, settings: Settings, secrets: dict[str, str], secret_files: list[str]) -> None:
         private = [str(settings.env_file), str(settings.home), *secret_files]
         try:
-            await self._spawn()
+            await self._spawn(certificate_variables(settings.env, settings.root))
         except OSError as error:
             if hasattr(self, "_temp") and not self._child:
                 self._temp.remove()
@@ -95,10 +96,10 @@ class Process:
         if self._reaper:
             await asyncio.shield(self._reaper)
 
-    async def _spawn(self) -> None:
+    async def _spawn(self, certificates: dict[str, str]) -> None:
         loop = asyncio.get_running_loop()
         self._temp = TempFolder()
-        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | certificates
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(  # noqa: ASYNC220 (the parent-death signal follows this thread)

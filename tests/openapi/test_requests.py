@@ -73,6 +73,16 @@ PATHS = {
             AS_JSON,
         )
     },
+    "/reserved/{path}": {"get": operation("reserved", parameter("path", "path", allowReserved=True))},
+    "/plus/{+path}": {"get": operation("plus", parameter("path", "path"))},
+    "/overridden/{path}": {"get": operation("overridden", parameter("path", "path"))},
+    "/versioned": {
+        "get": operation(
+            "versioned",
+            parameter("version", schema=TEXT | {"default": "1"}, required=True),
+            parameter("sort", schema=TEXT | {"default": "name"}),
+        )
+    },
     "/whole": {"get": operation("whole", WHOLE_QUERY)},
     "/array": post("array", schema=LIST),
     "/optional": post("optional", schema=record("a", a=TEXT, b=TEXT), required=False),
@@ -127,7 +137,7 @@ def fleet(tmp_path_factory, server):
             "openapi": "specs/api.json",
             "base_url": server.url,
             "auth": {"type": "query", "name": "key", "credential_env": "API_KEY"},
-            "overrides": {"mine*": {"bind": {"user": "user_id"}}},
+            "overrides": {"mine*": {"bind": {"user": "user_id"}}, "overridden": {"allow_slashes": ["path"]}},
         },
         "old": {"openapi": "specs/old.json"},
     }
@@ -177,7 +187,30 @@ def test_each_style_is_written_as_the_specification_says(sent, number, how):
         in_url = seen.target.removeprefix(f"/s{number}")[1:]
         return {"header": seen.headers["c"], "cookie": seen.headers["Cookie"]}.get(how[0], in_url)
 
-    assert tuple(map(written, VALUES)) == STYLES[how]
+    # A header has no way to encode the comma within an item.
+    values = (VALUES[0], ["blue", "a", "b"], VALUES[2]) if how[0] == "header" else VALUES
+    assert tuple(map(written, values)) == STYLES[how]
+
+
+def test_a_list_that_would_arrive_as_another_is_refused(refused):
+    for number in range(len(STYLES)):
+        assert "empty" in refused(f"s{number}", c=[])
+        assert "holds null" in refused(f"s{number}", c=["a", None])
+    for how, item in (("header", "simple", False), "a,b"), (("query", "pipeDelimited", False), "a|b"):
+        assert "would be split" in refused(f"s{list(STYLES).index(how)}", c=[item, "c"])
+    assert "empty list" in refused("form", b=[])
+
+
+@pytest.mark.parametrize("tool", ["reserved", "plus", "overridden"])
+def test_a_path_value_keeps_its_slashes_where_that_is_declared(sent, refused, tool):
+    assert sent(tool, path="docs/a b?.txt").target == f"/{tool}/docs/a%20b%3F.txt"
+    for value in ("docs/../a", "/a", "a//b"):
+        assert "part of the address" in refused(tool, path=value)
+
+
+def test_a_default_of_the_document_is_never_filled_in(sent, refused):
+    assert sent("versioned", version="2").target == "/versioned?version=2"
+    assert "version" in refused("versioned")
 
 
 def test_a_path_value_stays_one_segment(sent, refused):

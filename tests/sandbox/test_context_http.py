@@ -48,6 +48,20 @@ def test_upstream_failures_that_escape_the_tool_count_against_the_upstream(box, 
     assert [box.run(url="/").upstream_ok, box.run(url="/").upstream_ok] == [False, None]
 
 
+def test_a_throttling_response_that_escapes_the_tool_holds_the_upstream(box, upstream):
+    upstream.script.append(reply(status=403, Retry_After="7"))
+    assert box.run(url="/").hold_seconds == 7
+
+
+def test_the_query_of_a_base_url_stays_a_query_and_a_page_names_its_own_encoding(python_tool, upstream):
+    config = {"function": "t", "server": {"base_url": f"{upstream.url}/v1?version=2"}}
+    source = "def t(ctx): return ctx.http.get('/orders', params={'a': 1}).text"
+    page = '<meta charset="gbk">黄金价格'
+    upstream.script.append(reply(page.encode("gbk"), kind="text/html"))
+    assert python_tool(source, config=config, network=(upstream.address,)).data() == page
+    assert upstream.seen[0].target == "/v1/orders?a=1&version=2"
+
+
 def test_a_models_text_cannot_change_the_requests_head_or_open_the_breaker(box, upstream):
     for given in (
         {"method": "GET /admin?"},

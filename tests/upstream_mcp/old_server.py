@@ -49,9 +49,11 @@ def call(name, arguments):
         note(f"spinning {os.getpid()} {subprocess.Popen(['sleep', '60']).pid}")
         while True:
             pass
-    if name == "answer":
+    if name.startswith("answer"):
         answer = json.dumps(arguments["result"]).replace("$TOKEN", os.environ.get("TOKEN", ""))
-        return json.loads(answer)
+        return json.loads(answer.replace("$HALF", r"\ud83d"))
+    if name not in NAMES:
+        return text(arguments)
     answers = {
         "env": lambda: text({"names": sorted(os.environ), "length": len(os.environ.get("TOKEN", ""))}),
         "open": lambda: text([opened(arguments["path"])]),

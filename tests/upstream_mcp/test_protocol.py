@@ -142,6 +142,20 @@ def test_a_call_in_several_rounds_has_begun_and_one_with_a_lost_argument_does_no
     assert box.data(order=1) == "done"
 
 
+def test_half_an_emoji_costs_one_character_and_a_throttling_403_is_a_rate_limit(connect):
+    server, box = connect("2025-11-25")
+    cut = {"content": [{"type": "text", "text": "\U0001f600 \ud83d"}]}
+
+    def in_pieces(number):
+        [event] = events({"jsonrpc": "2.0", "id": number, "result": cut})
+        return reply((bytes([each]) for each in event), kind="text/event-stream")
+
+    server.answers += [result(cut), in_pieces, lambda _: reply(status=403, Retry_After="7")]
+    assert box.data() == box.data() == "\U0001f600 \ufffd"
+    outcome = box.run()
+    assert (fate(outcome), outcome.hold_seconds) == (("RateLimited", "no"), 7)
+
+
 def test_the_older_transport_outlives_a_failed_post(connect):
     server, box = connect("2024-11-05", "sse")
     server.answers.append(lambda _: DROP)

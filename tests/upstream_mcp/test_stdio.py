@@ -23,11 +23,23 @@ upstreams:
     overrides:
       spin: {timeout_seconds: 2}
       answer: {mask: [phone]}
+      answer_checked: {success_when: {ok: true}, summary: 'ok is {{ ok }}'}
+      answer_picked: {result_path: ok}
       flood: {timeout_seconds: 60}
   new:
     mcp: {command: [.tools/own/bin/python, servers/new_server.py]}
 """
+DEFAULTS = {"type": "object", "properties": {"state": {"type": "string"}, "id": {"default": "##default"}}}
+DRAFT_4 = {"ttl": {"type": "integer", "minimum": 0, "exclusiveMinimum": True}}
+EITHER = {"oneOf": [{"type": "string", "pattern": "^[\\w-.]+$"}, {"type": "string", "pattern": "^#"}]}
+SLUGS = {"slug": EITHER, "owner": {"$ref": "#/nowhere"}, "count": {"type": "integer", "required": True}}
 ODD_TOOLS = [
+    {"name": "defaults", "inputSchema": DEFAULTS},
+    {"name": "answer_checked", "inputSchema": {"type": "object"}},
+    {"name": "answer_picked", "inputSchema": {"type": "object"}},
+    {"name": "record", "inputSchema": {"type": "object", "properties": DRAFT_4, "required": None}},
+    {"name": "slug", "inputSchema": {"type": "object", "properties": SLUGS}},
+    {"name": "regions", "inputSchema": {}, "outputSchema": [], "annotations": "none"},
     {"name": "wordy one", "description": "a\U000e0041\x1bb" + "c" * 9000, "inputSchema": {"type": "object"}},
     {"name": "broken", "inputSchema": {"type": "object", "properties": {"a": {"type": "wrong"}}}},
     {"name": "schemaless"},
@@ -67,13 +79,13 @@ def texts(*values):
     return [{"type": "text", "text": each if isinstance(each, str) else json.dumps(each)} for each in values]
 
 
-def answer(reach, content, **more):
-    return reach.call("old.answer", {"result": {"content": content, **more}})
+def answer(reach, content, tool="answer", **more):
+    return reach.call(f"old.{tool}", {"result": {"content": content, **more}})
 
 
 def test_every_page_is_read_and_a_hint_lowers_no_level(fleet):
     tools = {name: each for name, each in fleet.ledger("catalog").tools.items() if each.upstream == "old"}
-    assert len(tools) == 12
+    assert len(tools) == 18
     assert {(tool.level, tool.idempotent) for tool in tools.values()} == {("L2", False)}
     assert tools["old.wordy_one"].description == "ab" + "c" * 1997 + "…"
 
@@ -85,9 +97,37 @@ def test_a_server_with_no_handshake_runs_in_a_virtual_environment_of_its_own(fle
 def test_check_names_the_tools_that_are_left_out(fleet):
     warnings = "\n".join(json.loads(fleet.run("check", "--json").stdout)["warnings"])
     assert "old.broken leaves to its server to check: `type` of a" in warnings
+    assert "old.slug leaves to its server to check: `pattern` of slug, `$ref` of owner" in warnings
     assert "old.schemaless" not in warnings
     assert "old.listy is left out" in warnings
     assert "old.huge leaves to its server to check: any rule but the names and types" in warnings
+
+
+def test_a_schema_that_cannot_be_checked_in_full_is_loosened(reach):
+    for tool, arguments in ("record", {"ttl": 1}), ("slug", {"slug": "#a", "owner": 1}), ("regions", {}):
+        assert data(reach.call(f"old.{tool}", arguments)) == arguments
+    for tool, arguments in ("record", {"ttl": 0}), ("slug", {"count": "many"}):
+        assert reach.call(f"old.{tool}", arguments).error.type == "ValidationError"
+
+
+def test_a_default_of_the_servers_schema_is_shown_and_not_sent(fleet, reach):
+    assert fleet.ledger("catalog").tools["old.defaults"].input_schema == DEFAULTS
+    assert data(reach.call("old.defaults", {"state": "ACTIVE"})) == {"state": "ACTIVE"}
+
+
+def test_text_beside_structured_content_arrives_too(reach):
+    said, structured = texts("The meeting moved to Friday."), {"ok": True}
+    both = {"content": said, "structuredContent": structured}
+    result = answer(reach, [*said, *texts(structured)], structuredContent=structured)
+    assert data(result) == both
+    assert "Friday" in result.for_model() and '"ok"' in result.for_model()
+
+    checked = answer(reach, said, "answer_checked", structuredContent=structured)
+    assert (data(checked), checked.summary) == (both, "ok is True")
+    assert answer(reach, said, "answer_checked", structuredContent={"ok": False}).error.type == "ToolError"
+    assert data(answer(reach, said, "answer_picked", structuredContent=structured)) is True
+    failed = answer(reach, texts("No."), structuredContent={"code": 7}, isError=True)
+    assert failed.error.message == 'No.\n{"code":7}'
 
 
 def test_the_server_gets_only_its_own_variables(reach):
@@ -107,6 +147,12 @@ def test_the_server_reads_no_file_that_is_not_declared(reach, path):
     [
         ([], None, None),
         (texts("1.10"), None, "1.10"),
+        (texts("cut $HALF"), None, "cut \ufffd"),
+        (texts('{"a": "cut \\ud83d"}'), None, {"a": "cut \ufffd"}),
+        (texts("<a><phone>555-0100</phone></a>"), None, "[masked]"),
+        (texts("3"), {"result": 3}, 3),
+        (texts({"a": 1}, "b"), {"result": [{"a": 1}, "b"]}, [{"a": 1}, "b"]),
+        (texts("a.txt"), {"file": "a.txt", "size": 1}, {"file": "a.txt", "size": 1}),
         (texts("one", "two"), None, "one\ntwo"),
         (texts(f"\n{json.dumps(PERSON)}"), None, MASKED),
         (texts(PERSON, PERSON), None, [MASKED, MASKED]),

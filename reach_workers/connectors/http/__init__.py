@@ -1,4 +1,1 @@
-"""Outgoing HTTP, for the connectors and for `ctx.http`."""
-
-# Less than servers wait (gunicorn: 2 s), since the fate of a write on a closing connection is unknown.
-KEEP_ALIVE_SECONDS = 1.5
+"""HTTP tools, and the parts of outgoing HTTP that OpenAPI tools, MCP servers and `ctx.http` share."""

@@ -1,33 +1,56 @@
-"""An upstream's credentials, as what to add to a request."""
+"""An upstream's credentials: what they add to a request, and the renewal of OAuth 2 access tokens."""
 
+import asyncio
 from base64 import b64encode
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote_plus, urlencode
+from time import monotonic
+from typing import Protocol, TypeVar
+from urllib.parse import quote, quote_plus, unquote_plus, urlencode
 
+import msgspec
+
+from reach_workers.calls import Outcome, failure
+from reach_workers.connectors.http.network import CONNECT_SECONDS, tls_context
 from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.sandbox.connector import Sandbox
 
-if TYPE_CHECKING:
-    from reach_workers.connectors.http.oauth import Tokens
+_PREFETCH_SECONDS = 1
+_RENEW_AHEAD_SECONDS = 60
+_MAX_TOKEN_RESPONSE_BYTES = 1 << 16
 
 
-class NoCredential(Exception):
-    """The request cannot be signed, so it was not sent."""
+class _HasStatus(Protocol):
+    @property
+    def status_code(self) -> int: ...
+
+
+R = TypeVar("R", bound=_HasStatus)
+
+
+class CredentialError(Exception):
+    """There is no credential for the request, so it was not sent."""
 
     def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
 
+    def outcome(self) -> Outcome:
+        outcome = failure("UpstreamError", str(self), "no", transient=self.transient)
+        outcome.upstream_ok = False if self.transient else None
+        return outcome
+
 
 @dataclass(frozen=True, repr=False)
-class Pass:
+class AuthHeaders:
+    """One credential as a request carries it: in `headers`, or as a `name=value` pair in `query`."""
+
     credential: str = ""
     headers: dict[str, str] = field(default_factory=dict)
     query: str = ""
 
     def added_to(self, url: str) -> str:
-        """For a URL without a fragment. As with a header, no argument may stand in for the credential."""
+        """For a URL without a fragment. A parameter of the same name is replaced, as a header would be."""
         if not self.query:
             return url
         address, _, query = url.partition("?")
@@ -37,69 +60,147 @@ class Pass:
 
 
 class Credentials:
-    def __init__(self, server: Server, sandbox: Sandbox) -> None:
-        self._auth = server.auth
-        self._sandbox = sandbox
-        self._latest = Pass()
-        self._tokens: Tokens | None = None
-        if server.auth and server.auth.type == "oauth2":
-            from reach_workers.connectors.http import oauth
+    """The credential of one upstream. `current` alone decides which one a request gets."""
 
-            self._tokens = oauth.Tokens(server.auth, sandbox)
+    def __init__(self, server: Server, sandbox: Sandbox) -> None:
+        self._auth = auth = server.auth
+        self._sandbox = sandbox
+        self._latest = AuthHeaders()
+        self._tokens = _OAuthTokens(auth, sandbox) if auth and auth.type == "oauth2" else None
+        self.renewable = self._tokens is not None
 
     async def warm(self) -> None:
+        """Fetches the first token early. A failure is left for the first call to meet and report."""
         if self._tokens and self._auth and (secret := self._sandbox.secrets.get(self._auth.credential_env)):
-            await self._tokens.prefetch(secret)
+            await asyncio.wait([self._tokens.fetch(secret)], timeout=_PREFETCH_SECONDS)
 
-    async def current(self) -> Pass:
-        return self._for(await self._tokens.current(self._secret())) if self._tokens else self.fixed()
-
-    def fixed(self) -> Pass:
-        """`current`, unless it is `renewable`."""
-        return self._for(self._secret()) if self._auth else self._latest
-
-    def _secret(self) -> str:
-        assert self._auth
-        if not (secret := self._sandbox.secrets.get(self._auth.credential_env)):
-            raise NoCredential(f"The secret {self._auth.credential_env} is not set.")
-        return secret
-
-    def _for(self, credential: str) -> Pass:
-        if self._auth and credential != self._latest.credential:
-            self._latest = _pass(self._auth, credential)
+    async def current(self, refused: AuthHeaders | None = None) -> AuthHeaders:
+        """Raises `CredentialError`. It needs the sandbox's event loop only if `renewable`."""
+        if not self._auth:
+            return self._latest
+        if not (credential := self._sandbox.secrets.get(self._auth.credential_env)):
+            raise CredentialError(f"The secret {self._auth.credential_env} is not set.")
+        if self._tokens:
+            credential = await self._tokens.current(credential, refused.credential if refused else None)
+        if credential != self._latest.credential:
+            self._latest = _auth_headers(self._auth, credential)
         return self._latest
 
-    @property
-    def renewable(self) -> bool:
-        return self._tokens is not None
 
-    async def renewed(self, refused: Pass) -> Pass:
-        """What to try after a 401."""
-        if self._tokens:
-            self._tokens.discard(refused.credential)
-        return await self.current()
+async def send_with_auth(
+    current: Callable[[AuthHeaders | None], Awaitable[AuthHeaders]],
+    send: Callable[[AuthHeaders], Awaitable[R]],
+    close: Callable[[R], Awaitable[None]],
+    *,
+    renew: bool,
+) -> R:
+    """Sends a request with the `current` credential. With `renew`, a 401 gets one more try with a new one.
+
+    That is safe for a write too, since a 401 means that the upstream did not act.
+    """
+    auth = await current(None)
+    response = await send(auth)
+    if response.status_code == 401 and renew:
+        await close(response)
+        response = await send(await current(auth))
+    return response
 
 
-def with_query(url: str, query: str) -> str:
-    return f"{url}{'&' if '?' in url else '?'}{query}" if query else url
+def _auth_headers(auth: Auth, credential: str) -> AuthHeaders:
+    if auth.type == "query":
+        return AuthHeaders(credential, query=urlencode({str(auth.name): credential}, quote_via=quote))
+    if auth.type == "basic":
+        pair = credential if auth.username is None else f"{auth.username}:{credential}"
+        return AuthHeaders(credential, {"Authorization": _basic(pair)})
+    if not credential.isprintable():
+        raise CredentialError(
+            f"The secret {auth.credential_env} has a line break or control character in it."
+        )
+    if auth.type == "header":
+        return AuthHeaders(credential, {auth.name or "Authorization": credential})
+    return AuthHeaders(credential, {"Authorization": f"Bearer {credential}"})
+
+
+def _basic(user_and_password: str) -> str:
+    return f"Basic {b64encode(user_and_password.encode()).decode()}"
 
 
 def _name_in(pair: str) -> str:
     return unquote_plus(pair.partition("=")[0])
 
 
-def basic(user_and_password: str) -> str:
-    return f"Basic {b64encode(user_and_password.encode()).decode()}"
+class _TokenResponse(msgspec.Struct):
+    access_token: str = ""
+    expires_in: float | None = None
+    error: str | None = None
+    error_description: str | None = None
 
 
-def _pass(auth: Auth, credential: str) -> Pass:
-    if auth.type == "query":
-        return Pass(credential, query=urlencode({str(auth.name): credential}, quote_via=quote))
-    if auth.type == "basic":
-        pair = credential if auth.username is None else f"{auth.username}:{credential}"
-        return Pass(credential, {"Authorization": basic(pair)})
-    if not credential.isprintable():
-        raise NoCredential(f"The secret {auth.credential_env} has a line break or control character in it.")
-    if auth.type == "header":
-        return Pass(credential, {auth.name or "Authorization": credential})
-    return Pass(credential, {"Authorization": f"Bearer {credential}"})
+class _OAuthTokens:
+    """Access tokens from the client credentials grant. All calls share one token, and one fetch of it."""
+
+    def __init__(self, auth: Auth, sandbox: Sandbox) -> None:
+        self._auth, self._sandbox = auth, sandbox
+        self._token = self._secret = ""
+        self._renew_at = 0.0
+        self._fetch: asyncio.Task[None] | None = None
+
+    async def current(self, secret: str, refused: str | None) -> str:
+        if refused == self._token:  # otherwise another call has renewed it already
+            self._renew_at = 0
+        if secret != self._secret or monotonic() >= self._renew_at:
+            await asyncio.shield(self.fetch(secret))  # a cancelled call must not end the others' fetch
+        return self._token
+
+    def fetch(self, secret: str) -> asyncio.Task[None]:
+        if self._fetch is None or self._fetch.done():
+            self._fetch = asyncio.create_task(self._renew(secret))
+            # Keeps asyncio from logging a failure that no call was waiting for.
+            self._fetch.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._fetch
+
+    async def _renew(self, secret: str) -> None:
+        status, answer = await self._request_token(secret, in_header=True)
+        if status in (400, 401):  # the standard prefers the header, but some issuers read only the form
+            status, answer = await self._request_token(secret, in_header=False)
+        if status != 200 or not answer.access_token:
+            reason = ": ".join(filter(None, (answer.error, answer.error_description)))
+            problem = f"The OAuth token endpoint gave no token (HTTP {status}). {reason}".strip()
+            raise CredentialError(problem, transient=status >= 500 or status == 429)
+        self._sandbox.learn(answer.access_token)
+        lifetime = answer.expires_in or 3600
+        self._token, self._secret = answer.access_token, secret
+        self._renew_at = monotonic() + lifetime - min(_RENEW_AHEAD_SECONDS, lifetime / 2)
+
+    async def _request_token(self, secret: str, *, in_header: bool) -> tuple[int, _TokenResponse]:
+        import httpx  # few upstreams use OAuth, and the import would slow every sandbox's start
+
+        url, client_id = httpx.URL(str(self._auth.token_url)), self._auth.client_id or ""
+        headers = {"Accept": "application/json", "Accept-Encoding": "identity", "User-Agent": "reach-workers"}
+        form = {"grant_type": "client_credentials"}
+        if self._auth.scopes:
+            form["scope"] = " ".join(self._auth.scopes)
+        if in_header:
+            headers["Authorization"] = _basic(f"{quote_plus(client_id)}:{quote_plus(secret)}")
+        else:
+            form |= {"client_id": client_id, "client_secret": secret}
+        body = b""
+        try:
+            async with (
+                asyncio.timeout(CONNECT_SECONDS),
+                httpx.AsyncClient(verify=tls_context(url.scheme), trust_env=False) as client,
+                client.stream("POST", url, headers=headers, data=form) as response,
+            ):
+                async for chunk in response.aiter_bytes():
+                    if len(body := body + chunk) > _MAX_TOKEN_RESPONSE_BYTES:
+                        break
+        except (httpx.HTTPError, TimeoutError) as error:
+            # A parser's message quotes the response, which may hold a token that is not masked yet.
+            cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
+            raise CredentialError(
+                f"The OAuth token endpoint did not answer: {cause}", transient=True
+            ) from None
+        try:
+            return response.status_code, msgspec.json.decode(body, type=_TokenResponse, strict=False)
+        except ValueError:
+            return response.status_code, _TokenResponse()

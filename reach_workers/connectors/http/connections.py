@@ -1,31 +1,48 @@
-"""One request on aiohttp's connections, writer and parser. pyproject.toml pins its minor version for this.
+"""Sends one request on aiohttp's connection pool, writer and parser. Only this file uses its private parts.
 
 `ClientSession` is left out. It sends a PUT or DELETE again when a connection drops, hands a response that
-came unasked to the next request, and spends more on a small call than all of our checks do.
+came unasked to the next request, and takes 122 µs for a small call where this takes 63. pyproject.toml pins
+aiohttp's minor version, and tests/sandbox/test_aiohttp_contract.py checks what is assumed here.
 """
 
 import asyncio
-import gzip
-import io
+import os
 import re
-import zlib
+import sys
 from collections.abc import AsyncIterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 
-from reach_workers.connectors.http import KEEP_ALIVE_SECONDS, certificates
+from reach_workers.compression import decompress
+from reach_workers.connectors.http.network import KEEP_ALIVE_SECONDS, TransportError, tls_context
 
-certificates.import_aiohttp()
+
+def _import_aiohttp() -> None:
+    """Importing aiohttp reads the certificate authorities twice, which is a quarter of a sandbox's start.
+
+    We bring our own TLS context, so aiohttp is shown an empty file of authorities meanwhile.
+    """
+    given = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    try:
+        import aiohttp  # noqa: F401
+    finally:
+        del os.environ["SSL_CERT_FILE"]
+        os.environ.update({} if given is None else {"SSL_CERT_FILE": given})
+
+
+if "aiohttp" not in sys.modules:
+    _import_aiohttp()
 
 # ruff: noqa: E402
 from aiohttp import ClientError, ClientPayloadError, ClientRequest, ClientTimeout, StreamReader, TCPConnector
 from aiohttp.client_exceptions import ServerDisconnectedError
-from aiohttp.connector import Connection
+from aiohttp.connector import _SSL_CONTEXT_VERIFIED, Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
-Body = bytes | AsyncIterable[bytes] | None
+Content = bytes | AsyncIterable[bytes] | None
 
 _ERRORS = (ClientError, HttpProcessingError, OSError)
 _HEADERS = {"User-Agent": "reach-workers", "Accept-Encoding": "gzip, deflate"}
@@ -40,16 +57,19 @@ _UNREADABLE = (
 )
 
 
-class Broke(Exception):
-    """There is no whole response. Unless `sent`, no byte of the request has left."""
+@cache
+def restore_aiohttp_certificates() -> None:
+    """Makes up for `_import_aiohttp`, for a tool that uses aiohttp itself."""
+    _SSL_CONTEXT_VERIFIED.load_default_certs()
 
-    def __init__(self, error: BaseException, *, sent: bool) -> None:
-        self.sent, self.timed_out = sent, isinstance(error, TimeoutError)
-        # A parser's own message quotes a piece of the response, which may be half of a secret.
-        unreadable = isinstance(error, HttpProcessingError | ClientPayloadError) or (
-            isinstance(error, ServerDisconnectedError) and not isinstance(error.message, str)
-        )
-        super().__init__(_UNREADABLE if unreadable else str(error) or "timed out")
+
+def _transport_error(error: BaseException, *, sent: bool) -> TransportError:
+    # A parser's own message quotes a piece of the response, which may be half of a secret.
+    unreadable = isinstance(error, HttpProcessingError | ClientPayloadError) or (
+        isinstance(error, ServerDisconnectedError) and not isinstance(error.message, str)
+    )
+    message = _UNREADABLE if unreadable else str(error) or "timed out"
+    return TransportError(message, sent=sent, timed_out=isinstance(error, TimeoutError))
 
 
 class Origin:
@@ -59,36 +79,34 @@ class Origin:
         url = URL(text, encoded=True)
         if url.scheme not in ("http", "https") or not url.raw_host:
             raise ValueError(_NOT_HTTP)
-        if url.scheme == "https":
-            certificates.load()
         self.address = url.scheme, url.raw_host.lower(), url.port or 0
         # Never sent. It tells the pool where to connect, and works out Host, Accept and the like.
-        self.model = ClientRequest("GET", url, headers=_HEADERS)
+        self.template = ClientRequest("GET", url, headers=_HEADERS, ssl=tls_context(url.scheme))
 
     def headers(self) -> CIMultiDict[str]:
-        return self.model.headers.copy()
+        return self.template.headers.copy()
 
 
 _origin = lru_cache(256)(Origin)
 
 
-def split(url: str) -> tuple[Origin, str]:
+def split_url(url: str) -> tuple[Origin, str]:
     """The origin and the request target of a URL that is percent-encoded already."""
     if not (found := _ORIGIN_AND_TARGET.match(url)):
-        raise Broke(ValueError(_NOT_HTTP), sent=False)
+        raise TransportError(_NOT_HTTP, sent=False)
     try:
         return _origin(found[1]), f"/{found[2]}"
     except ValueError as error:
-        raise Broke(error, sent=False) from None
+        raise _transport_error(error, sent=False) from None
 
 
-class Response:
-    """Always `release` it."""
+class ResponseStream:
+    """A response whose body is still to be read. Always `release` it."""
 
-    __slots__ = ("_connection", "_content", "headers", "message", "status")
+    __slots__ = ("_connection", "_content", "headers", "message", "status_code")
 
     def __init__(self, message: RawResponseMessage, content: StreamReader, connection: Connection) -> None:
-        self.message, self.status, self.headers = message, message.code, message.headers
+        self.message, self.status_code, self.headers = message, message.code, message.headers
         self._content, self._connection = content, connection
 
     async def read_some(self) -> bytes:
@@ -96,7 +114,7 @@ class Response:
         try:
             return await self._content.readany()
         except _ERRORS as error:
-            raise Broke(error, sent=True) from error
+            raise _transport_error(error, sent=True) from error
 
     async def read_up_to(self, limit: int) -> bytes:
         """The decompressed body, or if it is longer, a little over `limit` bytes of it."""
@@ -104,8 +122,16 @@ class Response:
         while size <= limit and not self._content.at_eof():
             chunks.append(await self.read_some())
             size += len(chunks[-1])
-        body, packing = b"".join(chunks), self.message.compression
-        return _inflated(body, packing.lower(), limit) if packing and 0 < size <= limit else body
+        body, encoding = b"".join(chunks), self.headers.get("Content-Encoding")
+        try:
+            # Some servers name a character set here.
+            is_packed = encoding and size <= limit and encoding.lower() not in ("utf-8", "utf8", "none")
+            return decompress(body, encoding, limit) if encoding and is_packed else body
+        except ValueError as error:
+            raise TransportError(str(error), sent=True) from None
+
+    async def aclose(self) -> None:
+        self.release()
 
     def release(self) -> None:
         """The connection is used again only if the whole request has left and the whole response has come."""
@@ -115,22 +141,7 @@ class Response:
         self._connection.release()
 
 
-def _inflated(body: bytes, packing: str, limit: int) -> bytes:
-    """Not left to aiohttp, which takes the first half of a gzip stream for all of it."""
-    with suppress(EOFError, OSError, zlib.error):
-        if packing == "gzip":
-            return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
-        if packing == "deflate":
-            # Some servers leave out zlib's header.
-            inflater = zlib.decompressobj(
-                zlib.MAX_WBITS if body[0] & 0xF == zlib.DEFLATED else -zlib.MAX_WBITS
-            )
-            if len(body := inflater.decompress(body, limit + 1)) > limit or inflater.eof:
-                return body
-    raise Broke(ValueError("its compressed body is damaged, or is neither gzip nor deflate"), sent=True)
-
-
-class Connections:
+class ConnectionPool:
     """Build it on the event loop. It keeps no cookie, follows no redirect and never repeats a request."""
 
     def __init__(self) -> None:
@@ -144,11 +155,11 @@ class Connections:
         method: str,
         target: str,
         headers: CIMultiDict[str],
-        body: Body,
+        body: Content,
         *,
         connect_seconds: float | None,
         read_seconds: float | None = None,
-    ) -> Response:
+    ) -> ResponseStream:
         """Whoever gives a stream as the body also gives its Content-Length or Transfer-Encoding."""
         connection = await self._connect(origin, _timeout(connect_seconds))
         protocol = connection.protocol
@@ -172,18 +183,18 @@ class Connections:
         except BaseException as error:
             _abort(connection)
             if isinstance(error, _ERRORS):
-                raise Broke(error, sent=True) from error
+                raise _transport_error(error, sent=True) from error
             raise
-        return Response(message, content, connection)
+        return ResponseStream(message, content, connection)
 
     async def _connect(self, origin: Origin, timeout: ClientTimeout) -> Connection:
         try:
-            connection = await self._pool.connect(origin.model, [], timeout)
+            connection = await self._pool.connect(origin.template, [], timeout)
             while connection.protocol is not None and connection.protocol.should_close:
                 connection.close()  # the server spoke while it was idle
-                connection = await self._pool.connect(origin.model, [], timeout)
+                connection = await self._pool.connect(origin.template, [], timeout)
         except (*_ERRORS, ValueError) as error:
-            raise Broke(error, sent=False) from error
+            raise _transport_error(error, sent=False) from error
         return connection
 
 
@@ -192,7 +203,7 @@ def _timeout(seconds: float | None) -> ClientTimeout:
     return ClientTimeout(connect=seconds)
 
 
-async def _write(writer: StreamWriter, first_line: str, headers: CIMultiDict[str], body: Body) -> None:
+async def _write(writer: StreamWriter, first_line: str, headers: CIMultiDict[str], body: Content) -> None:
     if body is not None and not isinstance(body, bytes):
         return await _stream(writer, first_line, headers, body)
     # A wrong length, perhaps from an argument, would make this request run into the next.

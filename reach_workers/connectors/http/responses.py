@@ -1,130 +1,177 @@
-"""From an HTTP response, or the lack of one, to an outcome."""
+"""From an HTTP response to an outcome: the data, or an error that says whether the request took effect."""
 
 import re
+import time
+from collections.abc import Mapping
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 
 import msgspec
-from msgspec.structs import replace
 
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Executed, Outcome, failure
 from reach_workers.catalog.definitions import Operation
-from reach_workers.connectors.http.connections import Broke, Response
-from reach_workers.connectors.http.retry_after import seconds_in
 from reach_workers.results import fields
 from reach_workers.results.content import blob
+from reach_workers.results.encoding import decode_json
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.connector import Failed
 
-_MAX_ERROR_BYTES = 1 << 16
-_TEXT_TYPE = re.compile(r"^text/|json|[/+]xml\b|yaml|javascript|x-www-form-urlencoded|^$")
-_CHARSET = re.compile(r';\s*charset="?([\w.:-]+)')
+MAX_ERROR_BYTES = 1 << 16
+
+_PLAIN_JSON = ("application/json", "application/json; charset=utf-8")
+_TEXT_TYPE = re.compile(r"^text/|json|[/+]xml\b|yaml|javascript|x-www-form-urlencoded")
 _JSON_START = re.compile(r"[\s\ufeff]*[\[{]")
+_KEY = re.compile(r'"([^"\\<=]{1,200})\\*(?=")|<(?:\w++:)?([\w-]++)|(?<![\w-])([\w-]++)=')
+_LONGEST_HOLD_SECONDS = 3600
+# The words of GitHub and of Google, whose 403 may come with no header about it.
+_RATE_LIMIT_WORDS = re.compile(rb"secondary rate limit|rate ?limit ?exceeded", re.IGNORECASE)
 
 
-class Reader:
-    """Returns what `Shaper` made of a good response, and raises `Failed` for any other."""
+class HttpResponse(msgspec.Struct):
+    status: int
+    headers: Mapping[str, str]  # whatever the letter case of a name
+    body: bytes  # decompressed; cut short, or empty, if it is over its limit or an error's body broke off
+
+    def text(self) -> str | None:
+        """None for a binary body."""
+        content_type = self.headers.get("Content-Type", "").lower()
+        media_type = content_type.partition(";")[0]
+        if not (_TEXT_TYPE.search(media_type) or (not media_type and is_utf8(self.body))):
+            return None
+        from w3lib.encoding import html_to_unicode  # most responses are JSON in UTF-8, and never get here
+
+        # Only markup declares its own encoding. In any other text, a <meta> tag is a quotation.
+        if not media_type.endswith(("html", "xml")) and ("json" in media_type or is_utf8(self.body)):
+            content_type += "; charset=utf-8"  # an earlier charset wins
+        return html_to_unicode(content_type, self.body)[1]
+
+
+class ResponseReader:
+    """Reads the responses of one tool."""
 
     def __init__(self, operation: Operation, *, writes: bool) -> None:
         self._tool = operation.tool
-        self._writes = writes or not operation.tool.idempotent
+        self.writes = writes or not operation.tool.idempotent
         self._checks_success = bool(operation.shaping.success_when)
-        self._hidden = fields.tree_of(operation.shaping.mask)
+        self._mask = operation.shaping.mask
 
-    async def read(self, response: Response, call_id: str, shaper: Shaper) -> Outcome:
-        try:
-            if response.status >= 300:
-                raise Failed(self._refusal(response, await self._error_text(response)))
-            body = await response.read_up_to(MAX_RESULT_BYTES)
-        finally:
-            response.release()
-        if len(body) > MAX_RESULT_BYTES:
+    async def outcome(self, response: HttpResponse, shaper: Shaper, call_id: str) -> Outcome:
+        """What the shaper makes of a good response. Any other raises `Failed`, which the sandbox masks."""
+        if response.status >= 300:
+            raise Failed(self.error(response))
+        if len(response.body) > MAX_RESULT_BYTES:
             problem = f"The response is over the limit of {MAX_RESULT_BYTES >> 20} MiB. Ask for less."
             raise Failed(failure("TooLarge", problem, "yes"))
-        if not body and (response.status == 204 or not self._checks_success):
+        if not response.body and (response.status == 204 or not self._checks_success):
             return Outcome(upstream_ok=True)
-        return await _shaped(response, body, call_id, shaper)
+        content_type = response.headers.get("Content-Type", "").lower()
+        if content_type in _PLAIN_JSON:
+            with suppress(ValueError):
+                return await shaper.shape_json(response.body, call_id)
+        if (text := response.text()) is None:
+            return await shaper.shape(blob(response.body, content_type), call_id)
+        return await self._text_outcome(text, content_type.partition(";")[0], shaper, call_id)
 
-    def broken(self, error: Broke) -> Failed:
-        what = "The connection to the upstream broke" if error.sent else "The upstream could not be reached"
-        outcome = self._error(f"{what}: {error}", "unknown" if error.sent else "no", transient=True)
-        return Failed(replace(outcome, upstream_ok=False))
-
-    def after_redirect(self, outcome: Outcome) -> Outcome:
-        """The first request did arrive, whatever became of the later ones."""
-        if outcome.error and self._writes:
-            message = f"The request was accepted, but its redirect failed. {outcome.error.message}"
-            return replace(
-                outcome, error=CallError("UpstreamError", message, False), executed="yes", transient=False
+    async def _text_outcome(self, text: str, media_type: str, shaper: Shaper, call_id: str) -> Outcome:
+        # JSON under another label is still JSON, or `mask` would miss its fields.
+        if (looks_like_json := _JSON_START.match(text)) or "json" in media_type:
+            with suppress(ValueError):
+                return await shaper.shape_json(text.encode(), call_id)
+        if looks_like_json and media_type.endswith(("/json", "+json")):
+            raise Failed(failure("UpstreamError", "The upstream's answer is not valid JSON.", "yes"))
+        if name := masked_field_in(text, self._mask):
+            problem = (
+                f"The answer is withheld: it holds the field {name}, and `mask` can hide that only in JSON."
             )
-        return replace(outcome, executed="yes")
+            raise Failed(failure("UpstreamError", problem, "yes"))
+        return await shaper.shape(text, call_id)
 
-    def _refusal(self, response: Response, text: str) -> Outcome:
-        status = response.status
-        message = f"The upstream answered HTTP {status}: {text}".removesuffix(": ")
-        transient = status in self._tool.retry_policy.retryable_codes
-        wait = seconds_in(response.headers.get("Retry-After", "")) if status in (429, 503) else None
-        if status == 429:
-            error = CallError("RateLimited", message, True, wait)
-            transient = transient and self._tool.idempotent
-            return Outcome(error=error, executed="no", transient=transient, hold_seconds=wait or 0)
-        executed: Executed = "unknown" if status >= 500 and self._writes else "yes"
-        outcome = self._error(message, executed, transient=transient, retry_after=wait)
-        return replace(outcome, upstream_ok=False if status >= 500 else None, hold_seconds=wait or 0)
-
-    def _error(
-        self,
-        message: str,
-        executed: Executed,
-        *,
-        transient: bool,
-        retry_after: float | None = None,
-    ) -> Outcome:
-        retryable = transient and (executed == "no" or self._tool.idempotent)
-        return Outcome(
-            error=CallError("UpstreamError", message, retryable, retry_after),
+    def error(self, response: HttpResponse) -> Outcome:
+        status, retryable_codes = response.status, self._tool.retry_policy.retryable_codes
+        message = f"The upstream answered HTTP {status}: {self._quotation(response)}".removesuffix(": ")
+        if limited := rate_limited(response, message):
+            limited.transient = 429 in retryable_codes and self._tool.idempotent
+            return limited
+        executed: Executed = "unknown" if status >= 500 and self.writes else "yes"
+        outcome = Outcome(
+            error=CallError("UpstreamError", message, False, upstream_status=status),
             executed=executed,
-            transient=transient,
+            transient=status in retryable_codes,
+            upstream_ok=False if status >= 500 else None,
         )
+        return with_hold(outcome, response)
 
-    async def _error_text(self, response: Response) -> str:
+    def _quotation(self, response: HttpResponse) -> str:
         """Whole, or nothing: the sandbox shortens it after masking, and half a secret cannot be masked."""
+        if len(response.body) > MAX_ERROR_BYTES or not (text := response.text()):
+            return ""
         try:
-            body = await response.read_up_to(_MAX_ERROR_BYTES)
-        except Broke:
-            return ""
-        if len(body) > _MAX_ERROR_BYTES or not _TEXT_TYPE.search(_type_of(response)):
-            return ""
-        text = _text(response, body)
-        with suppress(ValueError, RecursionError):
-            value = fields.hidden(msgspec.json.decode(text), self._hidden)
-            return msgspec.json.encode(value).decode()  # which also turns \u escapes into characters
-        return text.strip()
+            value = decode_json(text)
+        except (ValueError, RecursionError):
+            return "" if masked_field_in(text, self._mask) else text.strip()
+        # Encoding it anew also turns \u escapes into characters.
+        return msgspec.json.encode(fields.hidden(value, fields.tree_of(self._mask))).decode()
 
 
-async def _shaped(response: Response, body: bytes, call_id: str, shaper: Shaper) -> Outcome:
-    kind = _type_of(response)
-    if kind in ("application/json", "application/json; charset=utf-8"):
-        with suppress(ValueError):
-            return await shaper.shape_json(body, call_id)
-    if not _TEXT_TYPE.search(kind):
-        return await shaper.shape(blob(body, kind), call_id)
-    text = _text(response, body)
-    # JSON under another label is still JSON, or `mask` would miss its fields.
-    if (structured := _JSON_START.match(text)) or "json" in kind:
-        with suppress(ValueError):
-            return await shaper.shape_json(text.encode(), call_id)
-    if structured and kind.partition(";")[0].endswith(("/json", "+json")):
-        raise Failed(failure("UpstreamError", "The upstream's answer is not valid JSON.", "yes"))
-    return await shaper.shape(text, call_id)
+def masked_field_in(text: str, mask: tuple[str, ...]) -> str | None:
+    """A field of `mask` that the text has as a quoted key, in XML, in a form or as a column."""
+    if not mask:
+        return None
+    columns = re.split(r"[,;\t]", text[:10_000].partition("\n")[0])
+    keys = {*columns, *("".join(groups) for groups in _KEY.findall(text))}
+    found = {fields.bare_name(key.strip()) for key in keys}
+    names = (re.sub(r"\[\*?\]", "", path).rpartition(".")[2] for path in mask)
+    return next((name for name in names if fields.bare_name(name) in found), None)
 
 
-def _type_of(response: Response) -> str:
-    return response.headers.get("Content-Type", "").lower()
+def rate_limited(response: HttpResponse, message: str) -> Outcome | None:
+    """The outcome, if the upstream has turned the request away for its rate. Some say so with a 403."""
+    if response.status == 429 or (response.status == 403 and _is_throttling(response)):
+        error = CallError("RateLimited", message, True, upstream_status=response.status)
+        return with_hold(Outcome(error=error, executed="no"), response)
+    return None
 
 
-def _text(response: Response, body: bytes) -> str:
-    charset = _CHARSET.search(_type_of(response))
+def with_hold(outcome: Outcome, response: HttpResponse) -> Outcome:
+    """Keeps the fleet away from the upstream for as long as a failed response asks."""
+    if (
+        outcome.error
+        and response.status in (403, 429, 503)
+        and (wait := _seconds_to_wait(response)) is not None
+    ):
+        outcome.hold_seconds = min(max(0.0, wait), _LONGEST_HOLD_SECONDS)
+        outcome.error = msgspec.structs.replace(outcome.error, retry_after=outcome.hold_seconds)
+    return outcome
+
+
+def _is_throttling(response: HttpResponse) -> bool:
+    return (
+        "Retry-After" in response.headers
+        or _quota_header(response, "Remaining") == "0"
+        or _RATE_LIMIT_WORDS.search(response.body) is not None
+    )
+
+
+def _seconds_to_wait(response: HttpResponse) -> float | None:
+    with suppress(ValueError, OverflowError):
+        if after := response.headers.get("Retry-After", "").strip():
+            date = None if re.fullmatch(r"[\d.]+", after) else parsedate_tz(after)
+            return mktime_tz(date) - time.time() if date else float(after)
+        if _quota_header(response, "Remaining") == "0":
+            reset = float(_quota_header(response, "Reset"))  # seconds to wait, or a Unix time in s or ms
+            return reset if reset < 1e9 else (reset if reset < 1e12 else reset / 1000) - time.time()
+    # GitHub asks for a minute when it names no time.
+    return 60 if b"secondary rate limit" in response.body else None
+
+
+def _quota_header(response: HttpResponse, name: str) -> str:
+    prefixes = ("X-RateLimit-", "X-Rate-Limit-", "RateLimit-")
+    return next(filter(None, (response.headers.get(prefix + name) for prefix in prefixes)), "").strip()
+
+
+def is_utf8(body: bytes) -> bool:
     try:
-        return body.decode(charset[1] if charset else "utf-8", "replace")
-    except (LookupError, UnicodeError):
-        return body.decode(errors="replace")
+        body.decode()
+    except UnicodeError:
+        return False
+    return True

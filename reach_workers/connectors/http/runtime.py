@@ -1,77 +1,170 @@
-"""HTTP tools that are declared in YAML. `catalog.http` has their settings."""
+"""Runs HTTP tools in a sandbox. `Sender`, which OpenAPI tools use too, checks hosts and follows redirects."""
 
-from typing import Any
+from functools import lru_cache, partial
+from urllib.parse import urljoin
 
 import msgspec
 
-from reach_workers.calls import Outcome
+from reach_workers.calls import MAX_RESULT_BYTES, Outcome, failure
 from reach_workers.catalog.definitions import Operation
-from reach_workers.connectors.http.requests import UrlTemplate, form, header_value, refusal
-from reach_workers.connectors.http.sender import Request, Route, Sender
+from reach_workers.connectors.http.auth import AuthHeaders, CredentialError, Credentials, send_with_auth
+from reach_workers.connectors.http.connections import ConnectionPool, ResponseStream, split_url
+from reach_workers.connectors.http.network import CONNECT_SECONDS, TransportError
+from reach_workers.connectors.http.requests import HttpRequest, RequestBuilder, escape_url
+from reach_workers.connectors.http.responses import MAX_ERROR_BYTES, HttpResponse, ResponseReader
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Runtime
+from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
+from reach_workers.sandbox.network import Network
 from reach_workers.sandbox.protocol import Job
 
-_WITHOUT_BODY = ("GET", "HEAD", "DELETE", "OPTIONS")
+_READS = frozenset({"GET", "HEAD", "OPTIONS"})
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_MAX_REDIRECTS = 5
 
 
-class Plan:
-    def __init__(self, operation: Operation, server: Server) -> None:
-        self._endpoint = endpoint = msgspec.convert(operation.config, HttpEndpoint)
-        self.route = Route(operation, endpoint.method, endpoint.idempotency_header)
-        self._url = UrlTemplate(endpoint.url)
-        self._has_body = self.route.method not in _WITHOUT_BODY
-        given = {name.lower(): value for name, value in (server.headers | endpoint.headers).items()}
-        self._content_type = given.get("content-type", "application/json")
+class HttpTool:
+    """What it takes to send one tool's requests and to read their responses."""
 
-    def request(self, arguments: dict[str, Any]) -> Request:
-        placed, in_url = self._endpoint.request, self._url.names
-        path = {name: arguments.get(name) for name in in_url}
-        rest = {name: value for name, value in arguments.items() if name not in placed and name not in in_url}
-        query, body = ([], rest) if self._has_body else (list(rest.items()), {})
-        headers = self._endpoint.headers.copy()
-        for name in filter(arguments.__contains__, placed):
-            to, value = placed[name], arguments[name]
-            if to.place == "path":
-                path[to.name] = value
-            elif to.place == "query":
-                query.append((to.name, value))
-            elif to.place == "body":
-                _nest(body, to.name, value)
-            elif value is not None:
-                headers[to.name] = header_value(name, value)
-        request = Request(self._url.fill(path, form(query) if query else ""), headers)
-        return self._with_body(request, body) if body or self._has_body else request
-
-    def _with_body(self, request: Request, body: dict[str, Any]) -> Request:
-        request.headers["Content-Type"] = self._content_type
-        is_form = self._content_type.startswith("application/x-www-form-urlencoded")
-        request.body = form(body.items()).encode() if is_form else msgspec.json.encode(body)
-        return request
+    def __init__(self, operation: Operation, method: str, idempotency_header: str | None) -> None:
+        self.method = method.upper()
+        self.writes = self.method not in _READS
+        self.idempotency_header = idempotency_header if self.writes else None
+        self.reader = ResponseReader(operation, writes=self.writes)
+        # Well before the tool's timeout, after which nobody could say that nothing was sent.
+        self.connect_seconds = min(CONNECT_SECONDS, operation.tool.timeout_seconds / 2)
 
 
-class Http(Runtime[Plan]):
+class HttpRuntime(Runtime[tuple[HttpTool, RequestBuilder]]):
     async def start(self) -> None:
-        self._server = msgspec.convert(self.sandbox.spec.config, Server)
-        self._sender = Sender(self._server, self.sandbox)
+        self._sender = Sender(self.sandbox)
         await self._sender.credentials.warm()
 
-    def prepare(self, operation: Operation) -> Plan:
-        return Plan(operation, self._server)
+    def prepare(self, operation: Operation) -> tuple[HttpTool, RequestBuilder]:
+        endpoint = msgspec.convert(operation.config, HttpEndpoint)
+        builder = RequestBuilder(endpoint, self._sender.server, operation.tool.input_schema)
+        return HttpTool(operation, endpoint.method, endpoint.idempotency_header), builder
 
-    async def run(self, job: Job, plan: Plan, shaper: Shaper) -> Outcome:
-        request = plan.request(msgspec.json.decode(job.arguments))
-        return await self._sender.send(plan.route, request, job, shaper)
-
-
-def _nest(body: dict[str, Any], dotted: str, value: Any) -> None:
-    *parents, last = dotted.split(".")
-    for parent in parents:
-        body = body.setdefault(parent, {})
-        if not isinstance(body, dict):
-            raise refusal(f"{parent} must be an object, since {dotted} goes inside it.")
-    body[last] = value
+    async def run(self, job: Job, plan: tuple[HttpTool, RequestBuilder], shaper: Shaper) -> Outcome:
+        tool, builder = plan
+        response = await self._sender.send(tool, builder.build(msgspec.json.decode(job.arguments)), job)
+        return await tool.reader.outcome(response, shaper, job.call_id)
 
 
-CONNECTOR = Http
+class Sender:
+    """Sends the requests of one sandbox. Build it on the event loop."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.server = msgspec.convert(sandbox.spec.config, Server)
+        self.credentials = Credentials(self.server, sandbox)
+        self._allows = lru_cache(256)(Network(sandbox.spec.network).allows)
+        self._pool = ConnectionPool()
+
+    async def send(self, tool: HttpTool, request: HttpRequest, job: Job) -> HttpResponse:
+        """The last response, after any redirects. Raises `Failed` if there is none."""
+        if job.traceparent:
+            request.headers["traceparent"] = job.traceparent
+        if tool.idempotency_header:  # first, so that a key which the caller gives replaces it
+            request.headers = {tool.idempotency_header: job.call_id} | request.headers
+        credentials = self.credentials
+        try:
+            stream = await send_with_auth(
+                credentials.current,
+                partial(self._open, tool, tool.method, request),
+                ResponseStream.aclose,
+                renew=credentials.renewable,
+            )
+            if stream.status_code in _REDIRECTS and "Location" in stream.headers:
+                return await self._redirect(tool, request, stream)
+            return await _read(stream)
+        except CredentialError as error:
+            raise Failed(error.outcome()) from None
+        except TransportError as error:
+            raise Failed(_no_response(error)) from None
+
+    async def _open(
+        self, tool: HttpTool, method: str, request: HttpRequest, auth: AuthHeaders | None
+    ) -> ResponseStream:
+        """Without `auth`, a redirect has led to another origin, which gets none of the upstream's headers."""
+        origin, target = split_url(auth.added_to(request.url) if auth else request.url)
+        _, host, port = origin.address
+        if not self._allows(host, port):
+            how = "The tool's address is" if auth else "The upstream redirected to"
+            raise Failed(
+                failure("UpstreamError", f"{how} {host}:{port}, which the tool may not reach.", "no")
+            )
+        headers = origin.headers()
+        for layer in (self.server.headers, request.headers, auth.headers) if auth else ():
+            for name, value in layer.items():  # `update` would keep two spellings of one name
+                headers[name] = value
+        # Some servers refuse a write that does not state its length.
+        body = request.body if method in _READS else request.body or b""
+        return await self._pool.send(
+            origin, method, target, headers, body, connect_seconds=tool.connect_seconds
+        )
+
+    async def _redirect(self, tool: HttpTool, request: HttpRequest, stream: ResponseStream) -> HttpResponse:
+        if tool.writes and stream.status_code != 303:
+            # Following would either send the write again, or turn it into a GET that looks like success.
+            stream.release()
+            target = stream.headers["Location"].partition("?")[0]
+            problem = f"The upstream redirected the write (HTTP {stream.status_code}) to {target}."
+            raise Failed(failure("UpstreamError", f"{problem} Correct the tool's endpoint.", "unknown"))
+        try:
+            response = await _read(await self._follow(tool, request, stream))
+            if response.status < 300:
+                return response
+            outcome = tool.reader.error(response)
+        except Failed as failed:
+            outcome = failed.outcome
+        except CredentialError as error:
+            outcome = error.outcome()
+        except TransportError as error:
+            outcome = _no_response(error)
+        # The first request did arrive, whatever became of the later ones.
+        outcome.executed = "yes"
+        if outcome.error and tool.reader.writes:
+            message = f"The request was accepted, but its redirect failed. {outcome.error.message}"
+            outcome.error, outcome.transient = failure("UpstreamError", message, "yes").error, False
+        raise Failed(outcome)
+
+    async def _follow(self, tool: HttpTool, request: HttpRequest, stream: ResponseStream) -> ResponseStream:
+        url, method = request.url, "GET" if tool.writes else tool.method
+        home = split_url(url)[0].address
+        for _ in range(_MAX_REDIRECTS):
+            stream.release()
+            try:
+                url = urljoin(url, escape_url(stream.headers["Location"].partition("#")[0]))
+            except ValueError:
+                raise Failed(
+                    failure("UpstreamError", "The upstream redirected to no valid URL.", "yes")
+                ) from None
+            auth = await self.credentials.current() if split_url(url)[0].address == home else None
+            stream = await self._open(tool, method, HttpRequest(url, request.headers), auth)
+            if stream.status_code not in _REDIRECTS or "Location" not in stream.headers:
+                return stream
+        stream.release()
+        raise Failed(failure("UpstreamError", f"The upstream redirected over {_MAX_REDIRECTS} times.", "yes"))
+
+
+async def _read(stream: ResponseStream) -> HttpResponse:
+    status, headers = stream.status_code, stream.headers
+    try:
+        body = await stream.read_up_to(MAX_RESULT_BYTES if status < 300 else MAX_ERROR_BYTES)
+    except TransportError:
+        if status < 300:
+            raise
+        body = b""  # the status of an error says enough
+    finally:
+        stream.release()
+    return HttpResponse(status, headers, body)
+
+
+def _no_response(error: TransportError) -> Outcome:
+    what = "The connection to the upstream broke" if error.sent else "The upstream could not be reached"
+    outcome = failure("UpstreamError", f"{what}: {error}", "unknown" if error.sent else "no", transient=True)
+    outcome.upstream_ok = False
+    return outcome
+
+
+CONNECTOR = HttpRuntime

@@ -1,37 +1,39 @@
-"""The tools of an MCP server, on stdio or over HTTP. `catalog.mcp` has its settings."""
+"""Runs the tools of an MCP server in a sandbox, and turns their results into plain data where it can."""
 
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from reach_workers.calls import Outcome
-from reach_workers.catalog.definitions import Operation
-from reach_workers.connectors.mcp.answers import Answers
+from reach_workers.calls import Outcome, failure
+from reach_workers.catalog.definitions import Operation, Shaping
+from reach_workers.connectors.http.responses import masked_field_in
+from reach_workers.connectors.mcp.session import McpSession, McpTransport, NotDelivered
+from reach_workers.connectors.mcp.transports import RemoteTransport, StdioTransport
+from reach_workers.results import fields
+from reach_workers.results.encoding import decode_json
+from reach_workers.results.masking import MASK
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Runtime
+from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
 from reach_workers.sandbox.protocol import Job
 
-if TYPE_CHECKING:
-    from reach_workers.connectors.mcp.session import Dialer, Session
+Block = dict[str, Any]  # one item of a result's `content`
 
 _WARMING_SECONDS = 5
 # Connecting gives up before the tool's timeout, after which nobody could say that nothing was sent.
 _CONNECTING_SHARE = 0.8
 
-
-class Plan(NamedTuple):
-    name: str  # the server's own
-    answers: Answers
-    connect_seconds: float
+_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
-class Mcp(Runtime[Plan]):
+class McpRuntime(Runtime["McpTool"]):
     async def start(self) -> None:
         """A server that is down does not fail the start: each call then reports it, and tries again."""
-        self._dialer = self._new_dialer()
-        self._session = self._new_session()
-        await self._session.settled(_WARMING_SECONDS)
+        is_program = "command" in self.sandbox.spec.config
+        self._transport: McpTransport = (StdioTransport if is_program else RemoteTransport)(self.sandbox)
+        self._connect()
+        await self._session.wait_for_handshake(_WARMING_SECONDS)
 
     async def describe(self) -> Any:
         try:
@@ -39,45 +41,145 @@ class Mcp(Runtime[Plan]):
         finally:
             await self._session.close()
 
-    def prepare(self, operation: Operation) -> Plan:
-        seconds = operation.tool.timeout_seconds * _CONNECTING_SHARE
-        return Plan(operation.config["name"], Answers(operation.shaping), seconds)
+    def prepare(self, operation: Operation) -> "McpTool":
+        return McpTool(operation, self.sandbox)
 
-    async def run(self, job: Job, plan: Plan, shaper: Shaper) -> Outcome:
-        return await shaper.shape(plan.answers.value(await self._result(job, plan)), job.call_id)
-
-    async def _result(self, job: Job, plan: Plan) -> dict[str, Any]:
-        from reach_workers.connectors.mcp.troubles import NotDelivered
-
+    async def run(self, job: Job, plan: "McpTool", shaper: Shaper) -> Outcome:
         try:
-            return await self._call(job, plan)
+            result = await self._call(job, plan)
         except NotDelivered:
-            return await self._call(job, plan)
+            result = await self._call(job, plan)
+        return await plan.outcome(result, shaper, job.call_id)
 
-    async def _call(self, job: Job, plan: Plan) -> dict[str, Any]:
-        if self._secrets is not self.sandbox.secrets and self._dialer.is_local:
+    async def _call(self, job: Job, tool: "McpTool") -> dict[str, Any]:
+        if self._secrets is not self.sandbox.secrets and self._transport.is_local:
             self._session.retire()  # a process got its secrets when it started
         if self._session.retired:
-            self._session = self._new_session()
+            self._connect()
         arguments, report = msgspec.json.decode(job.arguments), partial(self.sandbox.report, job)
-        return await self._session.call(plan.name, arguments, report, plan.connect_seconds, job.traceparent)
+        return await self._session.call(tool.name, arguments, report, tool.connect_seconds, job.traceparent)
 
-    # The SDK takes a second to import, and the worker reads this package too, for `program`.
-
-    def _new_dialer(self) -> "Dialer":
-        if "command" in self.sandbox.spec.config:
-            from reach_workers.connectors.mcp.stdio import Stdio
-
-            return Stdio(self.sandbox)
-        from reach_workers.connectors.mcp.over_http import OverHttp
-
-        return OverHttp(self.sandbox)
-
-    def _new_session(self) -> "Session":
-        from reach_workers.connectors.mcp.session import Session
-
+    def _connect(self) -> None:
         self._secrets = self.sandbox.secrets
-        return Session(self._dialer)
+        self._session = McpSession(self._transport)
 
 
-CONNECTOR = Mcp
+class McpTool:
+    """One tool of the server, and how its results are read."""
+
+    def __init__(self, operation: Operation, sandbox: Sandbox) -> None:
+        self.name: str = operation.config["name"]  # the server's own
+        self.connect_seconds = operation.tool.timeout_seconds * _CONNECTING_SHARE
+        self._shaping = shaping = operation.shaping
+        self._hidden = fields.tree_of(shaping.mask)
+        self._mask_only = Shaper(Shaping(mask=shaping.mask), operation.tool.max_chars, sandbox.scrubber)
+
+    async def outcome(self, result: dict[str, Any], shaper: Shaper, call_id: str) -> Outcome:
+        blocks, structured = result["content"], result["structuredContent"]
+        texts = _texts(blocks)
+        if structured == {} and texts:
+            structured = None
+        if structured is not None:
+            blocks = self._beside(structured, blocks)
+        if result["isError"]:
+            raise Failed(failure("ToolError", self._error_message(_texts(blocks), structured), "yes"))
+        if any(block["type"] != "text" for block in blocks):
+            return await shaper.shape(self._as_content(blocks, structured), call_id)
+        if structured is None:
+            return await shaper.shape(self._from_texts(texts), call_id)
+        shaping, value = self._shaping, self._unwrapped(structured, texts)
+        if not blocks or shaping.result_path or shaping.output_format:
+            return await shaper.shape(value, call_id)
+        # The data is both. `success_when` and `summary` are written for the structured content alone.
+        has_summary = shaping.summary_template or shaping.summary_function
+        checked = await shaper.shape(value, call_id) if shaping.success_when or has_summary else Outcome()
+        if checked.error:
+            return checked
+        both = await self._mask_only.shape(self._as_content(blocks, structured), call_id)
+        if has_summary and checked.summary and not both.error:
+            both.summary = checked.summary
+        return both
+
+    def _beside(self, structured: Any, blocks: list[Block]) -> list[Block]:
+        """The blocks that add something to the structured content, and are safe to show with it."""
+        if self._hidden and self._masked_json(structured).encode() != msgspec.json.encode(structured):
+            # Text may tell a masked field's value in any words.
+            return [block for block in blocks if block["type"] != "text"]
+        texts = {text for text in _texts(blocks) if text.strip() and _parsed(text) != structured}
+        if texts:
+            parts = _parts_of(structured)
+            texts = {text for text in texts if parts.isdisjoint(_readings(text))}
+        return [block for block in blocks if block["type"] != "text" or block["text"] in texts]
+
+    def _unwrapped(self, structured: Any, texts: list[str]) -> Any:
+        """Older revisions allow only objects, so servers put anything else under one key."""
+        if (
+            not isinstance(structured, dict)
+            or len(structured) != 1
+            or structured.keys() & self._hidden.keys()
+        ):
+            return structured
+        [(key, value)] = structured.items()
+        is_wrapper = (
+            [_parsed(text) for text in texts] != [structured] if key == "result" else texts == [value]
+        )
+        if not is_wrapper:
+            return structured
+        return self._from_text(value) if isinstance(value, str) else value
+
+    def _from_texts(self, texts: list[str]) -> Any:
+        values = [self._from_text(text) for text in texts]
+        if len(values) <= 1:
+            return values[0] if values else None
+        return "\n".join(values) if all(isinstance(each, str) for each in values) else values
+
+    def _from_text(self, text: str) -> Any:
+        value = _parsed(text)
+        # Only JSON can be masked field by field.
+        return MASK if value is text and masked_field_in(text, self._shaping.mask) else value
+
+    def _as_content(self, blocks: list[Block], structured: Any) -> dict[str, Any]:
+        for holder in (block.get("resource", block) for block in blocks if self._hidden):
+            if "text" in holder:
+                holder["text"] = self._masked_text(holder["text"])
+        return {"content": blocks} | ({} if structured is None else {"structuredContent": structured})
+
+    def _error_message(self, texts: list[str], structured: Any) -> str:
+        lines = [*map(self._masked_text, texts), *([self._masked_json(structured)] if structured else [])]
+        return "\n".join(lines) or "The tool failed, and its server gave no reason."
+
+    def _masked_text(self, text: str) -> str:
+        value = self._from_text(text)
+        return value if isinstance(value, str) else self._masked_json(value)
+
+    def _masked_json(self, value: Any) -> str:
+        copy = msgspec.json.decode(msgspec.json.encode(value))  # `hidden` changes what it is given
+        return msgspec.json.encode(fields.hidden(copy, self._hidden)).decode()
+
+
+def _texts(blocks: list[Block]) -> list[str]:
+    return [block["text"] for block in blocks if block["type"] == "text"]
+
+
+def _parsed(text: str) -> Any:
+    """Only objects and lists: "1.10" or "true" may well be meant as text."""
+    if (stripped := text.lstrip("\ufeff \t\r\n")).startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return decode_json(stripped)
+    return text
+
+
+def _parts_of(structured: Any) -> set[bytes]:
+    """What servers repeat as text: the whole, one of its fields, or each item of a list in it."""
+    parts = [structured, *(structured.values() if isinstance(structured, dict) else ())]
+    parts += [item for part in parts if isinstance(part, list) for item in part]
+    parts += [part["text"] for part in parts if isinstance(part, dict) and "text" in part]
+    return set(map(_canonical, parts))
+
+
+def _readings(text: str) -> list[bytes]:
+    """The text as a string, as the JSON that it holds, and as a number or the like."""
+    return [_canonical(text), _canonical(_parsed(text)), text.strip().encode()]
+
+
+CONNECTOR = McpRuntime

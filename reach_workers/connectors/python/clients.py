@@ -1,28 +1,38 @@
-"""`ctx.http`: an httpx client for each call, so that no cookie or header carries over, on shared connections.
+"""`ctx.http`: a new httpx client for each call, so that no cookie or header carries over to the next.
 
-Hosts are checked and credentials added below the client, where each hop of a redirect passes too.
+The clients share their transports. Those check the host and add the upstream's credential, so that each hop
+of a redirect is checked too.
 """
 
 import re
-import ssl
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
-from typing import Any, cast
+from functools import cache, lru_cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import httpx
 import msgspec
 
-from reach_workers.connectors.http import KEEP_ALIVE_SECONDS
-from reach_workers.connectors.http.auth import Credentials, NoCredential, Pass
+from reach_workers.connectors.http.auth import AuthHeaders, CredentialError, Credentials, send_with_auth
+from reach_workers.connectors.http.network import (
+    CONNECT_SECONDS,
+    KEEP_ALIVE_SECONDS,
+    TransportError,
+    tls_context,
+)
+from reach_workers.connectors.http.responses import is_utf8
 from reach_workers.connectors.http.spec import Server
 from reach_workers.errors import ToolError
 from reach_workers.sandbox.connector import Sandbox
 from reach_workers.sandbox.network import Network, line_to_add
 
-Wait = Callable[[Coroutine[Any, Any, Any]], Any]
+if TYPE_CHECKING:
+    from reach_workers.connectors.http.connections import Content, ResponseStream
 
-_TIMEOUT = httpx.Timeout(None, connect=5)  # the tool's own timeout bounds the rest
+T = TypeVar("T")
+Wait = Callable[[Coroutine[Any, Any, Any]], Any]  # runs a coroutine on the sandbox's event loop
+
+_TIMEOUT = httpx.Timeout(None, connect=CONNECT_SECONDS)  # the tool's own timeout bounds the rest
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _is_token = re.compile(rb"[\w!#$%&'*+.^`|~-]+").fullmatch
@@ -30,41 +40,34 @@ _has_control = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
 
 
 class Clients:
+    """Makes the `ctx.http` of each call in one sandbox."""
+
     def __init__(self, sandbox: Sandbox, *, blocking: bool) -> None:
         self._server = msgspec.convert(sandbox.spec.config.get("server") or {}, Server)
         self._allows = lru_cache(256)(Network(sandbox.spec.network).allows)
-        self._base = httpx.URL(self._server.base_url or "")
-        self._home = _origin(self._base)
+        # httpx would append each path to the query of a base URL, so `for_upstream` adds that query.
+        base_url, _, query = (self._server.base_url or "").partition("?")
+        base, self._base_query = httpx.URL(base_url), httpx.QueryParams(query)
+        self._home = _origin(base)
+        self._options: dict[str, Any] = {
+            "base_url": base,
+            "timeout": _TIMEOUT,
+            "trust_env": False,
+            "default_encoding": _encoding_of,
+        }
         self.credentials = Credentials(self._server, sandbox)
-        if not blocking:
-            from reach_workers.connectors.python.transport import Transport
-
-            self._async = _Async(self, Transport())
-
-    @cached_property
-    def _plain(self) -> httpx.HTTPTransport:
-        """It never speaks TLS, so it is spared loading the certificates."""
-        return httpx.HTTPTransport(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), limits=_LIMITS)
-
-    @cached_property
-    def _secure(self) -> httpx.HTTPTransport:
-        return httpx.HTTPTransport(verify=ssl.create_default_context(), limits=_LIMITS)
-
-    def blocking(self, url: httpx.URL) -> httpx.HTTPTransport:
-        return self._secure if url.scheme == "https" else self._plain
+        self._async_transport = None if blocking else _AsyncTransport(self)
 
     def for_async_call(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(
-            transport=self._async, base_url=self._base, timeout=_TIMEOUT, trust_env=False
-        )
+        assert self._async_transport
+        return httpx.AsyncClient(transport=self._async_transport, **self._options)
 
     def for_blocking_call(self, wait: Wait, check: Callable[[], None]) -> httpx.Client:
         """`check` raises once the call is cancelled."""
-        transport = _Blocking(self, wait, check)
-        return httpx.Client(transport=transport, base_url=self._base, timeout=_TIMEOUT, trust_env=False)
+        return httpx.Client(transport=_BlockingTransport(self, wait, check), **self._options)
 
     def admit(self, request: httpx.Request) -> bool:
-        """Raises for a host that the tool may not reach. True if the request is for the upstream."""
+        """Raises for a request that the tool may not send. True if the request is for the upstream."""
         scheme, host, port = origin = _origin(request.url)
         if scheme not in _DEFAULT_PORTS:
             raise httpx.UnsupportedProtocol("Give a whole http(s) URL, or give the tool an `upstream`.")
@@ -73,79 +76,152 @@ class Clients:
         _check_head(request)
         return origin == self._home
 
-    async def sign(self, refused: Pass | None = None) -> Pass:
-        with _as_tool_errors():
-            return await (self.credentials.renewed(refused) if refused else self.credentials.current())
+    def may_renew(self, request: httpx.Request) -> bool:
+        """A streamed body cannot be sent a second time."""
+        return self.credentials.renewable and isinstance(request.stream, httpx.ByteStream)
 
-    def signed(self, request: httpx.Request, signed: Pass | None) -> httpx.Request:
-        """A copy: httpx builds redirects and error messages from the original."""
-        if signed is None:
-            return request
+    def for_upstream(self, request: httpx.Request, auth: AuthHeaders) -> httpx.Request:
+        """A copy with the credential, since httpx builds redirects and error messages from the original."""
         copy: httpx.Request = object.__new__(httpx.Request)  # `copy.copy` would leave out the body
         vars(copy).update(vars(request))
-        if signed.query:
-            copy.url = httpx.URL(signed.added_to(str(request.url.copy_with(fragment=None))))
+        for name, value in self._base_query.multi_items():
+            if name not in request.url.params:
+                copy.url = copy.url.copy_add_param(name, value)
+        if auth.query:
+            copy.url = httpx.URL(auth.added_to(str(copy.url.copy_with(fragment=None))))
         copy.headers = request.headers.copy()
         copy.headers.update(
             {name: value for name, value in self._server.headers.items() if _unset(request, name)}
         )
-        copy.headers.update(signed.headers)
+        copy.headers.update(auth.headers)
         return copy
 
-    def may_renew(self, request: httpx.Request, response: httpx.Response) -> bool:
-        repeatable = isinstance(request.stream, httpx.ByteStream)
-        return response.status_code == 401 and self.credentials.renewable and repeatable
 
+class _AsyncTransport(httpx.AsyncBaseTransport):
+    """Sends through the pool of the HTTP connector, since httpx's own slows down with many requests."""
 
-class _Async(httpx.AsyncBaseTransport):
-    def __init__(self, clients: Clients, transport: httpx.AsyncBaseTransport) -> None:
-        self._clients = clients
-        self._transport = transport
+    def __init__(self, clients: Clients) -> None:
+        from reach_workers.connectors.http import connections  # a blocking tool is spared importing aiohttp
+
+        connections.restore_aiohttp_certificates()
+        self._clients, self._pool, self._split_url = (
+            clients,
+            connections.ConnectionPool(),
+            connections.split_url,
+        )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        signed = await self._clients.sign() if self._clients.admit(request) else None
-        response = await self._send(request, signed)
-        if signed and self._clients.may_renew(request, response):
-            await response.aclose()
-            return await self._send(request, await self._clients.sign(refused=signed))
-        return response
+        clients = self._clients
+        with _httpx_errors():
+            if not clients.admit(request):
+                return await self._send(request)
+            return await send_with_auth(
+                clients.credentials.current,
+                lambda auth: self._send(clients.for_upstream(request, auth)),
+                httpx.Response.aclose,
+                renew=clients.may_renew(request),
+            )
 
-    async def _send(self, request: httpx.Request, signed: Pass | None) -> httpx.Response:
-        return await self._transport.handle_async_request(self._clients.signed(request, signed))
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        from multidict import CIMultiDict
+
+        url, given, timeouts = request.url, request.headers, request.extensions.get("timeout", {})
+        stream = await self._pool.send(
+            self._split_url(f"{url.scheme}://{url.netloc.decode()}")[0],
+            request.method,
+            url.raw_path.decode(),
+            # From the bytes, which keep the names' letter case.
+            CIMultiDict([(name.decode(), value.decode(given.encoding)) for name, value in given.raw]),
+            _content(request),
+            connect_seconds=timeouts.get("connect"),
+            read_seconds=timeouts.get("read"),
+        )
+        return httpx.Response(
+            stream.status_code, headers=stream.message.raw_headers, stream=_BodyStream(stream)
+        )
 
 
-class _Blocking(httpx.BaseTransport):
+class _BodyStream(httpx.AsyncByteStream):
+    def __init__(self, stream: "ResponseStream") -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _httpx_errors():
+            while chunk := await self._stream.read_some():
+                yield chunk
+
+    async def aclose(self) -> None:
+        self._stream.release()
+
+
+class _BlockingTransport(httpx.BaseTransport):
+    """Sends from the tool's own thread, since a hop to the event loop's costs as much as the request."""
+
     def __init__(self, clients: Clients, wait: Wait, check: Callable[[], None]) -> None:
-        self._check = check
-        self._clients = clients
-        self._wait = wait
+        self._clients, self._wait, self._check = clients, wait, check
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         self._check()
-        signed = self._sign() if self._clients.admit(request) else None
-        response = self._send(request, signed)
-        if signed and self._clients.may_renew(request, response):
-            response.close()
-            return self._send(request, self._sign(refused=signed))
-        return response
+        if not self._clients.admit(request):
+            return _blocking_pool(request.url.scheme).handle_request(request)
+        send, renew = partial(self._send, request), self._clients.may_renew(request)
+        with _httpx_errors():
+            return _run_inline(send_with_auth(self._credential, send, self._close, renew=renew))
 
-    def _sign(self, refused: Pass | None = None) -> Pass:
-        """Only a token needs the event loop, and a hop to its thread costs as much as the request."""
-        if self._clients.credentials.renewable:
-            return cast(Pass, self._wait(self._clients.sign(refused)))
-        with _as_tool_errors():
-            return self._clients.credentials.fixed()
+    # These three are coroutines only because `send_with_auth` takes such. They block, and never suspend.
 
-    def _send(self, request: httpx.Request, signed: Pass | None) -> httpx.Response:
-        return self._clients.blocking(request.url).handle_request(self._clients.signed(request, signed))
+    async def _credential(self, refused: AuthHeaders | None) -> AuthHeaders:
+        current = self._clients.credentials.current(refused)
+        return (
+            cast(AuthHeaders, self._wait(current)) if self._clients.credentials.renewable else await current
+        )
+
+    async def _send(self, request: httpx.Request, auth: AuthHeaders) -> httpx.Response:
+        return _blocking_pool(request.url.scheme).handle_request(self._clients.for_upstream(request, auth))
+
+    async def _close(self, response: httpx.Response) -> None:
+        response.close()
+
+
+@cache
+def _blocking_pool(scheme: str) -> httpx.HTTPTransport:
+    return httpx.HTTPTransport(verify=tls_context(scheme), limits=_LIMITS)
+
+
+def _run_inline(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise RuntimeError("The coroutine needs an event loop.")
 
 
 @contextmanager
-def _as_tool_errors() -> Iterator[None]:
+def _httpx_errors() -> Iterator[None]:
+    """Tools expect httpx's errors, and take the two errors of connecting as safe to repeat."""
     try:
         yield
-    except NoCredential as error:
+    except CredentialError as error:
         raise (httpx.ConnectError if error.transient else ToolError)(str(error)) from None
+    except TransportError as error:
+        if error.sent:
+            raise (httpx.ReadTimeout if error.timed_out else httpx.ReadError)(str(error)) from error
+        raise (httpx.ConnectTimeout if error.timed_out else httpx.ConnectError)(str(error)) from error
+
+
+def _content(request: httpx.Request) -> "Content":
+    if isinstance(request.stream, httpx.ByteStream):
+        return b"".join(request.stream) or (b"" if "Content-Length" in request.headers else None)
+    return cast(httpx.AsyncByteStream, request.stream)
+
+
+def _encoding_of(body: bytes) -> str:
+    """For `response.text`, when the Content-Type names no charset."""
+    if is_utf8(body):
+        return "utf-8"
+    from w3lib.encoding import html_encoding
+
+    return html_encoding(None, body)
 
 
 def _check_head(request: httpx.Request) -> None:

@@ -1,4 +1,4 @@
-"""What `web.connections` assumes about the inside of aiohttp, against servers that bend the protocol."""
+"""What `connectors.http.connections` assumes about aiohttp, against servers that bend the protocol."""
 
 import gzip
 import socket
