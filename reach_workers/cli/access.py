@@ -24,7 +24,7 @@ from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
     from reach_workers.client import PendingApproval, Reach
-    from reach_workers.gateway.auth.key_admin import KeyAdmin
+    from reach_workers.gateway.auth.keys import KeyAdmin
     from reach_workers.store.keys import Kind
 
 
@@ -88,7 +88,7 @@ def revoke(
 
 
 def _key_admin(settings: Settings) -> "KeyAdmin":
-    from reach_workers.gateway.auth.key_admin import KeyAdmin
+    from reach_workers.gateway.auth.keys import KeyAdmin
 
     return KeyAdmin(settings, operator(), warn)
 
@@ -192,7 +192,7 @@ def _report_decision(result: Result, as_wanted: bool, note: str, as_json: bool) 
 
 
 def show_call(call: "PendingApproval") -> None:
-    from reach_workers.gateway.invisible import spelled_out
+    from reach_workers.console.formatting import spelled_out
 
     say(Styled(call.call_id, "bold"), "  ", Styled(call.tool_name, "bold"), " ", call.level)
     facts = {
@@ -212,10 +212,12 @@ def console() -> None:
 
 def sign_in_link(settings: Settings) -> str:
     from reach_workers.client.transport import local_gateway_file
-    from reach_workers.gateway.links import Links
+    from reach_workers.gateway.signing import SignInLinks
 
     redis_url, local = settings.redis_url, local_gateway_file(settings)
     url = settings.get("PUBLIC_URL") or (local.read_text() if local.exists() else None)
     if not url:
         raise ConfigError("Set REACH_PUBLIC_URL to the gateway's address, or run `reach up` in this folder.")
-    return with_ledger(redis_url, lambda ledger: Links(ledger, settings.secret_key).make(url, operator()))
+    return with_ledger(
+        redis_url, lambda ledger: SignInLinks(ledger, settings.secret_key).make(url, operator())
+    )

@@ -64,9 +64,10 @@ def gateway(
     processes: Annotated[int, typer.Option(min=1, max=64, help="How many processes share the port.")] = 1,
 ) -> None:
     """Serve the HTTP API, MCP and the console."""
+    from reach_workers.console.site import routes
     from reach_workers.gateway.server import run_gateway
 
-    run_gateway(Settings.load(), host, port, processes)
+    run_gateway(Settings.load(), routes, host, port, processes)
 
 
 def mcp(
@@ -88,7 +89,7 @@ def mcp(
     import asyncio
 
     from reach_workers.client.transport import gateway_url, transport_factory
-    from reach_workers.gateway.mcp.wire import PATH, USER_HEADER
+    from reach_workers.gateway.mcp.protocol import PATH, USER_HEADER
 
     settings = Settings.load()
     gateway, key = (url or gateway_url(settings)).strip(), settings.get("KEY") or ""

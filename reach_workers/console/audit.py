@@ -1,25 +1,30 @@
-"""Audit search, and one trace as a waterfall."""
+"""Searching the audit, and showing one trace as a waterfall."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import islice
-from typing import Annotated, Any
+from operator import itemgetter
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import urlencode
 
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from reach_workers.console.layout import Visit, page
-from reach_workers.console.waterfall import Waterfall
-from reach_workers.gateway.problems import Problem
+from reach_workers.calls import MAX_CALL_DEPTH
+from reach_workers.console.pages import PageRequest, page
+from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.store import AuditStore, Filters
 from reach_workers.store.browsing import Found, browse
 
 PAGE = 50
 LONGEST_TRACE = 400
 
+Event = dict[str, Any]
 
-class Search(Struct):
+_OF_A_CALL = ("finished", "retried", "approval_requested", "approved", "rejected")
+
+
+class AuditSearch(Struct):
     id: str = ""  # of a trace or a call
     tool: str = ""
     agent: str = ""
@@ -45,23 +50,25 @@ class Search(Struct):
         )
 
 
-async def search(visit: Visit) -> Response:
-    wanted = visit.query(Search)
+async def search(request: PageRequest) -> Response:
+    wanted = request.query(AuditSearch)
     filters = wanted.filters()
-    found = await visit.services.read_audit(
-        visit.identity, lambda store: _find(store, filters, wanted.before)
+    found = await request.services.read_audit(
+        request.identity, lambda store: _find(store, filters, wanted.before)
     )
-    return await visit.render_aside("audit.html", wanted=wanted, found=found, older=_older(visit, found))
+    return await request.render_in_thread(
+        "audit.html", wanted=wanted, found=found, older=_older(request, found)
+    )
 
 
-async def trace(visit: Visit) -> Response:
-    wanted = visit.request.query_params.get("id", "").strip()
-    events = await visit.services.read_audit(visit.identity, lambda store: _trace(store, wanted))
+async def trace(request: PageRequest) -> Response:
+    wanted = request.http.query_params.get("id", "").strip()
+    events = await request.services.read_audit(request.identity, lambda store: _trace(store, wanted))
     if not events:
         message = "The audit has no trace with this id. A call shows up a moment after it ends."
-        raise Problem(404, "NotFound", message)
+        raise HttpProblem(404, "NotFound", message)
     cut = len(events) > LONGEST_TRACE
-    return await visit.render_aside("trace.html", trace=Waterfall(events[:LONGEST_TRACE]), cut=cut)
+    return await request.render_in_thread("trace.html", trace=Waterfall(events[:LONGEST_TRACE]), cut=cut)
 
 
 def _find(store: AuditStore, filters: Filters, before: int | None) -> Found:
@@ -72,9 +79,9 @@ def _find(store: AuditStore, filters: Filters, before: int | None) -> Found:
     return Found(events, events[-1]["seq"] if len(events) == PAGE else None)
 
 
-def _older(visit: Visit, found: Found) -> str | None:
+def _older(request: PageRequest, found: Found) -> str | None:
     """The query string that goes on from here."""
-    query = {name: value for name, value in visit.request.query_params.items() if value}
+    query = {name: value for name, value in request.http.query_params.items() if value}
     if found.until:
         query.pop("before", None)
         return urlencode(query | {"until": found.until.replace(tzinfo=None).isoformat("T", "milliseconds")})
@@ -92,7 +99,142 @@ def _moment(text: str) -> datetime | None:
     try:
         return datetime.fromisoformat(text) if text else None
     except ValueError:
-        raise Problem(400, "ValidationError", "A time must look like 2026-03-01T09:30.") from None
+        raise HttpProblem(400, "ValidationError", "A time must look like 2026-03-01T09:30.") from None
+
+
+class TraceBar(NamedTuple):
+    kind: Literal["wait", "run", "failed", "person", "model", "mark"]
+    start: int
+    end: int
+
+
+@dataclass
+class TraceRow:
+    """A call with all its events, or one step of an agent."""
+
+    events: list[Event]
+    bars: list[TraceBar]
+    children: list["TraceRow"] = field(default_factory=list)
+    depth: int = 0
+
+    @property
+    def last(self) -> Event:
+        return self.events[-1]
+
+    @property
+    def start(self) -> int:
+        return min(each.start for each in self.bars)
+
+    @property
+    def end(self) -> int:
+        return max(each.end for each in self.bars)
+
+
+class Waterfall:
+    """A trace's events as bars on one time line.
+
+    The audit says when a call ended and how long it waited and ran, so its start is worked out from those.
+    """
+
+    def __init__(self, events: list[Event]) -> None:
+        """`events` are oldest first."""
+        self.id, self.time = events[0]["trace_id"], events[0]["time"]
+        own = _of_the_first_run(events)
+        self.request = _said(own, "run_started", "request")
+        self.answer = _said(own[::-1], "run_ended", "answer")
+        self.cost = sum(each["cost"] or 0 for each in events)
+        self.end = events[-1]["at"]
+        self.calls = _calls(events, self.end)
+        self.spans = _in_order(_nested([*self.calls.values(), *_steps(events)], self.calls))
+        self.start = min(each.start for each in self.spans)
+
+    def percent(self, ms: int) -> float:
+        return round(100 * ms / max(self.end - self.start, 1), 2)
+
+
+def _of_the_first_run(events: list[Event]) -> list[Event]:
+    """Anyone can add to a trace, but another caller's answer is no answer to this request."""
+    caller = itemgetter("agent_id", "user_id")
+    first = next((caller(each) for each in events if each["event"] == "run_started"), None)
+    return [each for each in events if caller(each) == first]
+
+
+def _said(events: list[Event], kind: str, name: str) -> Any:
+    detail = next((each["detail"] for each in events if each["event"] == kind), None)
+    return detail.get(name) if isinstance(detail, dict) else None
+
+
+def _calls(events: list[Event], end: int) -> dict[str, TraceRow]:
+    by_call: dict[str, list[Event]] = {}
+    for each in events:
+        if each["event"] in _OF_A_CALL:
+            by_call.setdefault(each["call_id"], []).append(each)
+    return {call_id: TraceRow(own, _bars(own, end)) for call_id, own in by_call.items()}
+
+
+def _bars(events: list[Event], end: int) -> list[TraceBar]:
+    last, bars = events[-1], []
+    for asked, after in zip(events, [*events[1:], None], strict=True):
+        if asked["event"] == "approval_requested":
+            bars.append(TraceBar("person", asked["at"], after["at"] if after else end))
+    began = last["at"] - (last["run_ms"] or 0)
+    if last["wait_ms"]:
+        bars.append(TraceBar("wait", began - last["wait_ms"], began))
+    if last["event"] != "approval_requested":
+        bars.append(TraceBar("failed" if last["error_type"] else "run", began, last["at"]))
+    return bars
+
+
+def _steps(events: list[Event]) -> list[TraceRow]:
+    """A decision is noted when it is made. The model had been at it since the run's last activity."""
+    steps: list[TraceRow] = []
+    latest: dict[str | None, int] = {}
+    for each in events:
+        run, at = each["parent_id"], each["at"]
+        began: int = latest.get(run) or at
+        if each["event"] == "model_decided":
+            steps.append(TraceRow([each], [TraceBar("model", began, at)]))
+        elif each["event"] in ("routed", "compressed"):  # noted along with the decision that they led to
+            steps.append(TraceRow([each], [TraceBar("mark", began, began)]))
+            continue
+        elif each["event"] not in _OF_A_CALL:
+            steps.append(TraceRow([each], [TraceBar("mark", at, at)]))
+        latest[run] = at
+    return steps
+
+
+def _nested(spans: list[TraceRow], calls: dict[str, TraceRow]) -> list[TraceRow]:
+    """The outermost spans. A parent ends after its children, which also rules out a circle."""
+    roots: list[TraceRow] = []
+    for span in spans:
+        parent = calls.get(span.last["parent_id"])
+        inside = parent is not None and _place(parent) > _place(span)
+        (parent.children if parent and inside else roots).append(span)
+    for call in sorted(calls.values(), key=_place):
+        _cover_children(call)
+    return roots
+
+
+def _place(span: TraceRow) -> tuple[int, int]:
+    return span.last["at"], span.last["seq"]
+
+
+def _cover_children(call: TraceRow) -> None:
+    """A run's own times leave out its pauses, so its bar is stretched back to its first step."""
+    first, last = min((each.start for each in call.children), default=call.end), call.bars[-1]
+    if first < last.start:
+        early = last.start - first
+        moved = [each._replace(start=each.start - early, end=each.end - early) for each in call.bars]
+        kept = [new if old.kind == "wait" else old for old, new in zip(call.bars, moved, strict=True)]
+        call.bars = [*kept[:-1], last._replace(start=first)]
+
+
+def _in_order(spans: list[TraceRow], depth: int = 0) -> list[TraceRow]:
+    ordered = []
+    for span in sorted(spans, key=lambda each: (each.start, each.events[0]["seq"])):
+        span.depth = min(depth, MAX_CALL_DEPTH)
+        ordered += [span, *_in_order(span.children, depth + 1)]
+    return ordered
 
 
 ROUTES = [page("/audit", "admins", get=search), page("/trace", "admins", get=trace)]

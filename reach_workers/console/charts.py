@@ -12,19 +12,19 @@ _BAR = 8
 _THINNEST = 4  # one call among a million still shows
 
 
-class Kind(NamedTuple):
+class ChartKind(NamedTuple):
     layers: dict[str, Callable[[Figures], float]]  # by CSS class, from the bottom up
     words: Callable[[Figures], str]
     least_top: float = 0
 
 
 KINDS = {
-    "rate": Kind({"run": lambda f: f.calls}, lambda f: f"{f.calls:,} ended"),
-    "latency": Kind(
+    "rate": ChartKind({"run": lambda f: f.calls}, lambda f: f"{f.calls:,} ended"),
+    "latency": ChartKind(
         {"run": lambda f: f.mean_run_ms, "wait": lambda f: f.mean_wait_ms},
         lambda f: f"{duration(f.mean_run_ms)} running, {duration(f.mean_wait_ms)} waiting",
     ),
-    "failures": Kind(
+    "failures": ChartKind(
         {"failed": lambda f: f.failed / (f.calls or 1), "refused": lambda f: f.refused / (f.calls or 1)},
         lambda f: f"{share(f.failed, f.calls)} failed, {share(f.refused, f.calls)} refused",
         least_top=0.25,  # so that a stray error does not look like an outage

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from reach_workers.catalog.names import matches
-from reach_workers.console.layout import Visit, page
+from reach_workers.console.pages import PageRequest, page
 from reach_workers.keeper.overview import Overview, overview
 from reach_workers.ledger.status import FleetStatus
 from reach_workers.store.buckets import RECENT, Window
@@ -17,7 +17,7 @@ PAGE = 40
 MOST_WORKERS = 50
 
 
-class Listing(Struct):
+class ToolFilter(Struct):
     """A page of the tools whose names fit."""
 
     q: Annotated[str, Meta(max_length=200)] = ""
@@ -33,19 +33,25 @@ class Listing(Struct):
         return matches((wanted,), name.casefold()) if "*" in wanted else wanted in name.casefold()
 
 
-async def show(visit: Visit) -> Response:
-    if not visit.admin:
-        return visit.redirect("/approvals")
-    listing = visit.query(Listing)
-    fleet, seen = await look(visit, listing.fits, listing.rows)
+async def show(request: PageRequest) -> Response:
+    if not request.admin:
+        return request.redirect("/approvals")
+    listing = request.query(ToolFilter)
+    fleet, seen = await read_overview(request, listing.fits, listing.rows)
     workers = sorted(fleet.workers, key=lambda each: -each.running)[:MOST_WORKERS]
-    return await visit.render_aside("overview.html", seen=seen, fleet=fleet, workers=workers, listing=listing)
+    return await request.render_in_thread(
+        "overview.html", seen=seen, fleet=fleet, workers=workers, listing=listing
+    )
 
 
-async def look(
-    visit: Visit, wanted: Callable[[str], bool], rows: slice, window: Window = RECENT, only: str | None = None
+async def read_overview(
+    request: PageRequest,
+    wanted: Callable[[str], bool],
+    rows: slice,
+    window: Window = RECENT,
+    only: str | None = None,
 ) -> tuple[FleetStatus, Overview]:
-    services = visit.services
+    services = request.services
     catalog = (await services.session.admission()).catalog
     fleet = await services.session.ledger.status(only)
     return fleet, await asyncio.to_thread(overview, fleet, catalog, services.store, wanted, rows, window)

@@ -1,1 +1,5 @@
-"""The HTTP door: translation only. `app.py` lists the routes; `services.py` holds what they share."""
+"""The gateway: the HTTP API and the MCP server, for callers that must not hold the Redis URL.
+
+It only translates. `server` routes a request, `api` or `mcp` reads it, and `services` says who is asking and
+passes the call to the same client session that `Reach` uses. The console is built on these services.
+"""

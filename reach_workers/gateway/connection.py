@@ -1,4 +1,4 @@
-"""One client's connection: uvicorn's, with the limits that it lacks and a cheaper way to answer.
+"""uvicorn's HTTP connection, plus limits on header size and idle time, and a cheaper way to answer.
 
 This is the only file that leans on uvicorn's internals. `tests/gateway/test_connection.py` covers each use.
 """
@@ -15,12 +15,12 @@ MAX_HEAD_BYTES = 65_536
 _KEY = "reach.connection"
 
 
-class Connection(HttpToolsProtocol):
+class GatewayConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = self.app_state | {_KEY: self}
         self.on_hang_up: Callable[[], None] | None = None
-        self._served: RequestResponseCycle | None = None  # `cycle` is the last to arrive, which may be queued
+        self._served: RequestResponseCycle | None = None  # with pipelining, `self.cycle` may be a later one
         self._head_bytes = 0
         self._stalled = False
         self._look_for_a_stall()
@@ -51,7 +51,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        """Without uvicorn's timer for each response: the one for stalls covers idle connections too."""
+        """Skips uvicorn's keep-alive timer per response: `_look_for_a_stall` closes idle connections too."""
         self._stalled = False
         if self.pipeline:
             super().on_response_complete()
@@ -86,7 +86,10 @@ class Connection(HttpToolsProtocol):
         return True  # so that uvicorn leaves such a request alone
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client and `curl --http2` offer one unasked, and the parser then skips the body."""
+        """Parses the request again without its `Upgrade` header, with which the parser would skip the body.
+
+        Java's client and `curl --http2` send that header unasked.
+        """
         headers = [each for each in self.headers if each[0] != b"upgrade"]
         if len(headers) == len(self.headers):
             self.send_400_response("The gateway is no proxy.")
@@ -107,8 +110,8 @@ class Connection(HttpToolsProtocol):
         self._timer = self.loop.call_later(self.timeout_keep_alive, self._look_for_a_stall)
 
 
-def connection_of(scope: Scope) -> Connection:
-    connection: Connection = scope["state"][_KEY]
+def connection_of(scope: Scope) -> GatewayConnection:
+    connection: GatewayConnection = scope["state"][_KEY]
     return connection
 
 

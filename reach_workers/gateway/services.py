@@ -1,39 +1,55 @@
-"""What the routes of one gateway process share."""
+"""What the HTTP API, the MCP server and the console share: who is asking, their calls, and approvals."""
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
+import msgspec
 from starlette.requests import HTTPConnection
 
+from reach_workers.admission import Admission
+from reach_workers.calls import Call, CallError, OnProgress, Result
 from reach_workers.client.redis_transport import EventAccess
 from reach_workers.client.session import LedgerClient
+from reach_workers.client.tools import search_tools
+from reach_workers.client.transport import PendingApproval, ToolInfo, Undelivered
 from reach_workers.errors import Denied, Unavailable
-from reach_workers.gateway.approvals import Approvals
-from reach_workers.gateway.auth import Authenticator, Identity
+from reach_workers.events import Event
+from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.auth.keys import KeyIndex
 from reach_workers.gateway.auth.single_sign_on import SingleSignOn
 from reach_workers.gateway.auth.tokens import TokenVerifier
-from reach_workers.gateway.calls import Calls
+from reach_workers.gateway.http_io import Headers, HttpProblem, bearer
+from reach_workers.ledger import AwaitingCall
 from reach_workers.ledger.gateway_state import SignIns
+from reach_workers.ledger.replies import not_found
 from reach_workers.logs import log
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
+from reach_workers.store.rows import iso_time
 
 T = TypeVar("T")
 
 _ANNOUNCE_SECONDS = 5
+
+MAX_REASON_CHARS = 1000
+_PAGE_SIZE = 100
+_WHO_DECIDES = {
+    "user": "the user that it is made for, or an admin",
+    "approvers": "one of the tool's approvers other than its user, or an admin",
+    "admin": "an admin other than its user",
+}
 
 
 class Services:
     """Reads every setting at once, so that a wrong one fails at the start. Usable within `running()`."""
 
     session: LedgerClient
-    authenticator: Authenticator
-    calls: Calls
-    approvals: Approvals
+    keys: KeyIndex
+    calls: "Calls"
+    approvals: "Approvals"
     events: EventAccess
     sign_ins: SignIns
 
@@ -50,16 +66,15 @@ class Services:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        keys = KeyIndex(self._redis_url, self._database_url, self.secret_key, self.store)
+        self.keys = KeyIndex(self._redis_url, self._database_url, self.secret_key, self.store)
         self.session = LedgerClient(self._redis_url, self.public_url)
-        self.authenticator = Authenticator(keys, self.tokens)
         self.calls = Calls(self.session)
         self.approvals = Approvals(self.session)
         self.events = EventAccess(self._redis_url, self.session.admission)
         self.sign_ins = SignIns(self._redis_url)
-        tasks = [asyncio.create_task(keys.run()), asyncio.create_task(self._announce())]
+        tasks = [asyncio.create_task(self.keys.run()), asyncio.create_task(self._announce())]
         try:
-            await keys.catch_up()
+            await self.keys.catch_up()
             log("gateway_ready", "The gateway is taking requests.")
             yield
         finally:
@@ -70,6 +85,12 @@ class Services:
             await self.events.close()
             await self.sign_ins.close()
             await self.session.close()
+
+    def authenticate(self, headers: Headers) -> Awaitable[Identity]:
+        """Raises `Unauthenticated`, or `Unavailable` when there is no way to tell."""
+        credential = bearer(headers)
+        is_jwt = "." in credential
+        return (self.tokens if is_jwt and self.tokens else self.keys).identify(credential)
 
     def store(self) -> AuditStore:
         """Blocks. It opens on first use, since the gateway must start while the database is away."""
@@ -88,7 +109,7 @@ class Services:
         return await asyncio.to_thread(lambda: read(self.store()))
 
     async def _announce(self) -> None:
-        """Again and again, because Redis may have been emptied."""
+        """Tells workers where approval links lead. It repeats, because Redis may have been emptied."""
         while True:
             with suppress(Unavailable):
                 await self.session.ledger.announce_public_url(self.public_url)
@@ -98,3 +119,184 @@ class Services:
 def services_of(request: HTTPConnection) -> Services:
     services: Services = request.app.state.services
     return services
+
+
+class Calls:
+    """Calls on behalf of an identity. Methods that give a `Result` raise `Undelivered` if Redis is down."""
+
+    def __init__(self, session: LedgerClient) -> None:
+        self._session = session
+        self._final_reads: set[asyncio.Task[Result]] = set()
+
+    def make(
+        self,
+        identity: Identity,
+        call: Call,
+        refusal: CallError | None = None,
+        *,
+        wait: float | None = None,
+        full: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> Awaitable[Result]:
+        """The call is recorded under the credential's names, whatever it claimed."""
+        mismatch = identity.mismatch(call.agent_id, call.user_id)
+        call.agent_id, call.token_roles = identity.agent, identity.roles
+        call.user_id = identity.user or identity.person or call.user_id
+        if mismatch and not refusal:
+            return self._refuse(call, mismatch)
+        return self._session.call(call, refusal, wait=wait, full=full, on_progress=on_progress)
+
+    async def wait(
+        self,
+        identity: Identity,
+        call_id: str,
+        seconds: float | None,
+        *,
+        full: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> Result:
+        if identity.agent is None:
+            return not_found(call_id)
+        return await self._session.wait(call_id, identity.owner, seconds, full, on_progress)
+
+    async def cancel(self, identity: Identity, call_id: str, *, full: bool = False) -> Result:
+        if identity.agent is None:
+            return not_found(call_id)
+        return await self._session.cancel(call_id, identity.owner, full)
+
+    async def tools(
+        self,
+        identity: Identity,
+        user: str | None = None,
+        *,
+        query: str | None = None,
+        k: int | None = None,
+        group: str | None = None,
+    ) -> list[ToolInfo]:
+        if mismatch := identity.mismatch(None, user):
+            raise Denied(mismatch)
+        admission = await self._session.admission()
+        user = identity.user or user
+        return await search_tools(
+            admission, identity.agent, user, identity.roles, query=query, k=k, group=group
+        )
+
+    async def unless_stopping(
+        self, work: Awaitable[Result], identity: Identity, call_id: str, full: bool
+    ) -> Result:
+        """The result of `work` or, if the gateway is told to stop meanwhile, the call as it stands."""
+        try:
+            return await work
+        except asyncio.CancelledError:  # only a stopping server cancels a request, and it would answer 500
+            look = asyncio.create_task(self._session.wait(call_id, identity.owner, 0, full))
+        self._final_reads.add(look)
+        result = await look
+        if result.error and result.error.type == "NotFound":
+            raise Undelivered(Unavailable("The gateway is stopping."), call_id, "unknown")
+        return result
+
+    async def drain(self) -> None:
+        """Lets `unless_stopping` finish before the connection to Redis closes."""
+        if self._final_reads:
+            await asyncio.wait(self._final_reads, timeout=2)
+
+    async def _refuse(self, call: Call, mismatch: str) -> Result:
+        try:
+            # Admission marks which arguments are sensitive, and the audit needs that to mask them.
+            (await self._session.admission()).admit(call)
+        except Unavailable as error:
+            raise Undelivered(error, call.call_id, "no", call) from error
+        call.rule, call.approval = "contradicts the credential", None
+        return await self._session.call(call, CallError("Forbidden", mismatch, False))
+
+
+class Approvals:
+    """Seeing and deciding calls. Raises `Denied`, or `HttpProblem` for one that awaits no decision."""
+
+    def __init__(self, session: LedgerClient) -> None:
+        self._session = session
+        self._ledger = session.ledger
+
+    async def person(self, identity: Identity) -> str:
+        if identity.person is None:
+            raise Denied("This takes a person's key or token, and this one is an agent's.")
+        if identity.client and identity.client in (await self._session.admission()).catalog.agents:
+            raise Denied("This token was issued to a client that the registry lists as an agent.")
+        return identity.person
+
+    async def waiting(self, identity: Identity, page: int = 0) -> tuple[list[PendingApproval], int | None]:
+        """What this person may decide, oldest first, and the page to go on from."""
+        person, admission = await self.person(identity), await self._session.admission()
+        found: list[PendingApproval] = []
+        while parked := await self._ledger.parked_page(page):
+            if len(found) >= _PAGE_SIZE:
+                return found, page
+            mine = (each for each in parked if _may_decide(admission, each.call, person, identity))
+            found += (_shown(each, admission) for each in mine)
+            page += 1
+        return found, None
+
+    async def get(self, identity: Identity, call_id: str) -> PendingApproval:
+        person, admission = await self.person(identity), await self._session.admission()
+        parked = await self._ledger.parked(call_id)
+        if not parked:
+            raise _not_waiting(call_id, (await self._ledger.look([call_id]))[0])
+        if not _may_decide(admission, parked.call, person, identity):
+            raise Denied(
+                f"You may not decide this call. It needs {_WHO_DECIDES[parked.call.approval or 'admin']}."
+            )
+        return _shown(parked, admission)
+
+    async def decide(self, identity: Identity, call_id: str, approve: bool, reason: str | None) -> Result:
+        """The call as the decision leaves it. Its data is for the agent alone."""
+        try:
+            await self.get(identity, call_id)
+        except Denied as denial:
+            await self._record_attempt(identity, call_id, denial)
+            raise
+        reason = (reason or "").strip() or None
+        counted, result = await self._ledger.decide(call_id, await self.person(identity), approve, reason)
+        if not counted or not result:
+            raise _not_waiting(call_id, result)
+        return msgspec.structs.replace(result, data=None, summary=None)
+
+    async def _record_attempt(self, identity: Identity, call_id: str, denial: Denied) -> None:
+        """Audits a refused decision. Only for a call that waits, made-up ids cannot fill it."""
+        if await self._ledger.parked(call_id):
+            actor = identity.person or f"agent:{identity.agent}"
+            detail = {"call_id": call_id, "reason": str(denial)}
+            await self._ledger.record(Event(event="decision_refused", actor=actor, detail=detail))
+
+
+def _may_decide(admission: Admission, call: Call, person: str, identity: Identity) -> bool:
+    if identity.operator:
+        return call.approval != "admin" or call.user_id != person
+    return admission.may_decide(call, person, identity.roles)
+
+
+def _not_waiting(call_id: str, result: Result | None) -> HttpProblem:
+    if result is None:
+        return HttpProblem(404, "NotFound", "No call with this id awaits approval.", call_id)
+    kind = result.error.type if result.error else None
+    fates = {"Expired": "has expired", "Cancelled": "was cancelled", "Rejected": "was rejected already"}
+    fate = fates.get(kind or "", "was decided already, or needed no decision")
+    return HttpProblem(409, "Conflict", f"This call no longer awaits approval: it {fate}.", call_id)
+
+
+def _shown(parked: AwaitingCall, admission: Admission) -> PendingApproval:
+    call = parked.call
+    tool = admission.find(call.tool_name)
+    return PendingApproval(
+        call_id=call.call_id,
+        tool_name=call.tool_name,
+        description=tool.description if tool else "",
+        level=tool.level if tool else None,
+        arguments=call.arguments,
+        agent_id=call.agent_id or "",
+        user_id=call.user_id,
+        trace_id=call.trace_id,
+        rule=call.rule,
+        asked_at=iso_time(parked.asked_at) or "",
+        expires_at=iso_time(parked.expires_at) or "",
+        outdated=tool is None or tool.digest != call.digest,
+    )

@@ -114,9 +114,9 @@ class Visitor(httpx.Client):
         token = re.search(r'name="form_token" value="(\w+)"', self.get("/sign-in").text)[1]
         return self.post(path, data={"form_token": token, **(fields or {}), **more})
 
-    def attempt(self, tool, guise, **arguments):
+    def attempt(self, tool, acting_as, **arguments):
         fields = {f"argument:{name}": value for name, value in arguments.items()}
-        return self.submit(f"/tools/{tool}", fields | {"as": guise})
+        return self.submit(f"/tools/{tool}", fields | {"as": acting_as})
 
     @property
     def name(self):

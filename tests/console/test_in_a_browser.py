@@ -157,7 +157,7 @@ def test_hostile_text_stays_text_and_every_page_fits_a_phone(shop, page):
     page.get_by_label("text").fill(HOSTILE)
     page.get_by_label("mode").select_option(HOSTILE)
     page.get_by_role("button", name="Call").click()
-    expect(page.locator("#standing")).to_contain_text(HOSTILE, **SOON)
+    expect(page.locator("#call-view")).to_contain_text(HOSTILE, **SOON)
     expect(page.get_by_label("text")).to_have_value(HOSTILE)
     check()
 

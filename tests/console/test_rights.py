@@ -14,10 +14,10 @@ def people(shop):
     return {name: Visitor(shop, name) for name in ("root", "dana", "erin", "mona", "stranger")}
 
 
-def standing(response):
+def call_view(response):
     """The part of a page that shows the person's call."""
     assert response.status_code == 200, response.text
-    return html.unescape(response.text.partition('id="standing"')[2].partition("</section>")[0])
+    return html.unescape(response.text.partition('id="call-view"')[2].partition("</section>")[0])
 
 
 def receipt(response):
@@ -57,7 +57,7 @@ def test_people_see_only_the_tools_and_agents_that_they_hold_a_scope_for(people)
 
 
 @pytest.mark.parametrize(
-    ("person", "tool", "guise"),
+    ("person", "tool", "acting_as"),
     [
         ("dana", "orders.get", "nobody:bot"),
         ("dana", "orders.get", "you:private"),
@@ -70,35 +70,35 @@ def test_people_see_only_the_tools_and_agents_that_they_hold_a_scope_for(people)
         ("root", "reach.read_result", "nobody:bot"),
     ],
 )
-def test_nobody_borrows_an_agent_or_a_user_that_is_not_theirs(people, person, tool, guise):
-    assert people[person].attempt(tool, guise, order="1").status_code == 403
+def test_nobody_borrows_an_agent_or_a_user_that_is_not_theirs(people, person, tool, acting_as):
+    assert people[person].attempt(tool, acting_as, order="1").status_code == 403
 
 
 def test_a_tried_call_passes_admission_runs_once_and_is_audited(shop, people):
     form = {"as": "you:private", "form_id": "twice", "user_id": "root", "argument:order": "007"}
     form |= {"argument:lines": "3", "argument:full": "true", "argument:tags": '["a"]'}
     for _ in range(2):
-        shown = "".join(standing(people["erin"].submit("/tools/orders.get", form)).split())
+        shown = "".join(call_view(people["erin"].submit("/tools/orders.get", form)).split())
         assert '{"asked":["007",3,true,["a"]],"agent":"private","user":"erin"}' in shown
     assert len(shop.fleet.audit("req_id = 'console-twice' AND event = 'finished'")) == 1
     assert {row["actor"] for row in shop.fleet.audit("detail LIKE '%console-twice%'")} == {"erin"}
     refused = people["erin"].attempt("orders.get", "you:bot", order="kept", lines="many")
-    assert "ValidationError" in standing(refused) and "kept</textarea>" in refused.text
-    assert '"user": null' in standing(people["root"].attempt("orders.get", "nobody:batch", order="1"))
+    assert "ValidationError" in call_view(refused) and "kept</textarea>" in refused.text
+    assert '"user": null' in call_view(people["root"].attempt("orders.get", "nobody:batch", order="1"))
 
 
 def test_a_change_waits_for_approval_though_the_agent_would_not_and_only_its_maker_follows_it(people):
     dana = people["dana"]
     asked = dana.attempt("orders.refund", "you:bot", order="1", amount="12.5")
-    [decide] = re.findall(r'action="(/approvals/\w+)"', standing(asked))
+    [decide] = re.findall(r'action="(/approvals/\w+)"', call_view(asked))
     assert [people[name].get(receipt(asked)).status_code for name in ("erin", "root")] == [404, 404]
     assert dana.submit(decide, decision="approve").status_code == 200
-    eventually(lambda: '"refunded": 12.5' in standing(dana.get(receipt(asked))))
+    eventually(lambda: '"refunded": 12.5' in call_view(dana.get(receipt(asked))))
 
 
 @pytest.mark.parametrize(("person", "tool"), [("dana", "orders.credit"), ("root", "orders.delete")])
 def test_what_takes_a_second_person_cannot_be_confirmed_alone(people, person, tool):
-    shown = standing(people[person].attempt(tool, "you:bot"))
+    shown = call_view(people[person].attempt(tool, "you:bot"))
     assert "someone else's approval" in shown and "<form" not in shown
     path = re.search(r"/approvals/\w+", shown)[0]
     assert people[person].submit(path, decision="approve").status_code == 403

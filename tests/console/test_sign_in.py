@@ -39,7 +39,7 @@ def test_a_newcomer_opens_the_link_from_reach_up_and_tries_the_starter_tool(tmp_
         page.get_by_role("link", name="hello.greet").click()
         page.get_by_label("name").fill("Ada")
         page.get_by_label("name").press("Enter")
-        expect(page.locator("#standing")).to_contain_text("Hello, Ada!", timeout=60_000)
+        expect(page.locator("#call-view")).to_contain_text("Hello, Ada!", timeout=60_000)
         expect(page.locator("#health")).to_contain_text("1 ended", timeout=60_000)
 
 

@@ -7,9 +7,8 @@ from contextlib import suppress
 import pytest
 import uvicorn
 
-from reach_workers.gateway.api.replies import send_json
-from reach_workers.gateway.bodies import read_body, read_headers
-from reach_workers.gateway.connection import Connection
+from reach_workers.gateway.connection import GatewayConnection
+from reach_workers.gateway.http_io import read_body, read_headers, send_json
 
 PERIOD = 0.1
 LAST = b"GET /last HTTP/1.1\r\nConnection: close\r\n\r\n"
@@ -28,13 +27,17 @@ async def echo(scope, receive, send):
 
 async def exchange(*parts, period=60):
     """All that the server says until it closes the connection."""
-    config = uvicorn.Config(echo, http=Connection, lifespan="off", timeout_keep_alive=period, log_config=None)
+    config = uvicorn.Config(
+        echo, http=GatewayConnection, lifespan="off", timeout_keep_alive=period, log_config=None
+    )
     config.load()
     state = uvicorn.server.ServerState()
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     writer.write(parts[0])
-    await asyncio.get_running_loop().connect_accepted_socket(lambda: Connection(config, state, {}), theirs)
+    await asyncio.get_running_loop().connect_accepted_socket(
+        lambda: GatewayConnection(config, state, {}), theirs
+    )
     heard = b""
     with suppress(ConnectionError):
         for part in parts[1:]:

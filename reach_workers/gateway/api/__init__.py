@@ -1,13 +1,5 @@
-"""The JSON routes. Each `Operation` gives both a route and its part of the OpenAPI document."""
+"""The JSON routes. To add one, write its handler and list an `ApiRoute` for it in that module's `ROUTES`."""
 
-from reach_workers.gateway.api import approvals, audit, calls, chat, events, probes, tools
+from reach_workers.gateway.api import admin, calls, chat, events
 
-OPERATIONS = [
-    *calls.OPERATIONS,
-    *tools.OPERATIONS,
-    *chat.OPERATIONS,
-    *events.OPERATIONS,
-    *approvals.OPERATIONS,
-    *audit.OPERATIONS,
-    *probes.OPERATIONS,
-]
+ROUTES = [*calls.ROUTES, *chat.ROUTES, *events.ROUTES, *admin.ROUTES]

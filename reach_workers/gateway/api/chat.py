@@ -14,11 +14,9 @@ from reach_workers.client import requests
 from reach_workers.client import transport as wire
 from reach_workers.errors import Denied, ReachError
 from reach_workers.events import Feedback, Note
-from reach_workers.gateway.api.calls import LONGEST_POLL, Wait, unless_stopping
-from reach_workers.gateway.api.operation import Asked, Operation
-from reach_workers.gateway.api.replies import STREAM_HEADERS, sse
-from reach_workers.gateway.bodies import named_user
-from reach_workers.gateway.problems import answer_to
+from reach_workers.gateway.api.calls import LONGEST_POLL, Wait
+from reach_workers.gateway.api.routing import ApiRequest, ApiRoute
+from reach_workers.gateway.http_io import STREAM_HEADERS, error_reply, named_user, sse
 
 _BODY_BYTES = 12 * MAX_MESSAGE_CHARS + 4096  # a character may be written as two \u escapes
 _QUIET_SECONDS = 15  # proxies close a silent stream
@@ -46,35 +44,37 @@ class Accepted(Struct):
     recorded: int
 
 
-async def chat(asked: Asked) -> Any:
+async def chat(request: ApiRequest) -> Any:
     """Send a message to an agent
 
     With `need_approval` or `pending` the run goes on by itself: fetch its call for the answer. As server-sent
     events, `started` names the call; `text`, `call` and `result` follow as the agent works; `approval` has
     the envelope of each pause, through which the stream stays open; and `done` has the last envelope.
     """
-    turn = _Turn(asked, asked.body)
-    if turn.said.stream or wire.EVENT_STREAM in asked.request.headers.get("accept", ""):
+    turn = _ChatTurn(request, request.body)
+    if turn.body.stream or wire.EVENT_STREAM.encode() in request.headers.get(b"accept", b""):
         return StreamingResponse(turn.events(), media_type=wire.EVENT_STREAM, headers=STREAM_HEADERS)
-    return turn.reply(await turn.send(min(turn.said.wait, LONGEST_POLL)))
+    return turn.reply(await turn.send(min(turn.body.wait, LONGEST_POLL)))
 
 
-class _Turn:
-    def __init__(self, asked: Asked, said: ChatRequest) -> None:
-        self.said = said
-        self._services, self._identity = asked.services, asked.identity
+class _ChatTurn:
+    """One message to an agent, answered whole (`send`) or as a stream (`events`)."""
+
+    def __init__(self, request: ApiRequest, body: ChatRequest) -> None:
+        self.body = body
+        self._services, self._identity = request.services, request.identity
         # A repeat under one req_id must have the same arguments.
-        self._conversation = said.conversation_id or said.req_id or requests.new_call_id()
-        request = Request(
+        self._conversation = body.conversation_id or body.req_id or requests.new_call_id()
+        call = Request(
             tool_name=AGENT_PREFIX
-            + (said.agent or asked.identity.owner.agent or "").removeprefix(AGENT_PREFIX),
-            arguments={"message": said.message, "conversation_id": self._conversation},
-            user_id=named_user(asked.headers, said.user_id),
-            req_id=said.req_id,
-            trace_id=said.trace_id,
-            traceparent=asked.request.headers.get("traceparent"),
+            + (body.agent or request.identity.owner.agent or "").removeprefix(AGENT_PREFIX),
+            arguments={"message": body.message, "conversation_id": self._conversation},
+            user_id=named_user(request.headers, body.user_id),
+            req_id=body.req_id,
+            trace_id=body.trace_id,
+            traceparent=request.headers.get(b"traceparent", b"").decode("latin-1") or None,
         )
-        self._call = requests.new_call(request)
+        self._call = requests.new_call(call)
         self._events: asyncio.Queue[bytes] = asyncio.Queue()
 
     def reply(self, result: Result) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class _Turn:
     async def send(self, wait: float) -> Result:
         services, identity = self._services, self._identity
         making = services.calls.make(identity, self._call, wait=wait, full=True)
-        return await unless_stopping(making, services, identity, self._call.call_id, True)
+        return await services.calls.unless_stopping(making, identity, self._call.call_id, True)
 
     async def events(self) -> AsyncIterator[bytes]:
         """A reader that leaves ends only its stream: the run goes on."""
@@ -105,11 +105,11 @@ class _Turn:
             if not result.done:
                 result = await self._through_pauses(result)
         except ReachError as error:
-            result = answer_to(error)[1]
+            result = error_reply(error)[1]
         self._emit("done", self.reply(result))
 
     async def _through_pauses(self, result: Result) -> Result:
-        """One wait lasts throughout, so that no text is missed. It does not tell of a further pause."""
+        """Follows a run through its approvals: one long wait relays its text, and a poll finds each pause."""
         wait = partial(self._services.calls.wait, self._identity, result.call_id, full=True)
         ending, shown = asyncio.create_task(wait(None, on_progress=self._relay)), None
         try:
@@ -133,35 +133,35 @@ class _Turn:
         self._events.put_nowait(sse(event, data))
 
 
-async def give_feedback(asked: Asked) -> Accepted:
+async def give_feedback(request: ApiRequest) -> Accepted:
     """Attach feedback to a trace
 
     It is recorded as a `feedback` event, under the key's agent and the user who gave it.
     """
-    return await _annotate(asked, [asked.body.note()])
+    return await _annotate(request, [request.body.note()])
 
 
-async def add_notes(asked: Asked) -> Accepted:
+async def add_notes(request: ApiRequest) -> Accepted:
     """Add an agent's steps to a trace
 
     For a loop that runs outside the fleet, such as `Agent` in Python.
     """
-    return await _annotate(asked, asked.body.notes)
+    return await _annotate(request, request.body.notes)
 
 
-async def _annotate(asked: Asked, notes: list[Note]) -> Accepted:
-    identity = asked.identity
+async def _annotate(request: ApiRequest, notes: list[Note]) -> Accepted:
+    identity = request.identity
     for note in notes:
-        note.user_id = named_user(asked.headers, note.user_id)
-        if objection := identity.objection(None, note.user_id):
-            raise Denied(objection)
+        note.user_id = named_user(request.headers, note.user_id)
+        if mismatch := identity.mismatch(None, note.user_id):
+            raise Denied(mismatch)
         note.user_id = identity.user or note.user_id
-    await asked.services.session.annotate(identity.owner.agent, notes, identity.roles)
+    await request.services.session.annotate(identity.owner.agent, notes, identity.roles)
     return Accepted(len(notes))
 
 
-OPERATIONS = [
-    Operation(
+ROUTES = [
+    ApiRoute(
         "POST",
         "/v1/chat",
         chat,
@@ -171,6 +171,6 @@ OPERATIONS = [
         body_bytes=_BODY_BYTES,
         streams_events=True,
     ),
-    Operation("POST", "/v1/feedback", give_feedback, Accepted, body=Feedback, errors=(403,)),
-    Operation("POST", "/v1/notes", add_notes, Accepted, body=wire.Notes, errors=(403,)),
+    ApiRoute("POST", "/v1/feedback", give_feedback, Accepted, body=Feedback, errors=(403,)),
+    ApiRoute("POST", "/v1/notes", add_notes, Accepted, body=wire.Notes, errors=(403,)),
 ]

@@ -1,34 +1,40 @@
-"""API keys, checked in memory.
+"""API keys: checking them in memory, and creating and revoking them.
 
-Each process holds the hash of every valid key, and follows both the database and its mirror in Redis. So no
-request waits on the database, an unknown key adds nothing to memory, and either source may be away.
+The database holds each key's hash, and Redis a signed copy of that list (the mirror). Every gateway process
+polls both. So no request waits on the database, and keys keep working while either one is down.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from datetime import datetime
+from typing import TypeVar
 
-from reach_workers.errors import Unavailable
-from reach_workers.gateway.auth.who import Identity, Unauthenticated
-from reach_workers.gateway.poller import Poller
+from reach_workers.errors import ConfigError, ReachError, Unavailable
+from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.gateway.signing import Signer
 from reach_workers.ledger.gateway_state import KeyMirror
+from reach_workers.logs import log, warn
+from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
 from reach_workers.store.database import Database
-from reach_workers.store.keys import key_hash
+from reach_workers.store.keys import Kind, Record, key_hash
 from reach_workers.store.valid_keys import KeyList, ValidKey, read_valid_keys
 
 _INVALID = "The key is unknown, expired or revoked."
-_PATIENCE = 1.0  # for news of a key that may just have been made
+_CATCH_UP_SECONDS = 1.0  # how long to wait for news of a key that may have just been created
 
+_POLL_SECONDS = 1.0
+_SHORTEST_GAP = 0.1
 
-def mirror_signer(secret_key: str) -> Signer:
-    """Access to Redis alone must not be enough to make up an admin's key."""
-    return Signer(secret_key, "key mirror")
+T = TypeVar("T")
 
 
 class KeyIndex:
+    """The valid keys, as this process knows them. `run` keeps them up to date."""
+
     def __init__(
         self, redis_url: str, database_url: str, secret_key: str, store: Callable[[], AuditStore]
     ) -> None:
@@ -71,9 +77,10 @@ class KeyIndex:
         return self._valid(self._by_id.get(key_id))
 
     async def catch_up(self) -> None:
-        await asyncio.wait([self._from_database.next_round()], timeout=_PATIENCE)
+        """Waits for one more poll, so that a key works as soon as it is created."""
+        await asyncio.wait([self._from_database.next_round()], timeout=_CATCH_UP_SECONDS)
         if not self._from_database.healthy:
-            await asyncio.wait([self._from_redis.next_round()], timeout=_PATIENCE)
+            await asyncio.wait([self._from_redis.next_round()], timeout=_CATCH_UP_SECONDS)
 
     def _valid(self, identity: Identity | None) -> Identity:
         if identity and identity.expires_at > time.time():
@@ -97,11 +104,12 @@ class KeyIndex:
         return read_valid_keys(self._database, self._list)
 
     def _record_revocations(self, revocations: dict[str, str]) -> None:
-        """Those that were made while the database was away."""
+        """Stores the revocations that reached only Redis, because the database was down."""
         for key_id, actor in revocations.items():
             self._store().keys.revoke(key_id, actor)
 
     async def _follow_mirror(self) -> None:
+        """Trusts the mirror while the database is down, and otherwise keeps the mirror up to date."""
         if (stamp := await self._mirror.stamp()) != self._stamp:
             signed, revoked = await self._mirror.read()
             self._stamp, self._mirrored = stamp, self._signer.read(signed, KeyList)
@@ -126,3 +134,105 @@ def _identity(key: ValidKey) -> Identity:
     if key.kind == "agent":
         return Identity(agent=key.name, key_id=key.id, expires_at=expires_at)
     return Identity(person=key.name, key_id=key.id, expires_at=expires_at)
+
+
+class Poller:
+    """Repeats `work` every second, or sooner on request, but never more than ten times a second."""
+
+    def __init__(self, title: str, work: Callable[[], Awaitable[None]]) -> None:
+        self._title = title
+        self._work = work
+        self._wanted = asyncio.Event()
+        self._next: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._failing = False
+        self._worked_at = float("-inf")
+
+    @property
+    def healthy(self) -> bool:
+        return not self._failing and time.monotonic() - self._worked_at < 2 * _POLL_SECONDS
+
+    def next_round(self) -> asyncio.Future[None]:
+        """Done when a round that begins after now has ended, well or not. Shared: do not cancel it."""
+        self._wanted.set()
+        return self._next
+
+    async def run(self) -> None:
+        while True:
+            self._wanted.clear()
+            this, self._next = self._next, asyncio.get_running_loop().create_future()
+            await self._round()
+            this.set_result(None)
+            await asyncio.sleep(_SHORTEST_GAP)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS - _SHORTEST_GAP):
+                    await self._wanted.wait()
+
+    async def _round(self) -> None:
+        try:
+            await self._work()
+        except Exception as error:  # if the rounds ended, revoked keys would stay valid
+            if not self._failing:
+                cause = error if isinstance(error, ReachError) else repr(error)
+                warn("gateway_waiting", f"{self._title} has to wait. {cause}")
+            self._failing = True
+            return
+        if self._failing:
+            log("gateway_resumed", f"{self._title} has resumed.")
+        self._failing, self._worked_at = False, time.monotonic()
+
+
+class KeyAdmin:
+    """What `reach keys` does; it blocks. `actor` is for the audit, and `warn` hears of a partial success."""
+
+    def __init__(self, settings: Settings, actor: str, warn: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._actor = actor
+        self._warn = warn
+        self._signer = mirror_signer(settings.secret_key)
+
+    def create(self, kind: Kind, name: str, expires: datetime | None) -> str:
+        with AuditStore.open(self._settings) as store:
+            key = store.keys.create(kind, name, expires, self._actor)
+        # The mirror may fail here: any gateway writes it too, within a second.
+        with suppress(ConfigError, Unavailable), closing(Database(self._settings.database_url)) as database:
+            signed = self._signer.sign(read_valid_keys(database))
+            self._with_mirror(lambda mirror: mirror.write(signed))
+        return key
+
+    def revoke(self, key_id: str) -> Record:
+        try:
+            with AuditStore.open(self._settings) as store:
+                record = store.keys.revoke(key_id, self._actor)
+        except Unavailable as outage:
+            return self._revoke_in_redis(key_id, outage)
+        try:
+            self._with_mirror(lambda mirror: mirror.revoke(key_id, self._actor))
+        except Unavailable as error:
+            self._warn(f"A gateway will learn of this only once it reaches the database. {error}")
+        except ConfigError:
+            pass  # no fleet is running here
+        return record
+
+    def _revoke_in_redis(self, key_id: str, outage: Unavailable) -> Record:
+        mirrored = self._signer.read(self._with_mirror(KeyMirror.read)[0], KeyList)
+        key = next((each for each in mirrored.keys if each.id == key_id), None) if mirrored else None
+        if not key:
+            raise Unavailable(f"Redis knows no valid key with that id. {outage}")
+        self._with_mirror(lambda mirror: mirror.revoke(key_id, self._actor))
+        self._warn("The database is away. Gateways refuse the key now, and record that when it is back.")
+        return {"id": key.id, "kind": key.kind, "name": key.name}
+
+    def _with_mirror(self, work: Callable[[KeyMirror], Awaitable[T]]) -> T:
+        async def visit() -> T:
+            mirror = KeyMirror(self._settings.redis_url)
+            try:
+                return await work(mirror)
+            finally:
+                await mirror.close()
+
+        return asyncio.run(visit())
+
+
+def mirror_signer(secret_key: str) -> Signer:
+    """Access to Redis alone must not be enough to make up an admin's key."""
+    return Signer(secret_key, "key mirror")

@@ -10,8 +10,8 @@ import jwt
 from msgspec import Struct
 
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.gateway.auth.tokens import Claims, InvalidToken, IssuerMetadata, TokenVerifier, is_secure
-from reach_workers.gateway.auth.who import Identity, Unauthenticated
 from reach_workers.logs import warn
 from reach_workers.settings import Settings
 

@@ -12,7 +12,7 @@ import msgspec
 
 from reach_workers.calls import MAX_NAME_CHARS
 from reach_workers.errors import ConfigError, Unavailable
-from reach_workers.gateway.auth.who import Identity, Unauthenticated
+from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.logs import warn
 from reach_workers.settings import Settings
 

@@ -1,5 +1,5 @@
 """MCP over streamable HTTP. It keeps no sessions, so any gateway process can answer any request.
 
-`door` takes a request in. `direct` answers the plain `tools/call`, and `sdk` everything else; both run calls
-through `exchange`. `bridge` is the other end, for clients that speak only stdio.
+`endpoint` takes a request in, answers a plain `tools/call` itself, and leaves everything else to `sdk`. Both
+run calls through `tools`, and word them with `results`. `bridge` is `reach mcp`, for stdio clients.
 """

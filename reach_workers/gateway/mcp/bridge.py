@@ -1,4 +1,4 @@
-"""`reach mcp`: carries messages between a stdio client and the gateway, and adds what HTTP asks for."""
+"""`reach mcp`: relays messages between a stdio client and the gateway, adding the HTTP headers."""
 
 import asyncio
 import sys
@@ -13,8 +13,8 @@ from mcp.shared import inbound
 
 from reach_workers.calls import MAX_RESULT_BYTES
 from reach_workers.client.http_transport import CONNECT_SECONDS
-from reach_workers.gateway.mcp import wire
-from reach_workers.gateway.mcp.wire import Json
+from reach_workers.gateway.mcp import protocol
+from reach_workers.gateway.mcp.protocol import Json
 
 _ACCEPTS = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 _LONGEST_EVENT = 4 * MAX_RESULT_BYTES
@@ -50,7 +50,11 @@ class _Bridge:
         try:
             message = msgspec.json.decode(line, type=Json)
         except (ValueError, RecursionError) as error:
-            _write(wire.rpc_error(None, wire.PARSE_ERROR, f"Each line must be one JSON-RPC message: {error}"))
+            _write(
+                protocol.rpc_error(
+                    None, protocol.PARSE_ERROR, f"Each line must be one JSON-RPC message: {error}"
+                )
+            )
             return
         if message.get("method") == "initialize":
             await self._forward(message, line)  # what follows needs its headers
@@ -70,8 +74,8 @@ class _Bridge:
         try:
             headers = self._headers(message)
             async with self._http.post(self._url, data=line, headers=headers, allow_redirects=False) as reply:
-                if session := reply.headers.get(wire.SESSION_HEADER):
-                    self._negotiated[wire.SESSION_HEADER] = session
+                if session := reply.headers.get(protocol.SESSION_HEADER):
+                    self._negotiated[protocol.SESSION_HEADER] = session
                 if "id" in message:
                     await self._relay(message, reply)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -82,7 +86,7 @@ class _Bridge:
             )
             print(problem, file=sys.stderr)
             if "id" in message:
-                _write(wire.rpc_error(message["id"], wire.INTERNAL_ERROR, problem))
+                _write(protocol.rpc_error(message["id"], protocol.INTERNAL_ERROR, problem))
 
     async def _relay(self, request: Json, reply: aiohttp.ClientResponse) -> None:
         async for text in _messages(reply):
@@ -91,7 +95,7 @@ class _Bridge:
                 _write(message)
             elif "jsonrpc" in message:
                 self._learn(request.get("method"), message.get("result") or {})
-                _write(message | {"id": request["id"]})  # a refusal at the door, such as a 401, has no id
+                _write(message | {"id": request["id"]})  # an early refusal, such as a 401, has no id
                 return
         raise ValueError(f"its reply, with status {reply.status}, held no result")
 
@@ -104,7 +108,7 @@ class _Bridge:
 
     def _headers(self, message: Json) -> dict[str, str]:
         params = _params(message)
-        version = _object(params.get("_meta")).get(wire.VERSION_KEY)
+        version = _object(params.get("_meta")).get(protocol.VERSION_KEY)
         if not isinstance(version, str):
             return self._negotiated
         named = {

@@ -1,5 +1,10 @@
-"""A call's result as MCP gives it."""
+"""A call's result in MCP's forms: as a tool result, or as a task.
 
+A task is simply a call in the ledger, so every gateway process knows it.
+"""
+
+import re
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -9,14 +14,19 @@ from reach_workers.calls import Result
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import Undelivered
 from reach_workers.errors import Unavailable
-from reach_workers.gateway.mcp.wire import Json
-from reach_workers.gateway.problems import answer_to
+from reach_workers.gateway.http_io import error_reply
+from reach_workers.gateway.mcp.protocol import INTERNAL_ERROR, Json
 from reach_workers.results import content
 from reach_workers.results.summary import json_text
+from reach_workers.store.rows import iso_time
+
+TASK_AFTER_SECONDS = 0.5  # a call that ends sooner is answered at once
+_KEPT_MS = 15 * 60_000  # from a call's end
+_OUR_FAULT = ("InternalError", "WorkerLost")
 
 
 async def tool_result(result: Result, session: LedgerClient, full: bool = False) -> Json:
-    """Only for a result that the caller may see."""
+    """The caller must be allowed to see `result`: this may fetch its data without a check."""
     if result.status != "success":
         answer = _text_only(result)
     elif result.truncated:
@@ -35,11 +45,11 @@ async def tool_result(result: Result, session: LedgerClient, full: bool = False)
 
 
 async def _of_oversize(result: Result, session: LedgerClient) -> Json:
-    """An image is longer than any `max_chars`, yet it is not text that would flood a model."""
+    """Fetches the data for its images and files, which exceed any `max_chars` but flood no model."""
     try:
         data = await session.data(result.call_id)
     except Unavailable as error:
-        return _text_only(answer_to(Undelivered(error, result.call_id, result.executed))[1])
+        return _text_only(error_reply(Undelivered(error, result.call_id, result.executed))[1])
     if data is None or not (content.BLOB_HINT.search(data) or content.may_be_blocks(data)):
         return _text_only(result)
     return _summarised(msgspec.json.decode(data), result.for_model(), fits=False)
@@ -86,7 +96,7 @@ def _summarised(data: Any, summary: str, fits: bool) -> Json:
 
 
 def _blocks(data: Any) -> list[Json] | None:
-    """An API's own object can pass for a block, with annotations that a client would refuse."""
+    """None also for an API's own object that looks like a block, but that a client would refuse as one."""
     if not (blocks := content.content_blocks(data)):
         return blocks
     extras = (block.get(name, {}) for block in blocks for name in ("annotations", "_meta"))
@@ -108,3 +118,45 @@ def _blob(holder: Json, key: str) -> Json:
 
 def _text(value: Any) -> Json:
     return {"type": "text", "text": value if isinstance(value, str) else json_text(value)}
+
+
+def new_task(result: Result) -> Json:
+    """A task must say when it was created and a `Result` does not, so the time goes into the task's id."""
+    return describe_task(f"{result.call_id}.{_now_ms():011x}", result) | {"resultType": "task"}
+
+
+def call_id_of(task_id: str) -> str:
+    """Empty, which names no call, for an id that `new_task` did not make."""
+    found = re.fullmatch(r"(.+)\.[0-9a-f]{11}", task_id)
+    return found[1] if found else ""
+
+
+def describe_task(task_id: str, result: Result) -> Json:
+    """The task, without its result."""
+    created_at, now = int(task_id.rpartition(".")[2], 16), _now_ms()
+    task: Json = {
+        "taskId": task_id,
+        "status": _status(result),
+        "createdAt": iso_time(created_at),
+        "lastUpdatedAt": iso_time(max(created_at, now)),
+        "ttlMs": max(_KEPT_MS, now - created_at + (0 if result.done else _KEPT_MS)),
+        "pollIntervalMs": 2000 if result.status == "need_approval" else 500,
+    }
+    if result.status == "need_approval":
+        task["statusMessage"] = f"{result.so_far} A person must approve a call at {result.approval_url}"
+    elif task["status"] == "cancelled":
+        task["statusMessage"] = result.for_model()
+    elif task["status"] == "failed":
+        task["error"] = {"code": INTERNAL_ERROR, "message": result.for_model()}
+    return task
+
+
+def _status(result: Result) -> str:
+    kind = result.error.type if result.error else None
+    if kind in _OUR_FAULT:
+        return "failed"
+    return "cancelled" if kind == "Cancelled" else "completed" if result.done else "working"
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000

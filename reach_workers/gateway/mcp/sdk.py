@@ -1,24 +1,49 @@
-"""Requests that the official SDK serves."""
+"""The requests that the official SDK serves, and our handlers for its methods."""
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any
 
 import msgspec
+from mcp import MCPError, Method
+from mcp.server import Server, ServerRequestContext
+from mcp.server.caching import CacheHint
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp_types import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    MISSING_REQUIRED_CLIENT_CAPABILITY,
+    CallToolRequestParams,
+    PaginatedRequestParams,
+    RequestParams,
+)
+from pydantic import BaseModel, ConfigDict
 from sse_starlette.sse import AppStatus
 from starlette.types import Message, Receive, Scope, Send
 
-from reach_workers.gateway.mcp import wire
-from reach_workers.gateway.mcp.exchange import Exchange
-from reach_workers.gateway.mcp.handlers import EXCHANGE, create_server
-from reach_workers.gateway.mcp.wire import Json
+from reach_workers.calls import Name, Result
+from reach_workers.errors import ReachError, Unavailable
+from reach_workers.gateway.auth import Identity
+from reach_workers.gateway.http_io import public_message, read_as, read_query
+from reach_workers.gateway.mcp import protocol
+from reach_workers.gateway.mcp.protocol import Json
+from reach_workers.gateway.mcp.results import call_id_of, describe_task, tool_result
+from reach_workers.gateway.mcp.tools import AdvancingRelay, ListingOptions, McpRequest
 
-# The door has read the body as JSON, whatever it was called, and has chosen the form of the answer.
+# The endpoint has read the body as JSON, whatever it was called, and has chosen the form of the answer.
 _AS_SPECIFIED = [(b"content-type", b"application/json"), (b"accept", b"application/json, text/event-stream")]
 
+Context = ServerRequestContext[Any, Any]
+Handler = Callable[[Context, Any], Awaitable[Any]]
 
-class Sdk:
+_REQUEST_KEY = "reach.mcp_request"  # its key in the ASGI scope
+
+
+class SdkServer:
+    """The SDK's stateless server. It gets requests that are already authenticated and parsed."""
+
     def __init__(self, input_schema: Callable[[str], Json | None]) -> None:
         # Otherwise SIGTERM would cut the streams at once, and their clients never learn of their calls.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
@@ -30,7 +55,7 @@ class Sdk:
         self._events = StreamableHTTPSessionManager(server, stateless=True)
         self._serving: set[asyncio.Task[None]] = set()
 
-    async def run(self, on_ready: Callable[["Sdk"], None]) -> None:
+    async def run(self, on_ready: Callable[["SdkServer"], None]) -> None:
         async with self._json.run(), self._events.run():
             on_ready(self)
             await asyncio.Future()
@@ -40,14 +65,14 @@ class Sdk:
             await asyncio.wait(self._serving, timeout=2)
 
     async def serve(
-        self, exchange: Exchange, message: Json, scope: Scope, receive: Receive, send: Send
+        self, request: McpRequest, message: Json, scope: Scope, receive: Receive, send: Send
     ) -> None:
         method, body = message.get("method"), msgspec.json.encode(message)
-        streams = method == "tools/call" and exchange.takes_events and b'"progressToken"' in body
+        streams = method == "tools/call" and request.takes_events and b'"progressToken"' in body
         headers = [each for each in scope["headers"] if not each[0].startswith((b"content-", b"accept"))]
         serving = asyncio.create_task(
             (self._events if streams else self._json).handle_request(
-                {**scope, "headers": headers + _AS_SPECIFIED, EXCHANGE: exchange},
+                {**scope, "headers": headers + _AS_SPECIFIED, _REQUEST_KEY: request},
                 _replay(body, receive),
                 _with_session_id(send) if method == "initialize" else send,
             )
@@ -57,7 +82,7 @@ class Sdk:
         try:
             await asyncio.shield(serving)
         except asyncio.CancelledError:  # the gateway is stopping: answer with the call as it stands
-            (exchange.work or serving).cancel()
+            (request.work or serving).cancel()
             await serving
 
 
@@ -75,8 +100,135 @@ def _with_session_id(send: Send) -> Send:
 
     async def send_with_id(message: Message) -> None:
         if message["type"] == "http.response.start":
-            header = (wire.SESSION_HEADER.lower().encode(), secrets.token_hex(16).encode())
+            header = (protocol.SESSION_HEADER.lower().encode(), secrets.token_hex(16).encode())
             message["headers"] = [*message["headers"], header]
         await send(message)
 
     return send_with_id
+
+
+class _TaskParams(RequestParams):
+    task_id: str
+
+
+class _AnyResult(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+def create_server(input_schema: Callable[[str], Json | None]) -> Server[Any]:
+    server: Server[Any] = Server(
+        protocol.SERVER_INFO["name"],
+        version=protocol.SERVER_INFO["version"],
+        get_tool_input_schema=input_schema,
+        # The list depends on the credential, the user and a registry that reloads.
+        cache_hints={"tools/list": CacheHint(ttl_ms=0, scope="private")},
+    )
+    server.middleware.clear()  # its span would show a call twice, once outside the call's own trace
+    server.extensions[protocol.TASKS] = {}
+    server.add_request_handler("tools/list", PaginatedRequestParams, _list_tools)
+    server.add_request_handler("tools/call", CallToolRequestParams, _call_tool)
+    for verb, handler in {"get": _get_task, "update": _update_task, "cancel": _cancel_task}.items():
+        server.add_method(Method(f"tasks/{verb}", _TaskParams, _AnyResult, name_param="taskId"), handler)
+    return server
+
+
+def _with_rpc_errors(handler: Handler) -> Handler:
+    @wraps(handler)
+    async def run(context: Context, params: Any) -> Any:
+        try:
+            return await handler(context, params)
+        except Unavailable as error:
+            raise MCPError(protocol.INTERNAL_ERROR, public_message(error)) from None
+        except ReachError as error:
+            raise MCPError(INVALID_PARAMS, public_message(error)) from None
+
+    return run
+
+
+def _request(context: Context) -> McpRequest:
+    assert context.request
+    request: McpRequest = context.request.scope[_REQUEST_KEY]
+    return request
+
+
+def _meta(context: Context) -> Json:
+    return (context.params or {}).get("_meta") or {}
+
+
+def _user(context: Context) -> str | None:
+    user = _request(context).user(_meta(context))
+    return None if user is None else read_as(user, Name)
+
+
+@_with_rpc_errors
+async def _list_tools(context: Context, _: PaginatedRequestParams) -> Json:
+    """In one page, because some clients read no more."""
+    assert context.request
+    request = _request(context)
+    tools = await request.services.calls.tools(request.identity, _user(context))
+    entries = await read_query(context.request.scope, ListingOptions).entries(tools)
+    return {"tools": entries, "resultType": "complete"}
+
+
+async def _call_tool(context: Context, params: CallToolRequestParams) -> Json:
+    request, modern = _request(context), context.protocol_version == protocol.MODERN
+    relay = AdvancingRelay(
+        lambda each: context.session.report_progress(each.progress, each.total, each.message)
+    )
+    # A task of its own: when the SDK cancels this handler, `McpRequest` decides whether the call ends.
+    request.work = asyncio.create_task(
+        request.call_tool(
+            context.request_id, params.name, params.arguments, _meta(context), modern, relay.report
+        )
+    )
+    try:
+        return {"resultType": "complete"} | await asyncio.shield(request.work)
+    finally:
+        await relay.finish()
+
+
+@_with_rpc_errors
+async def _get_task(context: Context, params: _TaskParams) -> Json:
+    task, result = await _find_task(context, params.task_id)
+    if task["status"] == "completed":
+        task["result"] = await tool_result(result, _request(context).services.session, _is_full(context))
+        task["result"]["resultType"] = "complete"
+    return task
+
+
+@_with_rpc_errors
+async def _update_task(context: Context, params: _TaskParams) -> Json:
+    """A task never asks the client for input: an approval is a person's to give, not the agent's."""
+    await _find_task(context, params.task_id)
+    return {}
+
+
+@_with_rpc_errors
+async def _cancel_task(context: Context, params: _TaskParams) -> Json:
+    _, result = await _find_task(context, params.task_id)
+    await _request(context).services.calls.cancel(_task_owner(context), result.call_id)
+    return {}
+
+
+async def _find_task(context: Context, task_id: str) -> tuple[Json, Result]:
+    if context.protocol_version != protocol.MODERN:
+        raise MCPError(METHOD_NOT_FOUND, f"Tasks need the revision {protocol.MODERN}.")
+    if not protocol.wants_tasks(_meta(context)):
+        needed: Json = {"requiredCapabilities": {"extensions": {protocol.TASKS: {}}}}
+        raise MCPError(MISSING_REQUIRED_CLIENT_CAPABILITY, f"Declare the extension {protocol.TASKS}.", needed)
+    calls, call_id = _request(context).services.calls, call_id_of(task_id)
+    result = await calls.wait(_task_owner(context), call_id, 0, full=_is_full(context))
+    if not result.tool_name:  # a call that the ledger knows names its tool, whatever its error
+        raise MCPError(
+            INVALID_PARAMS, "You have no task with this id. A result is kept for 15 minutes at most."
+        )
+    return describe_task(task_id, result), result
+
+
+def _task_owner(context: Context) -> Identity:
+    identity = _request(context).identity
+    return msgspec.structs.replace(identity, user=identity.user or _user(context))
+
+
+def _is_full(context: Context) -> bool:
+    return _meta(context).get("full") is True

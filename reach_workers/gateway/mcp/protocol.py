@@ -1,4 +1,4 @@
-"""The names in MCP that the door needs without loading the SDK."""
+"""MCP's names and codes, for the code that must not load the SDK."""
 
 from importlib.metadata import version
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 Json = dict[str, Any]
 
 PATH = "/mcp"
-# Of the revision in which each request carries its own version and capabilities.
+# The revision in which each request carries its own version and capabilities.
 MODERN = "2026-07-28"
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
@@ -16,7 +16,7 @@ SERVER_INFO = {"name": "reach-workers", "version": version("reach-workers")}
 
 USER_HEADER = "Reach-User"
 SESSION_HEADER = "Mcp-Session-Id"
-CALL_TOOL = "reach.call_tool"  # exists at this door only, for search mode
+CALL_TOOL = "reach.call_tool"  # exists only over MCP, for search mode
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600

@@ -1,6 +1,7 @@
-"""Text for pages. What a model wrote must look like what it is."""
+"""Text for people to read. What a model wrote must look like what it is, invisible characters included."""
 
 import html
+import json
 import re
 from itertools import groupby
 from typing import Any
@@ -8,11 +9,24 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
-from reach_workers.gateway.invisible import shows
+# Letters and marks that draw nothing, though Python counts them as printable.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
+    "\U00016fe4\U0001d159\U000e0100-\U000e01ef]"
+)
 
 _MOST_INDENTED = 20_000  # bytes: indenting deep values multiplies their size
 _LINE_CHARS = 160
 _MARK = '<span class="unseen">{}</span>'
+
+
+def shows(text: str) -> bool:
+    return text.isprintable() and not _BLANK.search(text)
+
+
+def spelled_out(text: str) -> str:
+    """For a terminal: characters that are invisible, or that reorder text, become JSON escapes."""
+    return "".join(each if shows(each) else json.dumps(each)[1:-1] for each in text)
 
 
 def visible(value: Any) -> Markup:

@@ -1,0 +1,48 @@
+"""All of the console's routes, and the page that shows the OpenAPI document."""
+
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Mount
+from starlette.staticfiles import StaticFiles
+
+from reach_workers.console import audit, calls, chat, overview, sign_in, tools
+from reach_workers.console.pages import PageRequest, page
+from reach_workers.gateway import api
+from reach_workers.gateway.api.routing import openapi_document
+from reach_workers.gateway.services import Services
+
+Schema = dict[str, Any]
+
+_BOUNDS = {"minimum": "at least", "maximum": "at most", "maxLength": "length at most", "pattern": "matches"}
+
+
+def routes(services: Services) -> list[BaseRoute]:
+    openapi = openapi_document(api.ROUTES, services.public_url)
+
+    async def as_json(request: PageRequest) -> Response:
+        return JSONResponse(openapi)
+
+    async def as_page(request: PageRequest) -> Response:
+        return request.render("docs.html", api=openapi, alternatives=_alternatives, bounds=_bounds)
+
+    return [
+        *(route for module in (overview, tools, calls, audit, chat, sign_in) for route in module.ROUTES),
+        page("/openapi.json", "key holders", get=as_json),
+        page("/docs", "key holders", get=as_page),
+        Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+    ]
+
+
+def _alternatives(schema: Schema) -> list[Schema]:
+    options: list[Schema] = schema.get("anyOf", [schema])
+    return options
+
+
+def _bounds(schema: Schema) -> str:
+    merged = {name: value for each in (*_alternatives(schema), schema) for name, value in each.items()}
+    notes = [f"{words} {merged[name]}" for name, words in _BOUNDS.items() if name in merged]
+    if merged.get("default") not in (None, "", {}):
+        notes.append(f"default {str(merged['default']).lower()}")
+    return " ".join(filter(None, (merged.get("description"), f"({', '.join(notes)})" if notes else "")))
