@@ -1,6 +1,6 @@
 """The headline figures, and their chart in the docs: `python -m benchmarks`."""
 
-from benchmarks import doors, spine
+from benchmarks import gateway, spine
 from tests.support.programs import REPOSITORY
 
 WIDTH, LABELS, BARS, ROW = 640, 190, 370, 26
@@ -30,6 +30,6 @@ def chart(groups):
 if __name__ == "__main__":
     groups = {
         "Calls per second: an echo tool": spine.compare(),
-        "Calls per second: a tool that GETs an API": doors.compare(),
+        "Calls per second: a tool that GETs an API": gateway.compare(),
     }
     (REPOSITORY / "docs" / "images" / "performance.svg").write_text(chart(groups))

@@ -1,4 +1,4 @@
-"""Every kind of tool through every door, at several sizes: `python -m benchmarks.matrix`.
+"""Every kind of tool by every way of calling, at several sizes: `python -m benchmarks.matrix`.
 
 Each cell is the median time of calls made one after another, in milliseconds.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import uvloop
 from celery import Celery
 
-from benchmarks.doors import HttpDoor, McpDoor, server
+from benchmarks.gateway import HttpCaller, McpCaller, server
 from benchmarks.measure import Meter
 from benchmarks.plain_http import Connection
 from reach_workers.devstack.system import free_port
@@ -92,13 +92,13 @@ def succeeded(status):
     assert status == "success", status
 
 
-def open_doors(fleet, gateway, run):
-    """Each door as a blocking function of a tool and its arguments."""
+def open_callers(fleet, gateway, run):
+    """Each way of calling, as a blocking function of a tool and its arguments."""
     reach, async_reach = fleet.client(), fleet.async_client()
     celery = Celery(broker=fleet.url, backend=fleet.url, set_as_current=False)
     connection = run(Connection.open(gateway.port))
-    http = HttpDoor(gateway.port, gateway.headers())
-    mcp = McpDoor(gateway.port, gateway.headers(), MODERN, tools=[tool for tool, _ in CASES.values()])
+    http = HttpCaller(gateway.port, gateway.headers())
+    mcp = McpCaller(gateway.port, gateway.headers(), MODERN, tools=[tool for tool, _ in CASES.values()])
 
     def send_task(tool, arguments):
         request = {"tool_name": tool, "arguments": arguments, "agent_id": "bot"}
@@ -117,12 +117,12 @@ def open_doors(fleet, gateway, run):
     }
 
 
-def cell(door, call):
-    door(*call)
+def cell(caller, call):
+    caller(*call)
     times, end = [], time.perf_counter() + CELL_SECONDS
     while len(times) < 3 or time.perf_counter() < end:
         began = time.perf_counter()
-        door(*call)
+        caller(*call)
         times.append((time.perf_counter() - began) * 1000)
     median = statistics.median(times)
     return f"{median:.1f}" if median < 20 else f"{median:.0f}"
@@ -130,10 +130,10 @@ def cell(door, call):
 
 def print_matrix(fleet):
     loop = uvloop.new_event_loop()
-    doors = open_doors(fleet, Gateway(fleet), loop.run_until_complete)
-    print("| |", " | ".join(doors), "|\n|---|" + "--:|" * len(doors))
+    callers = open_callers(fleet, Gateway(fleet), loop.run_until_complete)
+    print("| |", " | ".join(callers), "|\n|---|" + "--:|" * len(callers))
     for name, call in CASES.items():
-        print(f"| {name} |", " | ".join(cell(door, call) for door in doors.values()), "|", flush=True)
+        print(f"| {name} |", " | ".join(cell(caller, call) for caller in callers.values()), "|", flush=True)
 
 
 async def print_backlog(fleet):

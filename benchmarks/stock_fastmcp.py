@@ -1,4 +1,4 @@
-"""The ungoverned server that `benchmarks.doors` compares with: no key, queue, limits or audit."""
+"""The ungoverned server that `benchmarks.gateway` compares with: no key, queue, limits or audit."""
 
 import os
 from contextlib import asynccontextmanager

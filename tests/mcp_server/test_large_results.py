@@ -23,28 +23,28 @@ def over_mcp(gateway, name, arguments):
     return text(result), result["_meta"]
 
 
-both_doors = pytest.mark.parametrize("door", [over_http, over_mcp])
+both_protocols = pytest.mark.parametrize("send", [over_http, over_mcp])
 
 
-@both_doors
-def test_ten_megabytes_come_as_a_summary_from_which_any_row_can_be_read(gateway, door):
+@both_protocols
+def test_ten_megabytes_come_as_a_summary_from_which_any_row_can_be_read(gateway, send):
     assert len(json.dumps(ROWS, ensure_ascii=False).encode()) > 10_000_000
-    shown, envelope = door(gateway, "shop.rows", {"count": COUNT})
+    shown, envelope = send(gateway, "shop.rows", {"count": COUNT})
     assert envelope["truncated"]
     assert len(shown) <= 4000
     assert envelope["call_id"] in shown
-    page, _ = door(gateway, "reach.read_result", {"call_id": envelope["call_id"], "path": "[31000:31003]"})
+    page, _ = send(gateway, "reach.read_result", {"call_id": envelope["call_id"], "path": "[31000:31003]"})
     assert json.loads(page)["data"] == ROWS[31000:31003]
 
 
-@both_doors
-def test_the_pages_of_ten_megabytes_add_up_to_the_original(gateway, door):
-    _, envelope = door(gateway, "shop.long_pages", {"count": COUNT})
+@both_protocols
+def test_the_pages_of_ten_megabytes_add_up_to_the_original(gateway, send):
+    _, envelope = send(gateway, "shop.long_pages", {"count": COUNT})
     assert envelope["truncated"]
 
     def page(number):
         return json.loads(
-            door(gateway, "reach.read_result", {"call_id": envelope["call_id"], "page": number})[0]
+            send(gateway, "reach.read_result", {"call_id": envelope["call_id"], "page": number})[0]
         )
 
     assert [row for number in range(page(1)["pages"]) for row in page(number + 1)["data"]] == ROWS

@@ -135,7 +135,7 @@ def test_a_persons_key_lists_and_calls_nothing(gateway):
     assert "a person's" in post(gateway, "tools/list", headers=person).json()["error"]["message"]
 
 
-def test_a_req_id_gives_the_first_call_on_any_replica_and_door(gateways):
+def test_a_req_id_gives_the_first_call_on_any_replica_and_over_plain_http(gateways):
     first, second = (call(each, "shop.whoami", meta={"req_id": "once"}) for each in gateways)
     assert first["structuredContent"] == second["structuredContent"]
     assert gateways[0].post_call("shop.whoami", req_id="once").json()["data"] == first["structuredContent"]

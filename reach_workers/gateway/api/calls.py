@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 from reach_workers.admission.refusal import MAX_MESSAGE_CHARS
 from reach_workers.calls import Call, CallError, Name, OnProgress, Request, Result
 from reach_workers.client import requests
-from reach_workers.client import transport as wire
 from reach_workers.client.formats import FORMATS
 from reach_workers.client.tools import in_format
+from reach_workers.client.transport import JSON_LINES, NONCE_HEADER, POLL_SECONDS, call_id_of
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.api.routing import ApiRequest, ApiRoute
 from reach_workers.gateway.auth import Identity
@@ -46,7 +46,7 @@ Nonce = Annotated[
     str, Meta(pattern=_NONCE, description="Random. The same request sent again with it is the same call.")
 ]
 _is_nonce = re.compile(_NONCE.encode()).fullmatch
-_NONCE_HEADER, _JSON_LINES = wire.NONCE_HEADER.lower().encode(), wire.JSON_LINES.encode()
+_NONCE_KEY, _LINES_TYPE = NONCE_HEADER.lower().encode(), JSON_LINES.encode()
 
 
 class Unsendable(Struct, forbid_unknown_fields=True):
@@ -59,7 +59,7 @@ class Unsendable(Struct, forbid_unknown_fields=True):
 class CallRequest(Request, kw_only=True):
     """A call. `agent_id` comes from the credential, and `user_id` too where a token names a user."""
 
-    wait: Wait = wire.POLL_SECONDS
+    wait: Wait = POLL_SECONDS
     full: Full = False
     unsendable: Unsendable | None = None
 
@@ -81,7 +81,7 @@ async def serve_call(services: Services, scope: Scope, receive: Receive, send: S
         headers = read_headers(scope)
         identity = await services.authenticate(headers)
         request = await _read_call(scope, headers, receive)
-        if _JSON_LINES in headers.get(b"accept", b""):
+        if _LINES_TYPE in headers.get(b"accept", b""):
             await send_with_progress(partial(_make, services, identity, *request), scope, receive, send)
             return
         status, result = await _make(services, identity, *request)
@@ -98,7 +98,7 @@ async def _read_call(
     call_id = None
     try:
         body = await read_body(receive, headers, CALL_BYTES)
-        if (nonce := headers.get(_NONCE_HEADER)) is not None:
+        if (nonce := headers.get(_NONCE_KEY)) is not None:
             call_id = _call_id(nonce, bearer(headers), body)
         given = read_object(body)
         refuse_query(scope)
@@ -119,8 +119,8 @@ async def _read_call(
 
 def _call_id(nonce: bytes, credential: str, body: bytes) -> str:
     if not _is_nonce(nonce):
-        raise HttpProblem(400, "ValidationError", f"{wire.NONCE_HEADER} must be 32 lower-case hex digits.")
-    return wire.call_id_of(nonce.decode(), credential, body)
+        raise HttpProblem(400, "ValidationError", f"{NONCE_HEADER} must be 32 lower-case hex digits.")
+    return call_id_of(nonce.decode(), credential, body)
 
 
 def join_trace(fields: dict[str, Any], headers: Headers) -> None:
@@ -167,7 +167,7 @@ async def fetch_call(request: ApiRequest) -> Any:
         waiting = services.calls.wait(identity, call_id, seconds, full=query.full, on_progress=on_progress)
         return 200, await services.calls.unless_stopping(waiting, identity, call_id, query.full)
 
-    streams = _JSON_LINES in request.headers.get(b"accept", b"")
+    streams = _LINES_TYPE in request.headers.get(b"accept", b"")
     return partial(send_with_progress, work) if streams else JsonReply(*await work())
 
 
@@ -225,7 +225,7 @@ ROUTES = [
         make_call,
         Result,
         body=CallRequest,
-        headers={wire.NONCE_HEADER: Nonce},
+        headers={NONCE_HEADER: Nonce},
         streams_progress=True,
     ),
     ApiRoute("GET", "/v1/calls/{call_id}", fetch_call, Result, FetchQuery, streams_progress=True),

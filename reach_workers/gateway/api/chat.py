@@ -11,7 +11,7 @@ from starlette.responses import StreamingResponse
 from reach_workers.calls import Name, Progress, Request, Result
 from reach_workers.catalog.definitions import AGENT_PREFIX, MAX_MESSAGE_CHARS
 from reach_workers.client import requests
-from reach_workers.client import transport as wire
+from reach_workers.client.transport import EVENT_STREAM, POLL_SECONDS, Notes
 from reach_workers.errors import Denied, ReachError
 from reach_workers.events import Feedback, Note
 from reach_workers.gateway.api.calls import LONGEST_POLL, Wait
@@ -31,7 +31,7 @@ class ChatRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     req_id: Name | None = None
     trace_id: Name | None = None
     stream: Annotated[bool, Meta(description="The same as `Accept: text/event-stream`.")] = False
-    wait: Wait = wire.POLL_SECONDS
+    wait: Wait = POLL_SECONDS
 
 
 class ChatReply(Result, kw_only=True):
@@ -52,8 +52,8 @@ async def chat(request: ApiRequest) -> Any:
     the envelope of each pause, through which the stream stays open; and `done` has the last envelope.
     """
     turn = _ChatTurn(request, request.body)
-    if turn.body.stream or wire.EVENT_STREAM.encode() in request.headers.get(b"accept", b""):
-        return StreamingResponse(turn.events(), media_type=wire.EVENT_STREAM, headers=STREAM_HEADERS)
+    if turn.body.stream or EVENT_STREAM.encode() in request.headers.get(b"accept", b""):
+        return StreamingResponse(turn.events(), media_type=EVENT_STREAM, headers=STREAM_HEADERS)
     return turn.reply(await turn.send(min(turn.body.wait, LONGEST_POLL)))
 
 
@@ -172,5 +172,5 @@ ROUTES = [
         streams_events=True,
     ),
     ApiRoute("POST", "/v1/feedback", give_feedback, Accepted, body=Feedback, errors=(403,)),
-    ApiRoute("POST", "/v1/notes", add_notes, Accepted, body=wire.Notes, errors=(403,)),
+    ApiRoute("POST", "/v1/notes", add_notes, Accepted, body=Notes, errors=(403,)),
 ]

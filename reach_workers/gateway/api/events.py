@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from starlette.responses import StreamingResponse
 
-from reach_workers.client import transport as wire
 from reach_workers.client.requests import new_event
+from reach_workers.client.transport import EVENT_STREAM
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.api.routing import ApiRequest, ApiRoute
 from reach_workers.gateway.auth import Identity
@@ -65,9 +65,7 @@ async def follow_events(request: ApiRequest) -> StreamingResponse:
         _agent(request.identity), resumed or request.query.after, request.query.types
     )
     first = await anext(pages)  # before the status is sent, as it may be refused
-    return StreamingResponse(
-        _stream(request, first, pages), media_type=wire.EVENT_STREAM, headers=STREAM_HEADERS
-    )
+    return StreamingResponse(_stream(request, first, pages), media_type=EVENT_STREAM, headers=STREAM_HEADERS)
 
 
 async def _stream(

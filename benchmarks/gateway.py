@@ -1,4 +1,4 @@
-"""The gateway's doors beside FastMCP, and beside a 10 MB result: `python -m benchmarks.doors`.
+"""Calls over HTTP and MCP, compared with FastMCP, and beside a 10 MB result: `python -m benchmarks.gateway`.
 
 Each side has one tool that GETs a loopback API. The same client makes the load and checks every reply.
 """
@@ -60,7 +60,7 @@ REGISTRY = {
 }
 
 
-class HttpDoor:
+class HttpCaller:
     def __init__(self, port, headers):
         self.port, self._head = port, post_head(port, "/v1/reach", headers)
 
@@ -74,7 +74,7 @@ class HttpDoor:
         return envelope["data"] or envelope["summary"]
 
 
-class McpDoor:
+class McpCaller:
     def __init__(self, port, headers, version, meta=None, tools=("orders.get", "orders.export")):
         self.port, self._requests, self._count = port, {}, 0
         for tool in tools:
@@ -91,9 +91,9 @@ class McpDoor:
         return reply["result"].get("structuredContent") or reply["result"]["content"][0]["text"]
 
 
-async def get_order(door, connection, number):
+async def get_order(caller, connection, number):
     order_id = f"SO-{number}"
-    assert await door.call(connection, "orders.get", {"order_id": order_id}) == order(order_id)
+    assert await caller.call(connection, "orders.get", {"order_id": order_id}) == order(order_id)
 
 
 @asynccontextmanager
@@ -133,12 +133,12 @@ def serving_processes(pid, port, count):
     return [pid] if count == 1 else eventually(listeners, 60)
 
 
-async def load(door, servers, pids, seconds):
-    async with connections(door.port, servers, IN_FLIGHT) as idle:
+async def load(caller, servers, pids, seconds):
+    async with connections(caller.port, servers, IN_FLIGHT) as idle:
 
         async def call(number):
             connection = idle.pop()
-            await get_order(door, connection, number)
+            await get_order(caller, connection, number)
             idle.append(connection)
 
         await asyncio.gather(*map(call, range(IN_FLIGHT)))  # whatever starts on first use
@@ -146,24 +146,24 @@ async def load(door, servers, pids, seconds):
         return await measure_load(call, IN_FLIGHT, seconds, named | pids)
 
 
-async def beside_a_large_result(door, servers):
+async def beside_a_large_result(caller, servers):
     """Times small calls, one after another, while the same gateway and sandbox give 10 MB results."""
-    async with connections(door.port, servers[:1], 2) as (small, large):
+    async with connections(caller.port, servers[:1], 2) as (small, large):
 
         async def export():
-            summary = await door.call(large, "orders.export", {})
+            summary = await caller.call(large, "orders.export", {})
             assert len(summary) <= 4000 and "reach.read_result" in summary
 
         await export()
-        alone = await _small_calls(door, small, asyncio.create_task(asyncio.sleep(1)))
+        alone = await _small_calls(caller, small, asyncio.create_task(asyncio.sleep(1)))
         exports = asyncio.create_task(_times(export, 10))
-        beside = await _small_calls(door, small, exports)
+        beside = await _small_calls(caller, small, exports)
     return f"{statistics.median(exports.result()):.0f} ms; small calls beside it: {beside}; alone: {alone}"
 
 
-async def _small_calls(door, connection, until):
+async def _small_calls(caller, connection, until):
     async def one_row():
-        assert "x" * 180 in str(await door.call(connection, "orders.export", {"count": 1}))
+        assert "x" * 180 in str(await caller.call(connection, "orders.export", {"count": 1}))
 
     times = []
     while not until.done():
@@ -193,8 +193,8 @@ def server(port, *arguments, env=None):
         process.wait()
 
 
-def report(name, door, servers, pids, seconds):
-    measured = uvloop.run(load(door, servers, pids, seconds))
+def report(name, caller, servers, pids, seconds):
+    measured = uvloop.run(load(caller, servers, pids, seconds))
     print(f"{name}: {measured}", flush=True)
     return measured.calls_per_second
 
@@ -207,7 +207,7 @@ def measure_fastmcp(env, pids, seconds):
     with server(port, "uvicorn", "benchmarks.stock_fastmcp:app", *options.split(), env=env) as process:
         servers = serving_processes(process.pid, port, 2)
         return {
-            version: report(f"FastMCP, {version}", McpDoor(port, {}, version), servers, pids, seconds)
+            version: report(f"FastMCP, {version}", McpCaller(port, {}, version), servers, pids, seconds)
             for version in (MODERN, LEGACY)
         }
 
@@ -218,26 +218,26 @@ def measure_reach(fleet, pids, seconds, processes):
     port, headers = gateway.port, gateway.headers()
     servers = serving_processes(gateway.process.pid, port, processes)
     pids = pids | {"redis": fleet.server.process.pid, "worker": worker.pid, "keeper": keeper.pid}
-    doors = {"/v1/reach": HttpDoor(port, headers)}
-    doors |= {f"MCP {version}": McpDoor(port, headers, version) for version in (MODERN, LEGACY)}
-    doors |= {
-        f"MCP {version} with a progress token": McpDoor(port, headers, version, {"progressToken": 1})
+    callers = {"/v1/reach": HttpCaller(port, headers)}
+    callers |= {f"MCP {version}": McpCaller(port, headers, version) for version in (MODERN, LEGACY)}
+    callers |= {
+        f"MCP {version} with a progress token": McpCaller(port, headers, version, {"progressToken": 1})
         for version in (MODERN, LEGACY)
     }
-    doors |= {
-        f"MCP {each}, left to the SDK": McpDoor(port, headers | BY_SDK, each) for each in (MODERN, LEGACY)
+    callers |= {
+        f"MCP {each}, left to the SDK": McpCaller(port, headers | BY_SDK, each) for each in (MODERN, LEGACY)
     }
     rates = {}
-    for name, door in doors.items():
-        rates[name] = report(f"Reach, {name}", door, servers, pids, seconds)
+    for name, caller in callers.items():
+        rates[name] = report(f"Reach, {name}", caller, servers, pids, seconds)
         print(f"  audit lag at the end: {fleet.ledger('status').audit_lag_seconds:.2f} s")
     for name in ("/v1/reach", f"MCP {MODERN}"):
-        print(f"a 10 MB result over {name}: {uvloop.run(beside_a_large_result(doors[name], servers))}")
+        print(f"a 10 MB result over {name}: {uvloop.run(beside_a_large_result(callers[name], servers))}")
     return rates
 
 
 def compare(seconds=8, processes=1):
-    """Prints every figure, and returns the calls per second of the main doors and of FastMCP."""
+    """Prints every figure, and returns the calls per second over HTTP, over MCP and of FastMCP."""
     port = free_port()
     env = {
         "BENCH_API": f"http://127.0.0.1:{port}",

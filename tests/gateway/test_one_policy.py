@@ -1,4 +1,4 @@
-"""The Redis client, `send_task` and HTTP are three doors to one policy."""
+"""The Redis client, `send_task` and HTTP all meet the same policy."""
 
 import pytest
 from celery import Celery
@@ -40,7 +40,7 @@ def decision(envelope):
 
 
 @pytest.mark.parametrize(("agent", "user", "tool", "arguments", "expected"), DECISIONS)
-def test_every_door_gives_the_same_decision(bank, celery, agent, user, tool, arguments, expected):
+def test_every_way_of_calling_gives_the_same_decision(bank, celery, agent, user, tool, arguments, expected):
     trace, tags = new_tag(), [new_tag() for _ in range(3)]
     first, second, third = (arguments | {"tag": tag} for tag in tags)
     direct = bank.fleet.client(agent).call(tool, first, user=user, trace_id=trace).to_dict()
