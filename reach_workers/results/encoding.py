@@ -2,9 +2,13 @@
 
 import math
 import re
+from collections import deque
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import msgspec
+
+from reach_workers.results.dataframes import plain_value
 
 _encode = msgspec.json.Encoder().encode
 _pack = msgspec.msgpack.Encoder().encode
@@ -40,7 +44,7 @@ def encode(value: Any) -> bytes:
     """Compact JSON, with NaN and infinity as strings. Raises TypeError or ValueError if there is none."""
     if (data := _directly(value)) is not None:
         return data
-    return _encode(_spelled_out(msgspec.to_builtins(value, enc_hook=_by_pydantic)))
+    return _encode(_spelled_out(msgspec.to_builtins(value, enc_hook=_plainer)))
 
 
 def _directly(value: Any) -> bytes | None:
@@ -51,7 +55,14 @@ def _directly(value: Any) -> bytes | None:
         return None
 
 
-def _by_pydantic(value: Any) -> Any:
+def _plainer(value: Any) -> Any:
+    """For a type that msgspec does not know. What this returns is converted in its turn."""
+    if (plain := plain_value(value)) is not NotImplemented:
+        return plain
+    if isinstance(value, deque | Iterator | KeysView | ValuesView | ItemsView):
+        return list(value)  # pydantic would write the bytes in it as text, not as base64
+    if isinstance(value, Mapping):
+        return dict(value)
     from pydantic_core import PydanticSerializationError, to_jsonable_python
 
     if hasattr(value, "model_dump"):

@@ -40,7 +40,7 @@ class Explainer:
         error = _sole(error)
         if isinstance(error, ToolError):
             return failure("ToolError", self._with_advice(_text(error) or "The tool failed.", error), "yes")
-        self._print(error)
+        self.print_traceback(error)
         message = self._with_advice(self._headline(error), error)
         if advice(error, self._sandbox.setup):
             return failure("ToolError", message, "yes")
@@ -54,7 +54,9 @@ class Explainer:
             return with_hold(
                 outcome, HttpResponse(status, getattr(vars(error).get("response"), "headers", {}), b"")
             )
-        return failure("ToolError", message, "yes")
+        if self._sandbox.spec.code or isinstance(error, MemoryError):
+            return failure("ToolError", message, "yes")
+        return failure("InternalError", message, "unknown")  # no tool code runs here, so the fault is ours
 
     def broken(self, error: BaseException) -> Broken:
         return Broken(self.for_author(error), not_confined=isinstance(error, NotConfined))
@@ -63,7 +65,7 @@ class Explainer:
         """For a failure to load or describe: it starts with the registry's file and line."""
         if isinstance(error, ReachError | Failed):
             return self._with_advice(self._place(error) + _text(error), error)
-        self._print(error)
+        self.print_traceback(error)
         place, headline = self._place(error), self._headline(error)
         if place and advice(error, self._sandbox.setup):
             return self._bounded(f"{place}{headline}\n{_BLOCKED_ON_IMPORT}")
@@ -103,7 +105,7 @@ class Explainer:
                     return f"{name}:{line}: "
         return ""
 
-    def _print(self, error: BaseException) -> None:
+    def print_traceback(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):  # the tool may have closed the stream, or used up the memory
             lines = traceback.format_exception(type(error), error, _past_our_frames(error.__traceback__))
             sys.stderr.write(self._sandbox.scrubber.text("".join(lines)))

@@ -180,8 +180,8 @@ def _create(path: str) -> None:
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         return list(os.scandir(folder))
-    except OSError:
-        return []
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []  # on any other error the start fails, or a .env file could go unnoticed and be granted
 
 
 def within(path: str, folders: Iterable[str]) -> bool:

@@ -99,6 +99,7 @@ class Jobs:
             except Outgrown:
                 self._send(Late(job.id, outgrown=True))
             except BaseException as error:  # such as no memory left to explain or send the outcome
+                self._explainer.print_traceback(error)
                 problem = f"The tool ran, but its outcome could not be reported ({type(error).__name__})."
                 self._send(Done(job.id, failure("ToolError", problem, "unknown")))
             self._begun.remove(job.id)

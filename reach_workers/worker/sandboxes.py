@@ -7,7 +7,7 @@ from typing import Any
 
 from reach_workers.calls import CallError
 from reach_workers.catalog.definitions import Operation, SandboxSpec
-from reach_workers.logs import warn
+from reach_workers.logs import log_bug, warn
 from reach_workers.results.secrets import Scrubber
 from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
@@ -97,7 +97,10 @@ class Sandboxes:
             values = await self._secrets.values(self.spec.secrets, self._scrubber)
             self._share(values)
             await sandbox.process.start(self._settings, values, self._secrets.files)
-        except (MissingSecret, SandboxFailed) as error:
+        except Exception as error:  # whatever the cause, calls must not wait for a start that has ended
+            if not isinstance(error, MissingSecret | SandboxFailed):
+                log_bug(f"The sandbox of {self.spec.name} could not be started")
+                error = SandboxFailed(f"The worker's log has the cause ({type(error).__name__}).")
             sandbox.retire()
             self._note_failure(error, began)
         else:

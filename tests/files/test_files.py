@@ -123,6 +123,48 @@ def test_search_finds_text_that_straddles_two_chunks_of_a_long_line(call, scratc
     assert "haystack" in matches[0]["text"] and len(matches[0]["text"]) < 250
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_text_with_a_byte_order_mark_is_read_searched_and_written_back_as_it_was(call, scratch, encoding):
+    saved = "\ufeffname\r\nZoë 物流\r\n".encode(encoding)
+    (scratch / "a.csv").write_bytes(saved)
+    assert (text := call("read", path="scratch/a.csv").data["text"]) == "name\r\nZoë 物流\r\n"
+    assert call("read", path="scratch/a.csv", start_line=2).data["text"] == "Zoë 物流\r\n"
+    found = call("search", query="ZOE\u0308", path="scratch").data  # the accent is typed apart
+    assert (found["matches"], found["skipped"]) == (
+        [{"path": "scratch/a.csv", "line": 2, "text": "Zoë 物流"}],
+        0,
+    )
+    assert call("write", path="scratch/a.csv", content=text).status == "success"
+    assert (scratch / "a.csv").read_bytes() == saved
+
+
+def test_text_in_another_encoding_loses_no_byte_and_a_search_admits_to_it(call, scratch):
+    (scratch / "old.txt").write_bytes("price\n£5 net\n".encode("latin-1"))
+    part = call("read", path="scratch/old.txt", start_line=2).data
+    assert base64.b64decode(part["binary"]["resource"]["blob"]) == b"\xa35 net\n"
+    found = call("search", query="net", path="scratch").data
+    assert ([each["text"] for each in found["matches"]], found["skipped"]) == (["\\xa35 net"], 1)
+
+
+def test_an_offset_inside_a_character_starts_at_the_next(call, scratch):
+    (scratch / "a.txt").write_text("😀😀é")
+    texts = [call("read", path="scratch/a.txt", offset=at).data["text"] for at in range(1, 10)]
+    assert texts == ["😀é"] * 4 + ["é"] * 4 + [""]
+
+
+def test_an_excerpt_holds_the_match(call, scratch):
+    (scratch / "a.txt").write_text("ß" * 1000 + "needle" + "." * 1000)
+    assert "ßneedle." in call("search", query="needle", path="scratch").data["matches"][0]["text"]
+
+
+def test_a_question_that_could_match_nothing_is_answered_or_refused(call):
+    assert [each["name"] for each in call("list", glob="p*.{md,txt}").data["entries"]] == ["plan.md"]
+    for glob, count in {"*.{md,txt}": 2, "./deep/*": 1, "**/ist.txt": 0}.items():
+        assert len(call("search", query="needle", glob=glob).data["matches"]) == count
+    assert "one folder" in call("list", glob="**/*.md").error.message
+    assert "one line" in call("search", query="one\ntwo").error.message
+
+
 @pytest.mark.parametrize("tool", ["read", "write"])
 @pytest.mark.parametrize(
     ("path", "words"),

@@ -7,12 +7,17 @@ from typing import Annotated, Any, get_args, get_origin
 
 import docstring_parser
 import msgspec
-from pydantic import PydanticUserError
-from pydantic.json_schema import GenerateJsonSchema
 
-from reach_workers.connectors.python.signature import Signature, SignatureError, place_of
+from reach_workers.connectors.python.signature import (
+    Signature,
+    SignatureError,
+    is_base64,
+    objects_in,
+    place_of,
+)
 from reach_workers.results.encoding import encode
 from reach_workers.sandbox.code import Modules
+from reach_workers.sandbox.connector import Failed
 from reach_workers.tool import options_of
 
 _TITLES = "(?:Args|Arguments|Parameters|Params|Returns|Raises|Yields)"
@@ -23,19 +28,6 @@ _SIGNATURE_SECTIONS = re.compile(
     r"|^:(?:param|type|returns?|rtype|raises)\b.*\n(?: +.*\n)*",  # Sphinx
     re.MULTILINE,
 )
-
-
-class _Untitled(GenerateJsonSchema):
-    """Titles that only repeat a name cost a model tokens and tell it nothing."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def generate(self, schema: Any, mode: Any = "validation") -> dict[str, Any]:
-        generated = super().generate(schema, mode)
-        for each in (generated, *generated.get("$defs", {}).values()):
-            each.pop("title", None)
-        return generated
 
 
 def describe(modules: Modules, file: str, named: Iterable[str]) -> list[dict[str, Any]]:
@@ -77,14 +69,34 @@ def _option(modules: Modules, function: Callable[..., Any], key: str, value: Any
 
 
 def _schema(signature: Signature, notes: dict[str, str | None]) -> dict[str, Any]:
-    try:
-        schema = signature.model.model_json_schema(schema_generator=_Untitled)
-    except PydanticUserError as error:
-        raise SignatureError(signature.function, f"a parameter has no JSON Schema: {error.message}") from None
+    schema = signature.schema()
     for name, parameter in signature.parameters.items():
+        field = schema["properties"].get(name, {})
         if note := _annotated_note(parameter.annotation) or notes.get(name):
-            schema["properties"].get(name, {}).setdefault("description", " ".join(note.split()))
+            field.setdefault("description", " ".join(note.split()))
+        if "default" in field and not _default_survives_json(signature, parameter, field["default"]):
+            del field["default"]
+    for node in objects_in(schema):
+        if is_base64(node):  # in words too, since some providers drop `contentEncoding`
+            node["description"] = f"{node.get('description', '')} Bytes, in base64.".strip()
     return schema | {"additionalProperties": signature.open_ended}
+
+
+def _default_survives_json(signature: Signature, parameter: inspect.Parameter, written: Any) -> bool:
+    """Admission fills in the schema's default. Infinity would then arrive as None, and a secret as stars."""
+    from pydantic import TypeAdapter
+    from pydantic.fields import FieldInfo
+
+    own = parameter.default.default if isinstance(parameter.default, FieldInfo) else parameter.default
+    sent = msgspec.json.decode(msgspec.json.encode(written))
+    if own is parameter.empty or own == sent:
+        return True
+    try:
+        sent = signature.with_bytes({parameter.name: sent})[parameter.name]
+        arrived = TypeAdapter(parameter.annotation).validate_python(sent)
+    except (ValueError, Failed):
+        return False
+    return bool(arrived == own or (isinstance(own, tuple) and arrived == list(own)))
 
 
 def _annotated_note(annotation: Any) -> str | None:

@@ -1,9 +1,11 @@
 """A function's parameters, and the conversion of JSON arguments to what they are annotated as."""
 
+import base64
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from inspect import Parameter
+from itertools import chain, repeat
 from types import NoneType, SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 _JSON_TYPES = (str, int, float, bool, NoneType, list, dict, Any, object)
+_TO_STANDARD_BASE64 = str.maketrans("-_", "+/", "\r\n")
 
 
 class SignatureError(SyntaxError, ConfigError):
@@ -40,6 +43,10 @@ class Signature:
             self._add(parameter, getattr(inner, "__globals__", {}))
         self._numbers = {n: p.annotation for n, p in self.parameters.items() if p.annotation in (int, float)}
         self._model = None if all(map(_takes_json, self.parameters.values())) else self.model
+        takes_bytes = self._model and any(
+            node.get("type") == "bytes" for node in objects_in(self._model.__pydantic_core_schema__)
+        )
+        self._bytes = _Base64Arguments(self.schema()) if takes_bytes else None
 
     def _add(self, parameter: Parameter, names: dict[str, Any]) -> None:
         if parameter.kind is Parameter.POSITIONAL_ONLY:
@@ -62,7 +69,7 @@ class Signature:
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
             return get_type_hints(holder, names, include_extras=True)["it"]
-        except Exception as error:
+        except Exception as error:  # an annotation may be any expression
             raise SignatureError(self.function, f"the type of {parameter.name} is unknown: {error}") from None
 
     @cached_property
@@ -83,16 +90,43 @@ class Signature:
             reason = str(error).split(". Set `")[0].splitlines()[0]
             raise SignatureError(self.function, f"a parameter cannot be given as JSON: {reason}") from None
 
+    def schema(self) -> dict[str, Any]:
+        """As pydantic writes it, but without titles: they repeat the names, and cost a model tokens."""
+        from pydantic import PydanticUserError
+        from pydantic.json_schema import GenerateJsonSchema
+
+        class Untitled(GenerateJsonSchema):
+            def field_title_should_be_set(self, schema: Any) -> bool:
+                return False
+
+        try:
+            schema = self.model.model_json_schema(schema_generator=Untitled)
+        except PydanticUserError as error:
+            raise SignatureError(self.function, f"a parameter has no JSON Schema: {error.message}") from None
+        for each in (schema, *schema.get("$defs", {}).values()):
+            each.pop("title", None)
+        for node in objects_in(schema):
+            if node.get("type") == "string" and node.get("format") == "binary":
+                # Lengths count bytes, not base64 characters, so they are left to pydantic.
+                for key in ("format", "minLength", "maxLength"):
+                    node.pop(key, None)
+                node["contentEncoding"] = "base64"
+        return schema
+
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments have passed the schema already."""
         if self._model:
-            return arguments | self._validated(self._model, arguments)
+            arguments = self.with_bytes(arguments)
+            return (arguments if self.open_ended else {}) | self._validated(self._model, arguments)
         for name, kind in self._numbers.items():
             # To JSON, 5 and 5.0 are one number.
             value: Any = arguments.get(name)
             if type(value) in (int, float) and abs(value) < 1e300 and kind(value) == value:
                 arguments[name] = kind(value)
         return arguments
+
+    def with_bytes(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._bytes.decoded(arguments) if self._bytes else arguments
 
     def _validated(self, model: "type[BaseModel]", arguments: dict[str, Any]) -> dict[str, Any]:
         from pydantic import ValidationError
@@ -103,6 +137,75 @@ class Signature:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise Failed(failure("ValidationError", "; ".join(problems), "no")) from None
         return dict(zip(self.parameters, values, strict=True))
+
+
+class _Base64Arguments:
+    """Bytes travel as base64, in results and arguments alike. Pydantic alone would take the text's UTF-8.
+
+    Its setting for this does not reach into a tool's own models, so the schema is followed here.
+    """
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._schema = schema
+        self._checks: dict[int, Callable[[Any], bool]] = {}  # by the id of a union's branch
+
+    def decoded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return dict(self._decoded(arguments, self._schema, ()))
+
+    def _decoded(self, value: Any, schema: Any, path: tuple[Any, ...]) -> Any:
+        if not (isinstance(value, str | list | dict) and isinstance(schema, dict)):
+            return value
+        if "$ref" in schema:
+            return self._decoded(
+                value, self._schema.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), path
+            )
+        if branches := schema.get("anyOf") or schema.get("oneOf"):
+            # Text that `str | bytes` receives stays text.
+            fitting = (each for each in sorted(branches, key=is_base64) if self._fits(value, each))
+            return self._decoded(value, next(fitting, None), path)
+        if isinstance(value, dict):
+            fields = schema.get("properties", {})
+            other = next(
+                iter(schema.get("patternProperties", {}).values()), schema.get("additionalProperties")
+            )
+            return {
+                key: self._decoded(item, fields.get(key, other), (*path, key)) for key, item in value.items()
+            }
+        if isinstance(value, list):
+            schemas = chain(schema.get("prefixItems", ()), repeat(schema.get("items")))
+            return [self._decoded(item, next(schemas), (*path, at)) for at, item in enumerate(value)]
+        return _from_base64(value, path) if is_base64(schema) else value
+
+    def _fits(self, value: Any, branch: dict[str, Any]) -> bool:
+        if id(branch) not in self._checks:
+            from jsonschema_rs import Draft202012Validator
+
+            self._checks[id(branch)] = Draft202012Validator(
+                branch | {"$defs": self._schema.get("$defs", {})}
+            ).is_valid
+        return self._checks[id(branch)](value)
+
+
+def is_base64(schema: dict[str, Any]) -> bool:
+    return schema.get("contentEncoding") == "base64" and schema.get("type") == "string"
+
+
+def _from_base64(text: str, path: tuple[Any, ...]) -> bytes:
+    """Line breaks and the URL-safe alphabet are accepted. Most plain text fails on its padding."""
+    try:
+        return base64.b64decode(text.translate(_TO_STANDARD_BASE64), validate=True)
+    except ValueError:
+        problem = f"{'.'.join(map(str, path))}: Bytes are given as base64, and this is not base64."
+        raise Failed(failure("ValidationError", problem, "no")) from None
+
+
+def objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every dict at any depth of a schema."""
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from objects_in(item)
 
 
 def place_of(function: Callable[..., Any]) -> tuple[str, int]:
