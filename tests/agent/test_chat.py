@@ -128,3 +128,12 @@ def test_ctrl_c_in_the_command_cancels_a_paused_run(world):
         chat.send_signal(signal.SIGINT)
         assert chat.wait(30) != 0
     world.assert_nothing_is_left()
+
+
+def test_reach_call_ends_with_3_when_the_agent_pauses_for_approval(world):
+    world.models["openai"].play(REFUND, "Paid.")
+    arguments = ("agent.openai", '{"message": "Refund it."}', "--agent", "openai", "--user", "dana")
+    done = world.fleet.run("call", *arguments, timeout=60)
+    envelope = json.loads(done.stdout)
+    world.fleet.client("openai").cancel(envelope["call_id"])
+    assert (done.returncode, envelope["status"]) == (3, "need_approval")

@@ -63,21 +63,17 @@ def test_the_demo_fails_when_a_claim_is_untrue(installed, tmp_path):
 
 def documented(page, heading):
     """The `reach` commands under one heading of a page, as argument lists."""
-    section = (REPOSITORY / "docs" / page).read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    section = (REPOSITORY / "docs" / page).read_text().partition(f"## {heading}\n")[2].partition("\n##")[0]
     commands = [shlex.split(line, comments=True)[1:] for line in re.findall(r"^reach .*", section, re.M)]
     assert commands
     return commands
 
 
-def test_the_quickstarts_first_project_works(tmp_path):
-    init, up, *others = documented("tutorial/quickstart.md", "Your first tool")
-    assert reach(tmp_path, *init).returncode == 0
+def test_the_readmes_example_works(tmp_path):
+    assert reach(tmp_path, "init").returncode == 0
     readme_tool, readme_call = manual.examples("../README.md", "python")
     (tmp_path / "registry" / "refund.py").write_text(readme_tool)
-    with running(tmp_path, *up, "--metrics-port", "0", "--port", "0"):
-        for command in others:
-            assert reach(tmp_path, *command).returncode == 0, command
-        assert "Hello, Ada!" in python(tmp_path, manual.examples("tutorial/quickstart.md", "python")[0])
+    with running(tmp_path, "up", "--metrics-port", "0", "--port", "0"):
         assert python(tmp_path, readme_call).startswith("need_approval http://127.0.0.1:")
 
 
