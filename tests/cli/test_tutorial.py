@@ -40,7 +40,7 @@ def save(folder, code):
     (folder / code.split()[1]).write_text(code)
     if "agents:" in code:
         with Reach((folder / ".reach/redis-url").read_text(), agent="support") as support:
-            eventually(lambda: support.tools(group="billing"), 60)
+            eventually(lambda: "billing.refund" in [each.name for each in support.tools()], 60)
 
 
 def run_shell(folder, code, last_output):
