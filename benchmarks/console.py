@@ -22,10 +22,9 @@ import psutil
 from benchmarks.audit import EVENTS_PER_MS, call_id, cpu_seconds, finished, show
 from reach_workers.keeper.rows import prepare
 from reach_workers.store import AuditStore
-from reach_workers.store.buckets import RECENT, Buckets
-from reach_workers.store.database import Database
-from reach_workers.store.rows import now_ms
-from reach_workers.store.tables import events
+from reach_workers.store.activity import RECENT, ActivityWriter
+from reach_workers.store.database import StoreDatabase
+from reach_workers.store.tables import events, now_ms
 from tests.console.shop import Visitor
 from tests.support.fleet import Fleet
 from tests.support.gateway import Gateway
@@ -64,10 +63,10 @@ def batches(numbers: range, tools: int, since: int | None = None):
             each.call.tool_name = f"shop.tool_{number % tools}"
             if since:
                 each.at = since + place * RECENT.step_ms * RECENT.steps // len(numbers)
-        yield [prepare((numbers[start] + 1, 0), msgspec.json.encode(made), with_notices=False)]
+        yield [prepare((numbers[start] + 1, 0), msgspec.json.encode(made), with_webhooks=False)]
 
 
-def copy_until(database: Database, seed: int, count: int) -> None:
+def copy_until(database: StoreDatabase, seed: int, count: int) -> None:
     """Building the indexes afterwards is several times quicker than keeping them up."""
     with database.write() as connection:
         run = connection.connection.driver_connection.execute
@@ -87,16 +86,16 @@ def copy_until(database: Database, seed: int, count: int) -> None:
             run("ANALYZE")  # as autovacuum would have by now
 
 
-def fill_history(store: AuditStore, database: Database, count: int, tools: int) -> None:
+def fill_history(store: AuditStore, database: StoreDatabase, count: int, tools: int) -> None:
     seed = min(SEED, count)
     for batch in batches(range(seed), tools):
         store.append("benchmark", batch)
     copy_until(database, seed, count)
 
 
-def counting_cost(database: Database, tools: int) -> str:
+def counting_cost(database: StoreDatabase, tools: int) -> str:
     """The keeper's CPU time for the buckets. It grows with the number of different tools in a batch."""
-    buckets, costs = Buckets(), []
+    buckets, costs = ActivityWriter(), []
     for batch in batches(range(10 * BATCH), tools, now_ms()):
         with database.write() as connection:
             began = time.process_time()
@@ -146,7 +145,7 @@ def measure(kind: str, count: int, tools: int) -> None:
         env = {"REACH_DATABASE_URL": stack.enter_context(Postgres()).url()} if kind == "postgres" else {}
         fleet = stack.enter_context(Fleet(folder, registry(tools), env))
         store = stack.enter_context(AuditStore.open(fleet.settings))
-        database = stack.enter_context(closing(Database(fleet.settings.database_url)))
+        database = stack.enter_context(closing(StoreDatabase(fleet.settings.database_url)))
         for different in (50, tools):
             show("keeper's buckets", counting_cost(database, different))
         began, older = time.perf_counter(), count - tools * RECENT.steps

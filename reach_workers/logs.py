@@ -3,17 +3,20 @@
 import logging
 import re
 import sys
+import traceback
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+
+from reach_workers.errors import Unavailable
 
 _logger = logging.getLogger("reach")
 # Control characters other than tab and newline, the marks that reorder a line, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """`text` with whatever a terminal would act on written as an escape that JSON also reads."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
@@ -31,6 +34,12 @@ def log_bug(message: str) -> None:
     _logger.exception(message, extra={"action": "internal_error", "fields": {}})
 
 
+def log_fault(action: str, message: str, error: Exception) -> None:
+    """Logs an unexpected error with its traceback, but without its text, which may quote an argument."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log(action, f"{message} {type(error).__name__} at:\n{frames}".rstrip(), logging.ERROR)
+
+
 def log_to_stdout(process: str) -> None:
     handler = logging.StreamHandler(sys.stdout)
     text = _Text(f"%(asctime)s {process} %(message)s", "%H:%M:%S")
@@ -41,7 +50,7 @@ def log_to_stdout(process: str) -> None:
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return harmless(super().format(record))
+        return escape_controls(super().format(record))
 
 
 class _JsonLines(logging.Formatter):
@@ -58,3 +67,23 @@ class _JsonLines(logging.Formatter):
             "message": super().format(record),
         }
         return msgspec.json.encode(getattr(record, "fields", {}) | line, enc_hook=str).decode()
+
+
+class OutageLog:
+    """Swallows `Unavailable`, and logs only when an outage starts and ends, not at each try in between."""
+
+    def __init__(self, work: str) -> None:
+        self._work = work
+        self.ongoing = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        away = isinstance(error, Unavailable)
+        if away and not self.ongoing:
+            warn("keeper_waiting", f"{self._work} has to wait. {error}")
+        elif error is None and self.ongoing:
+            log("keeper_resumed", f"{self._work} has resumed.")
+        self.ongoing = away
+        return away

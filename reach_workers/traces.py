@@ -15,7 +15,7 @@ _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 _RANDOM_DIGITS = 14  # the end of a trace id, which is random also in a UUID
 
 
-class Trace(NamedTuple):
+class TraceContext(NamedTuple):
     id: str
     caller: str | None  # the span that the caller's `traceparent` named
     sampled: bool
@@ -24,10 +24,10 @@ class Trace(NamedTuple):
         return f"00-{self.id}-{span}-{self.sampled:02d}"
 
 
-def read_traceparent(value: object) -> Trace | None:
+def read_traceparent(value: object) -> TraceContext | None:
     """None for anything malformed: a broken header must not fail a call."""
     found = _TRACEPARENT.fullmatch(value.strip(" \t")) if isinstance(value, str) else None
-    return Trace(found["trace"], found["span"], bool(int(found["flags"], 16) & 1)) if found else None
+    return TraceContext(found["trace"], found["span"], bool(int(found["flags"], 16) & 1)) if found else None
 
 
 def clean_traceparent(value: object) -> str | None:
@@ -55,7 +55,7 @@ def otlp_endpoint(env: Mapping[str, str]) -> str | None:
 
 
 class Sampler:
-    """Decides by the trace id alone, so that workers and keepers agree without a word between them."""
+    """Decides by the trace id alone, so that workers and keepers agree without talking to each other."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         name = _choice(env, "TRACES_SAMPLER")
@@ -65,8 +65,8 @@ class Sampler:
             with suppress(ValueError):
                 self._share = float(_choice(env, "TRACES_SAMPLER_ARG"))
 
-    def trace(self, trace_id: str, traceparent: object) -> Trace:
-        trace = read_traceparent(traceparent) or Trace(_as_w3c(trace_id), None, False)
+    def trace(self, trace_id: str, traceparent: object) -> TraceContext:
+        trace = read_traceparent(traceparent) or TraceContext(_as_w3c(trace_id), None, False)
         if trace.caller and self._follows_caller:
             return trace
         draw = int(trace.id[-_RANDOM_DIGITS:], 16)

@@ -19,7 +19,7 @@ from reach_workers.cli.access import show_call
 from reach_workers.cli.common import with_ledger
 from reach_workers.cli.output import AsJson, Styled, complain, json_text, print_json, print_table, say, warn
 from reach_workers.errors import ReachError, Unavailable
-from reach_workers.logs import harmless
+from reach_workers.logs import escape_controls
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -262,7 +262,7 @@ class _ChatTurn:
             return
         if progress.kind == "text":
             self._line += progress.message
-            print(harmless(progress.message), end="", flush=True)
+            print(escape_controls(progress.message), end="", flush=True)
         elif progress.kind in ("call", "result"):
             self._show_note(f"  {'→' if progress.kind == 'call' else '←'} {progress.message}", "dim")
 

@@ -15,8 +15,8 @@ from reach_workers.errors import ReachError
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.store.memory import Entry, Memory
-    from reach_workers.store.memory.entries import Condition
+    from reach_workers.memory.long_term import Memory
+    from reach_workers.store.memory import Condition, MemoryEntry
 
 
 DEFAULT_COLLECTION = "documents"
@@ -89,7 +89,7 @@ def list_entries(
     as_json: AsJson = False,
 ) -> None:
     """Show notes and passages."""
-    from reach_workers.store.memory.entries import LIVE
+    from reach_workers.store.memory import LIVE
 
     which = _chosen(name, shared, agent, user) & (~LIVE if archived else LIVE)
     with _opened(project_settings()) as memory:
@@ -149,7 +149,7 @@ def reindex(as_json: AsJson = False) -> None:
 def _spaces(shared: str | None, agent: str | None, user: str | None) -> list[str] | None:
     """The memory spaces that the options select, or None for all. `add` writes to the first."""
     from reach_workers.catalog.memory import COLLECTION
-    from reach_workers.store.memory import spaces
+    from reach_workers.memory import spaces
 
     if "" in (shared, agent, user):  # an unset shell variable must not widen who reads a document
         raise typer.BadParameter("--shared, --agent and --user cannot be empty.")
@@ -165,18 +165,18 @@ def _spaces(shared: str | None, agent: str | None, user: str | None) -> list[str
 
 
 def _chosen(name: str | None, shared: str | None, agent: str | None, user: str | None) -> "Condition":
-    from reach_workers.store.memory.entries import chosen
+    from reach_workers.store.memory import entries_in
 
     if name is not None and not name.strip("/"):
         raise typer.BadParameter("NAME cannot be empty.")
-    return chosen(_spaces(shared, agent, user), name and name.removeprefix("./"))
+    return entries_in(_spaces(shared, agent, user), name and name.removeprefix("./"))
 
 
 def _remove_vanished(memory: "Memory", space: str, paths: list[Path], settings: Settings) -> list[str]:
-    from reach_workers.store.memory.entries import chosen
+    from reach_workers.store.memory import entries_in
 
     folders = {path.resolve() for path in paths if path.is_dir()}
-    files = {source: settings.root / source for source in memory.entries.sources(chosen([space]))}
+    files = {source: settings.root / source for source in memory.entries.sources(entries_in([space]))}
     gone = [source for source, file in files.items() if folders & set(file.parents) and not file.exists()]
     for source in gone:
         memory.entries.replace_document(space, source, [])
@@ -184,7 +184,7 @@ def _remove_vanished(memory: "Memory", space: str, paths: list[Path], settings: 
 
 
 def _opened(settings: Settings) -> "closing[Memory]":
-    from reach_workers.store.memory import Memory
+    from reach_workers.memory.long_term import Memory
 
     return closing(Memory(settings))
 
@@ -210,9 +210,9 @@ def _report(what: str, count: int, as_json: bool, if_none: str = "") -> None:
         say(f"Entries {what}: {count:,}.")
 
 
-def _record(entry: "Entry") -> dict[str, Any]:
-    from reach_workers.store.memory.spaces import described
-    from reach_workers.store.rows import iso_time
+def _record(entry: "MemoryEntry") -> dict[str, Any]:
+    from reach_workers.memory.spaces import described
+    from reach_workers.store.tables import iso_time
 
     times = {name: iso_time(getattr(entry, name)) for name in ("created_at", "used_at", "archived_at")}
     return {"id": entry.id, **described(entry.space), "source": entry.source, "text": entry.text, **times}
@@ -253,7 +253,7 @@ def _walk(top: Path) -> Iterator[Path]:
 
 
 def read_passages(path: Path) -> list[str]:
-    from reach_workers.store.memory.passages import passages
+    from reach_workers.memory.documents import passages
 
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import msgspec
 import typer
 
-from reach_workers.logs import harmless
+from reach_workers.logs import escape_controls
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -33,7 +33,9 @@ class Styled(NamedTuple):
 
 def json_text(value: Any, indent: int = 0) -> str:
     """JSON, on one line unless `indent` is given."""
-    return harmless(msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=indent).decode())
+    return escape_controls(
+        msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=indent).decode()
+    )
 
 
 def print_json(value: Any) -> None:
@@ -109,7 +111,7 @@ def counted(number: int, noun: str) -> str:
 def _safe(part: object, one_line: bool = False) -> tuple[str, str]:
     """Its text and its style."""
     value, style = part if isinstance(part, Styled) else (part, "")
-    text = "" if value is None else harmless(str(value))
+    text = "" if value is None else escape_controls(str(value))
     return re.sub(r"[\n\t]+", " ", text) if one_line else text, style
 
 

@@ -49,7 +49,7 @@ def keeper(
     host: Host = "127.0.0.1",
 ) -> None:
     """Store audit events and serve metrics."""
-    from reach_workers.keeper import run_keeper
+    from reach_workers.keeper.process import run_keeper
 
     run_keeper(Settings.load(), metrics_port or None, host)
 

@@ -21,10 +21,10 @@ from reach_workers.cli.output import counted, json_text
 from reach_workers.errors import Unavailable
 from reach_workers.keeper.overview import Overview, ToolView, duration, overview, pace, share
 from reach_workers.ledger import Ledger
-from reach_workers.logs import harmless
+from reach_workers.logs import escape_controls
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
-from reach_workers.store.activity import History
+from reach_workers.store.activity import ActivityHistory
 
 EVERY_SECONDS = 2
 _FRAME_LINES = 5
@@ -77,7 +77,7 @@ def _frame(seen: Overview | Unavailable) -> Group:
     return Group(clock, _headline(seen.fleet), count, *warnings, "", *_rows(seen.tools))
 
 
-def _headline(fleet: History) -> Text:
+def _headline(fleet: ActivityHistory) -> Text:
     total = fleet.total
     if not total.calls:
         return Text("No calls in the last 5 minutes.")
@@ -105,13 +105,13 @@ def _cell_row(width: int, name: str, state: Text, figures: Iterable[str], style:
     return Text.assemble(padded, state, " " * (7 - len(state)), numbers, style=style, no_wrap=True)
 
 
-def _bars(history: History) -> str:
+def _bars(history: ActivityHistory) -> str:
     most = max(each.calls for each in history.steps) or 1
     return "".join(_BARS[-(-each.calls * 8 // most)] for each in history.steps)
 
 
 def _cell(text: str, style: str = "") -> Text:
-    return Text(" ".join(harmless(text).split()), style)
+    return Text(" ".join(escape_controls(text).split()), style)
 
 
 def _as_data(seen: Overview | Unavailable) -> dict[str, Any]:
@@ -124,5 +124,5 @@ def _as_data(seen: Overview | Unavailable) -> dict[str, Any]:
     return {"fleet": _figures(seen.fleet), "tools": tools, "warnings": seen.warnings}
 
 
-def _figures(history: History) -> dict[str, Any]:
+def _figures(history: ActivityHistory) -> dict[str, Any]:
     return {"rate": round(history.rate, 3), "total": history.total, "errors": history.errors}

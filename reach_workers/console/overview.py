@@ -11,7 +11,7 @@ from reach_workers.catalog.names import matches
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.keeper.overview import Overview, overview
 from reach_workers.ledger.status import FleetStatus
-from reach_workers.store.buckets import RECENT, Window
+from reach_workers.store.activity import RECENT, Window
 
 PAGE = 40
 MOST_WORKERS = 50

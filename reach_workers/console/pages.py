@@ -38,7 +38,7 @@ from reach_workers.gateway.signing import Signer
 from reach_workers.keeper.overview import duration, pace, share
 from reach_workers.ledger.gateway_state import LONGEST_SECONDS
 from reach_workers.registry.rates import limits_text, rate_text
-from reach_workers.store.activity import REFUSALS
+from reach_workers.store.causes import is_refusal
 
 T = TypeVar("T")
 Audience = Literal["admins", "people", "key holders", "anyone"]
@@ -259,5 +259,5 @@ def _templates() -> jinja2.Environment:
     helpers = (visible, one_line, moment, prose, duration, pace, rate_text)
     environment.filters |= {each.__name__: each for each in helpers} | {"count": "{:,}".format}
     environment.globals |= {"share": share, "limits_text": limits_text, "charts": charts}
-    environment.globals |= {"error_types": get_args(ErrorType), "refusals": REFUSALS}
+    environment.globals |= {"error_types": get_args(ErrorType), "is_refusal": is_refusal}
     return environment

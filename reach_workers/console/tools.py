@@ -18,7 +18,7 @@ from reach_workers.console.pages import PageRequest, page
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.registry.rates import read_rate
-from reach_workers.store.buckets import WINDOWS
+from reach_workers.store.activity import WINDOWS
 
 _TRY_SECONDS = 3  # after which the page follows the call by itself
 _MOST_CONCURRENCY = 1_000_000

@@ -1,5 +1,1 @@
-"""The event stream's consumer: it feeds the audit store, the metrics, the log and the approvers' webhook."""
-
-from reach_workers.keeper.process import run_keeper
-
-__all__ = ["run_keeper"]
+"""The keeper: it turns the ledger's events into the audit, metrics and spans, and runs schedules."""

@@ -1,27 +1,97 @@
-"""Serves /metrics: this keeper's counters, and gauges that are read from the ledger at each scrape."""
+"""Serves /metrics: counters of the events that this keeper stored, and gauges read from the ledger."""
 
 import asyncio
+import collections
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from functools import cache
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    start_http_server,
+)
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from reach_workers.errors import ConfigError, Unavailable
-from reach_workers.keeper.tally import Tally
+from reach_workers.keeper.rows import UNKNOWN_TOOL, PreparedEntry
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.status import FleetStatus, ToolStatus
 
 _STATUS_SECONDS = 5  # half of Prometheus's default scrape timeout
 _DEPTHS = ("awaiting_approval", "waiting", "released", "running")
 _BREAKER = ("closed", "open", "half_open")
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds
+_COMMON_ERRORS = ("UpstreamError", "Timeout", "ToolError")  # all error types would be too many series
+
+
+class EventCounters:
+    """Counts only the events that this keeper stored, so the counts of all keepers add up to the fleet's."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self._calls = self._counter("calls", "Calls that ended, refusals too.", "tool", "status", "error")
+        self._retries = self._counter("retries", "Attempts that failed and were tried again.", "tool")
+        self._cost = self._counter("cost", "The declared cost of the calls that ran.", "tool")
+        self._approvals = self._counter("approvals", "Approvals asked for and decided.", "tool", "outcome")
+        self._stored = self._counter("audit_events", "Events that this keeper stored.")
+        self._unreadable = self._counter("audit_unreadable", "Events that were stored undecoded.")
+        # Cached, since `labels` costs more than an observation.
+        self._duration = cache(self._histogram("call_duration", "Time that calls spent running.").labels)
+        self._wait = cache(self._histogram("wait", "Time that calls waited on limits and workers.").labels)
+
+    def add(self, entries: list[PreparedEntry]) -> None:
+        ended: collections.Counter[tuple[str, str, str]] = collections.Counter()
+        for entry in entries:
+            for name, row in zip(entry.tools, entry.rows, strict=True):
+                tool = name or UNKNOWN_TOOL
+                if row.event != "finished":
+                    self._add_other(tool, row.event)
+                    continue
+                ended[tool, row.status or "", row.error_type or ""] += 1
+                if row.attempts:
+                    self._duration(tool).observe((row.run_ms or 0) / 1000)
+                if row.attempts or row.wait_ms:  # a refusal never waited, but a call that expired did
+                    self._wait(tool).observe((row.wait_ms or 0) / 1000)
+                if row.cost:
+                    self._cost.labels(tool).inc(row.cost)
+        for labels, count in ended.items():
+            self._calls.labels(*labels).inc(count)
+        self._stored.inc(sum(len(entry.rows) for entry in entries))
+
+    def start_at_zero(self, tools: Iterable[str]) -> None:
+        """Prometheus's `rate` misses the first event of a series, unless it has seen the series at 0."""
+        for tool in tools:
+            self._calls.labels(tool, "success", "")
+            for error in _COMMON_ERRORS:
+                self._calls.labels(tool, "error", error)
+            self._retries.labels(tool)
+            self._cost.labels(tool)
+
+    def _add_other(self, tool: str, event: str) -> None:
+        if event == "retried":
+            self._retries.labels(tool).inc()
+        elif event in ("approval_requested", "approved", "rejected"):
+            self._approvals.labels(tool, event.removeprefix("approval_")).inc()
+        elif event == "unreadable":
+            self._unreadable.inc()
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"reach_{name}", text, labels, registry=self.registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(f"reach_{name}_seconds", text, ["tool"], registry=self.registry, buckets=_BUCKETS)
 
 
 @asynccontextmanager
-async def serve_metrics(ledger: Ledger, tally: Tally, host: str, port: int) -> AsyncIterator[None]:
+async def serve_metrics(ledger: Ledger, counters: EventCounters, host: str, port: int) -> AsyncIterator[None]:
     registry = CollectorRegistry()
-    registry.register(_Fleet(ledger, tally, asyncio.get_running_loop()))
+    registry.register(_FleetCollector(ledger, counters, asyncio.get_running_loop()))
     ProcessCollector(registry=registry)
     try:
         server, _ = start_http_server(port, host, registry)
@@ -36,18 +106,19 @@ async def serve_metrics(ledger: Ledger, tally: Tally, host: str, port: int) -> A
         server.server_close()
 
 
-class _Fleet(Collector):
-    """`collect` runs in the server's threads."""
+class _FleetCollector(Collector):
+    """Asks the ledger for its status at each scrape. `collect` runs in the HTTP server's threads."""
 
-    def __init__(self, ledger: Ledger, tally: Tally, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, ledger: Ledger, counters: EventCounters, loop: asyncio.AbstractEventLoop) -> None:
         self._ledger = ledger
-        self._tally = tally
+        self._counters = counters
         self._loop = loop
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
         yield _gauge("redis_up", "Whether Redis answered this scrape.", "", [(status is not None,)])
-        yield from self._tally.metrics(tool.name for tool in (status.tools if status else ()))
+        self._counters.start_at_zero(tool.name for tool in (status.tools if status else ()))
+        yield from self._counters.registry.collect()
         if status:
             yield from _fleet_gauges(status)
             yield from _tool_gauges(status.tools)

@@ -12,14 +12,14 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from reach_workers.errors import Unavailable
-from reach_workers.keeper.spans import Span
+from reach_workers.keeper.tracing import SpanData
 
 _SCOPE = InstrumentationScope("reach_workers")
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _FINE, _FAILED = Status(StatusCode.UNSET), Status(StatusCode.ERROR)
 
 
-class Collector:
+class OtlpSender:
     def __init__(self, endpoint: str, env: Mapping[str, str]) -> None:
         # The SDK reads only the real environment, and a setting may come from `.env`.
         os.environ.update({name: value for name, value in env.items() if name.startswith("OTEL_")})
@@ -30,12 +30,12 @@ class Collector:
         if str(self._resource.attributes["service.name"]).startswith("unknown_service"):
             self._resource = Resource.create({"service.name": "reach-workers"})
 
-    def send(self, spans: list[Span]) -> None:
+    def send(self, spans: list[SpanData]) -> None:
         """Blocks for as long as the exporter retries. Raises `Unavailable`."""
         if self._exporter.export(list(map(self._readable, spans))) is not SpanExportResult.SUCCESS:
             raise Unavailable("The collector is away or refuses them; check its endpoint and headers.")
 
-    def _readable(self, span: Span) -> ReadableSpan:
+    def _readable(self, span: SpanData) -> ReadableSpan:
         """Not through a tracer, which would choose the ids itself."""
         trace = int(span.trace_id, 16)
         attributes = span.attributes | {"error.type": span.error}

@@ -9,9 +9,8 @@ from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Catalog
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.status import FleetStatus, ToolStatus
 from reach_workers.store import AuditStore
-from reach_workers.store.activity import Figures, History
-from reach_workers.store.buckets import FLEET, RECENT, Window
-from reach_workers.store.rows import now_ms
+from reach_workers.store.activity import FLEET, RECENT, ActivityHistory, CallStats, Window
+from reach_workers.store.tables import now_ms
 
 FAILING_SHARE = 0.05
 SLOW_WAIT_MS = 500
@@ -19,22 +18,22 @@ SLOW_SHARE_OF_TIMEOUT = 0.1
 
 State = Literal["failing", "stopped", "slow", "ok", "idle"]
 _ORDER = {state: place for place, state in enumerate(("failing", "stopped", "slow", "ok", "idle"))}
-_TROUBLED = ("failing", "stopped", "slow")
-_NOTHING = Figures()
+_UNHEALTHY = ("failing", "stopped", "slow")
+_NOTHING = CallStats()
 
 
 class ToolView(NamedTuple):
     status: ToolStatus
     state: State
     reasons: list[str]
-    history: History
+    history: ActivityHistory
 
 
 class Overview(NamedTuple):
     tools: list[ToolView]  # one page, the most pressing first
     matching: int
     troubled: int  # of those that match
-    fleet: History
+    fleet: ActivityHistory
     warnings: list[str]
 
 
@@ -46,7 +45,7 @@ def overview(
     page: slice,
     window: Window = RECENT,
 ) -> Overview:
-    """Blocks. States are judged on the last 5 minutes; `window` is for the histories."""
+    """Reads the database, so it blocks. States go by the last 5 minutes, and histories by `window`."""
     now, warnings = now_ms(), fleet.warnings()
     tools = [each for each in fleet.tools if wanted(each.name)]
     try:
@@ -57,14 +56,14 @@ def overview(
     names = [tool.name for _, tool, _ in ranked[page]]
     if totals is None:
         warnings.append("The database is away, so rates, latency and failures are missing.")
-        histories = dict.fromkeys((*names, FLEET), History.empty(window, now))
+        histories = dict.fromkeys((*names, FLEET), ActivityHistory.empty(window, now))
     else:
         histories = store().activity.histories(names, window, now)
     views = [
         ToolView(tool, state, _reasons(tool, figures, histories[tool.name], catalog), histories[tool.name])
         for state, tool, figures in ranked[page]
     ]
-    troubled = sum(state in _TROUBLED for state, _, _ in ranked)
+    troubled = sum(state in _UNHEALTHY for state, _, _ in ranked)
     return Overview(views, len(ranked), troubled, histories[FLEET], warnings)
 
 
@@ -84,7 +83,7 @@ def pace(per_second: float) -> str:
 
 
 def share(part: int, whole: int) -> str:
-    """Rounding never makes it look like all or none."""
+    """A percentage that never rounds to 0% or 100%."""
     if part in (0, whole):
         return "100%" if part else "0%"
     percent = 100 * part / whole
@@ -92,8 +91,8 @@ def share(part: int, whole: int) -> str:
 
 
 def _ranked(
-    tools: list[ToolStatus], catalog: Catalog, totals: dict[str, Figures]
-) -> list[tuple[State, ToolStatus, Figures]]:
+    tools: list[ToolStatus], catalog: Catalog, totals: dict[str, CallStats]
+) -> list[tuple[State, ToolStatus, CallStats]]:
     judged = []
     for tool in tools:
         figures = totals.get(tool.name, _NOTHING)
@@ -103,7 +102,7 @@ def _ranked(
     return sorted(judged, key=lambda each: _urgency(*each))
 
 
-def _state(tool: ToolStatus, figures: Figures, catalog: Catalog) -> State:
+def _state(tool: ToolStatus, figures: CallStats, catalog: Catalog) -> State:
     if tool.breaker != "closed" or _fails(figures):
         return "failing"
     if tool.paused or (tool.in_flight and not tool.workers):  # an idle pool may have been scaled to zero
@@ -113,7 +112,7 @@ def _state(tool: ToolStatus, figures: Figures, catalog: Catalog) -> State:
     return "ok" if figures.calls or tool.in_flight else "idle"
 
 
-def _fails(figures: Figures) -> bool:
+def _fails(figures: CallStats) -> bool:
     return bool(figures.failed) and figures.failed >= FAILING_SHARE * (figures.calls - figures.refused)
 
 
@@ -122,26 +121,26 @@ def _backed_up(tool: ToolStatus) -> bool:
     return tool.waiting + tool.released > (tool.limits.concurrency or 10)
 
 
-def _waits_long(figures: Figures) -> bool:
+def _waits_long(figures: CallStats) -> bool:
     """The slowest call is left out: a tool's first one waits for its sandbox to start."""
     return figures.timed > 1 and figures.wait_ms - figures.slowest_ms >= SLOW_WAIT_MS * (figures.timed - 1)
 
 
-def _runs_long(tool: ToolStatus, figures: Figures, catalog: Catalog) -> bool:
+def _runs_long(tool: ToolStatus, figures: CallStats, catalog: Catalog) -> bool:
     defined = catalog.tools.get(tool.name)
     return (
         defined is not None and figures.mean_run_ms >= SLOW_SHARE_OF_TIMEOUT * defined.timeout_seconds * 1000
     )
 
 
-def _urgency(state: State, tool: ToolStatus, figures: Figures) -> tuple[int, ...]:
+def _urgency(state: State, tool: ToolStatus, figures: CallStats) -> tuple[int, ...]:
     """Healthy rows do not trade places with every refresh: only twice the traffic moves one."""
-    queued = tool.waiting + tool.released if state in _TROUBLED else 0
+    queued = tool.waiting + tool.released if state in _UNHEALTHY else 0
     failed = figures.failed if state == "failing" else 0
     return _ORDER[state], -failed, -queued.bit_length(), -figures.calls.bit_length()
 
 
-def _reasons(tool: ToolStatus, figures: Figures, history: History, catalog: Catalog) -> list[str]:
+def _reasons(tool: ToolStatus, figures: CallStats, history: ActivityHistory, catalog: Catalog) -> list[str]:
     reasons = tool.stoppages()
     if _fails(figures) and history.errors:
         top = history.errors[0]

@@ -1,26 +1,29 @@
-"""The keeper process: its tasks, and their start and stop."""
+"""The keeper process: its start and stop, its tasks, and its hourly upkeep of the audit and memory."""
 
 import asyncio
 import gc
+import math
 import signal
 from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
 
 import uvloop
 
-from reach_workers.errors import ReachError
-from reach_workers.keeper import archive, retention
-from reach_workers.keeper.metrics import serve_metrics
-from reach_workers.keeper.mover import RETRY_SECONDS, Mover, pause
-from reach_workers.keeper.outage import Outage
-from reach_workers.keeper.starts import start_calls
-from reach_workers.keeper.tally import Tally
-from reach_workers.keeper.tracing import Tracing
+from reach_workers.errors import ConfigError, ReachError
+from reach_workers.keeper.audit_writer import RETRY_SECONDS, AuditWriter, pause
+from reach_workers.keeper.metrics import EventCounters, serve_metrics
+from reach_workers.keeper.schedules import start_calls
+from reach_workers.keeper.tracing import SpanExporter
 from reach_workers.keeper.webhook import Webhook
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.streams import EventStream
-from reach_workers.logs import log, log_to_stdout
+from reach_workers.logs import OutageLog, log, log_to_stdout, warn
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
+from reach_workers.store.memory import MemoryStore
+
+_CHORE_SECONDS = 3600
+_MAX_AUDIT_DAYS = 36_500
 
 
 def run_keeper(settings: Settings, metrics_port: int | None = 9464, host: str = "127.0.0.1") -> None:
@@ -39,9 +42,9 @@ class _Keeper:
         self._public_url = settings.get("PUBLIC_URL")
         self._database = settings.database_url, settings.secret_key
         self._webhook = Webhook.from_settings(settings)
-        self._retention = retention.retention_period(settings)
-        self._tally = Tally()
-        self._tracing = Tracing.start(settings)
+        self._retention = retention_period(settings)
+        self._counters = EventCounters()
+        self._tracing = SpanExporter.start(settings)
         self._stop = asyncio.Event()
 
     async def run(self, metrics_port: int | None, host: str) -> None:
@@ -51,7 +54,7 @@ class _Keeper:
             ledger = Ledger(self._redis_url)
             stack.push_async_callback(ledger.close)
             if metrics_port is not None:
-                await stack.enter_async_context(serve_metrics(ledger, self._tally, host, metrics_port))
+                await stack.enter_async_context(serve_metrics(ledger, self._counters, host, metrics_port))
             await self._wait_for_redis(ledger)
             async with asyncio.TaskGroup() as tasks:
                 # Timers, leases, schedules and triggers do not wait for the database.
@@ -65,7 +68,7 @@ class _Keeper:
         log("keeper_stopped", "The keeper has stopped.")
 
     async def _wait_for_redis(self, ledger: Ledger) -> None:
-        outage = Outage("The keeper")
+        outage = OutageLog("The keeper")
         while not self._stop.is_set():
             with outage:
                 await ledger.check()
@@ -73,7 +76,7 @@ class _Keeper:
             await pause(self._stop, RETRY_SECONDS)
 
     async def _wait_for_store(self) -> AuditStore | None:
-        outage = Outage("Storing events")
+        outage = OutageLog("Storing events")
         while True:
             with outage:
                 return await asyncio.to_thread(self._open_store)
@@ -91,21 +94,63 @@ class _Keeper:
         return store
 
     async def _work(self, store: AuditStore, tasks: asyncio.TaskGroup) -> None:
-        chores = [tasks.create_task(archive.archive_unused(store.memories))]
+        chores = [tasks.create_task(_archive_memories(store.memories))]
         if self._webhook:
             chores.append(tasks.create_task(self._webhook.deliver(store.outbox)))
         if self._retention:
-            chores.append(tasks.create_task(retention.enforce(store, self._retention)))
+            chores.append(tasks.create_task(_prune_audit(store, self._retention)))
         # A batch's short-lived objects would otherwise set off many collections that find nothing.
         gc.freeze()
         gc.set_threshold(50_000)
         log("keeper_ready", "The keeper is storing events.")
         stream = EventStream(self._redis_url)
         try:
-            await Mover(stream, store, self._tally, bool(self._webhook), self._tracing).run(self._stop)
+            await AuditWriter(stream, store, self._counters, bool(self._webhook), self._tracing).run(
+                self._stop
+            )
         finally:
             await stream.close()
             for chore in chores:
                 chore.cancel()
             if self._tracing:
                 await asyncio.to_thread(self._tracing.close)
+
+
+async def _archive_memories(entries: MemoryStore) -> None:
+    """Every hour, moves the entries that have long been unused into memory's archive."""
+    while True:
+        try:
+            while count := await asyncio.to_thread(entries.archive_unused):
+                log("memory_archived", f"Unused entries moved to the archive: {count}.", entries=count)
+                await asyncio.sleep(0.1)  # lets new events have the write lock
+        except ReachError as error:
+            warn("archive_failed", str(error))
+        await asyncio.sleep(_CHORE_SECONDS)
+
+
+def retention_period(settings: Settings) -> timedelta | None:
+    text = settings.get("AUDIT_DAYS")
+    if text is None:
+        return None
+    try:
+        days = float(text)
+    except ValueError:
+        days = math.nan
+    if not 0 < days <= _MAX_AUDIT_DAYS:
+        raise ConfigError(
+            f"REACH_AUDIT_DAYS must be a number of days above 0 and up to {_MAX_AUDIT_DAYS}, not {text!r}. "
+            "Leave it unset to keep everything."
+        )
+    return timedelta(days=days)
+
+
+async def _prune_audit(store: AuditStore, period: timedelta) -> None:
+    """Every hour, removes the audit rows that are older than `period`."""
+    while True:
+        before = datetime.now(UTC) - period
+        try:
+            while await asyncio.to_thread(store.prune, before):
+                await asyncio.sleep(0.1)  # lets new events have the write lock
+        except ReachError as error:
+            warn("retention_failed", str(error))
+        await asyncio.sleep(_CHORE_SECONDS)

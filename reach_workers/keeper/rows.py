@@ -1,46 +1,106 @@
-"""Turns stream entries into masked audit rows. Every event passes through here, so it is kept lean."""
+"""Decodes the entries of the event stream, and turns their events into masked audit rows."""
 
+import re
 import secrets
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import MAX_NAME_CHARS, Call, Result
 from reach_workers.events import PREVIEW_CHARS, Event, Noted
-from reach_workers.keeper.decoding import Unreadable, decode
-from reach_workers.keeper.webhook import notice_of
+from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
+from reach_workers.logs import log_fault
 from reach_workers.results.audit import mask_arguments, mask_text
 from reach_workers.results.patterns import mask_tokens_json
 from reach_workers.results.sensitive import safe_text
 from reach_workers.results.summary import json_text
-from reach_workers.store.outbox import Notice
-from reach_workers.store.rows import LAST_MOMENT, Row, make_storable
+from reach_workers.store.causes import upstream_detail
+from reach_workers.store.outbox import WebhookMessage
+from reach_workers.store.tables import LAST_MOMENT, AuditRow, make_storable
 
 MESSAGE_CHARS = 1000
+UNKNOWN_TOOL = "(unknown)"  # stands for a made-up name in metrics and spans; no tool can have this one
+
+_entry = msgspec.json.Decoder(list[Event]).decode
+_event = msgspec.json.Decoder(Event).decode
+# An escaped backslash and a whole surrogate pair are matched only to be stepped over.
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
+_STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?|[\[\]{},]', re.DOTALL)
+_NESTING = {b"[": 1, b"{": 1, b"]": -1, b"}": -1}
+
+
+class UnreadableEvent(NamedTuple):
+    payload: bytes
+    reason: str
+    call_id: str | None = None
+
+
+def decode_entry(payload: bytes) -> Sequence[Event | UnreadableEvent]:
+    """The events of one stream entry. A bad one is set apart, so that the others are not lost with it."""
+    try:
+        return _entry(payload)
+    except (ValueError, RecursionError):
+        return [_decode_one(item) for item in _items(payload)]
+
+
+def _items(payload: bytes) -> Iterator[bytes]:
+    """Splits an array at its own commas, however deep or malformed an item is."""
+    inner = payload[1:-1] if payload.startswith(b"[") and payload.endswith(b"]") else payload
+    depth = start = 0
+    for token in _STRUCTURE.finditer(inner):
+        depth += _NESTING.get(token[0], 0)
+        if depth == 0 and token[0] == b",":
+            yield inner[start : token.start()]
+            start = token.end()
+    yield inner[start:]
+
+
+def _decode_one(item: bytes) -> Event | UnreadableEvent:
+    try:
+        return _event(_repaired(item))
+    except (ValueError, RecursionError) as error:
+        # Only the place of the fault is kept: the rest of the message may quote a value.
+        place = re.search(r"(?<=`)\$[\w.\[\]]*(?=`$)|byte \d+(?=\)$)", str(error))
+        call_id = re.search(rb'"call_id": ?"([\w-]{1,64})"', item)
+        reason = type(error).__name__ + (f" at {place[0]}" if place else "")
+        return UnreadableEvent(item, reason, call_id[1].decode() if call_id else None)
+
+
+def _repaired(item: bytes) -> bytes:
+    """Half a surrogate pair is spelled out as text, and bytes that are not UTF-8 are replaced."""
+    text = item.decode(errors="replace").encode()
+    return _ESCAPE.sub(lambda found: b"\\" + found[0] if found[1] else found[0], text)
+
 
 _encode = msgspec.json.Encoder().encode
 _roles_text = lru_cache(maxsize=1024)(json_text)
 
 
-class Entry(Struct, gc=False):
+class PreparedEntry(Struct, gc=False):
     id: EntryId
-    rows: list[Row]
-    notices: list[Notice]
+    rows: list[AuditRow]
+    webhooks: list[WebhookMessage]
     tools: list[str | None]  # for each row, the real tool that it is about
 
 
-def prepare(entry_id: EntryId, payload: bytes, with_notices: bool) -> Entry:
-    entry = Entry(entry_id, [], [], [])
-    for event in decode(payload):
+def prepare(entry_id: EntryId, payload: bytes, with_webhooks: bool) -> PreparedEntry:
+    entry = PreparedEntry(entry_id, [], [], [])
+    for event in decode_entry(payload):
         if isinstance(event, Event):
             try:
-                _add(entry, event, with_notices)
+                _add(entry, event, with_webhooks)
                 continue
             except Exception as error:  # whatever is wrong with one event, the stream must move on
-                event = Unreadable(payload, type(error).__name__, event.call.call_id if event.call else None)
+                log_fault(
+                    "event_unreadable", "An event could not be masked, so it is stored encrypted.", error
+                )
+                event = UnreadableEvent(
+                    payload, type(error).__name__, event.call.call_id if event.call else None
+                )
         entry.tools.append(None)
         entry.rows.append(_unreadable_row(entry_id, event))
     if b"\\u0000" in payload:
@@ -49,24 +109,25 @@ def prepare(entry_id: EntryId, payload: bytes, with_notices: bool) -> Entry:
     return entry
 
 
-def _add(entry: Entry, event: Event, with_notices: bool) -> None:
+def _add(entry: PreparedEntry, event: Event, with_webhooks: bool) -> None:
     row = _call_row(event, event.call) if event.call else _other_row(event)
     row.at = row.at or entry.id[0]
+    # One test for all the numbers, since every event passes here.
     if (
         not 0
         <= row.at | event.wait_ms | event.run_ms | event.result_bytes | (row.attempts or 0)
         <= LAST_MOMENT
     ):
         make_storable(row)
-    if with_notices and event.event == "approval_requested" and event.call:
-        entry.notices.append(notice_of(row, event))
+    if with_webhooks and event.event == "approval_requested" and event.call:
+        entry.webhooks.append(approval_message(row, event))
     entry.tools.append(row.tool_name if event.call and event.call.digest else None)
     entry.rows.append(row)
 
 
-def _call_row(event: Event, call: Call) -> Row:
+def _call_row(event: Event, call: Call) -> AuditRow:
     call_id = call.call_id[:MAX_NAME_CHARS]  # PostgreSQL refuses to index a long value
-    row = Row(
+    row = AuditRow(
         at=event.at,
         event=event.event[:MAX_NAME_CHARS],
         call_id=call_id,
@@ -95,13 +156,15 @@ def _call_row(event: Event, call: Call) -> Row:
     return row
 
 
-def _add_result(row: Row, result: Result, call: Call) -> None:
+def _add_result(row: AuditRow, result: Result, call: Call) -> None:
     row.status, row.executed, row.attempts = result.status, result.executed, result.attempts
     if call.cost > 0 and row.event == "finished" and result.executed != "no":
         row.cost = float(call.cost)
     if error := result.error:
         row.error_type = error.type
         row.error_message = safe_text(error.message, call, MESSAGE_CHARS)
+        if error.upstream_status and not row.detail:
+            row.detail = upstream_detail(error.upstream_status)
         if error.type in ("Forbidden", "Unauthorized") and result.executed == "no":
             row.decision = "deny"
         elif error.type in ("NotFound", "ValidationError", "TooLarge") and not result.attempts:
@@ -114,10 +177,10 @@ def _call_detail(detail: dict[str, Any], call: Call) -> str:
     return mask_arguments(detail | texts, ())
 
 
-def _note_row(event: Event, noted: Noted) -> Row:
+def _note_row(event: Event, noted: Noted) -> AuditRow:
     note = noted.note
     texts = {name: mask_text(each, MESSAGE_CHARS) for name, each in note.detail.items() if type(each) is str}
-    return Row(
+    return AuditRow(
         at=event.at,
         event=note.event,
         trace_id=note.trace_id,
@@ -130,18 +193,18 @@ def _note_row(event: Event, noted: Noted) -> Row:
     )
 
 
-def _other_row(event: Event) -> Row:
+def _other_row(event: Event) -> AuditRow:
     if event.noted:
         return _note_row(event, event.noted)
     detail = mask_tokens_json(_encode(event.detail)).decode() if event.detail else None
-    return Row(at=event.at, event=event.event[:MAX_NAME_CHARS], actor=event.actor, detail=detail)
+    return AuditRow(at=event.at, event=event.event[:MAX_NAME_CHARS], actor=event.actor, detail=detail)
 
 
-def _unreadable_row(entry_id: EntryId, event: Unreadable) -> Row:
+def _unreadable_row(entry_id: EntryId, event: UnreadableEvent) -> AuditRow:
     """Nothing in it could be masked, so it is all encrypted, under an id that `reveal` can find."""
     call_id = (event.call_id or f"unreadable-{secrets.token_hex(8)}")[:MAX_NAME_CHARS]
     detail = json_text({"reason": event.reason, "bytes": len(event.payload)})
-    row = Row(at=entry_id[0], event="unreadable", call_id=call_id, trace_id=call_id, detail=detail)
+    row = AuditRow(at=entry_id[0], event="unreadable", call_id=call_id, trace_id=call_id, detail=detail)
     row.sealed = event.payload
     make_storable(row)
     return row

@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 
 from reach_workers.errors import ConfigError
 from reach_workers.events import Event
-from reach_workers.keeper.outage import Outage
-from reach_workers.logs import warn
+from reach_workers.logs import OutageLog, warn
 from reach_workers.results.summary import json_text
 from reach_workers.settings import Settings
-from reach_workers.store.outbox import Delivery, Notice, Outbox
-from reach_workers.store.rows import Row, iso_time, json_value, storable_text
+from reach_workers.store.outbox import WebhookDelivery, WebhookMessage, WebhookOutbox
+from reach_workers.store.tables import AuditRow, iso_time, json_value, storable_text
 
 if TYPE_CHECKING:
     import httpx
@@ -27,7 +26,7 @@ _AT_ONCE = 16
 _POLL_SECONDS = 0.5
 
 
-def notice_of(row: Row, event: Event) -> Notice:
+def approval_message(row: AuditRow, event: Event) -> WebhookMessage:
     shown = ("call_id", "trace_id", "tool_name", "agent_id", "user_id", "rule")
     data = {name: getattr(row, name) for name in shown} | {
         "arguments": json_value(row.arguments or "null"),
@@ -35,7 +34,7 @@ def notice_of(row: Row, event: Event) -> Notice:
         "approval_url": event.result and event.result.approval_url,
     }
     body = json_text({"type": "approval_requested", "timestamp": iso_time(row.at), "data": data})
-    return Notice(storable_text(row.call_id or ""), body)
+    return WebhookMessage(storable_text(row.call_id or ""), body)
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,11 @@ class Webhook:
         url = settings.get("APPROVAL_WEBHOOK")
         return cls(_checked_url(url), _signing_key(settings.get("WEBHOOK_SECRET"))) if url else None
 
-    async def deliver(self, outbox: Outbox) -> None:
-        """Runs for ever."""
+    async def deliver(self, outbox: WebhookOutbox) -> None:
+        """Sends the messages that are due, until it is cancelled."""
         import httpx
 
-        outage = Outage("Sending webhooks")
+        outage = OutageLog("Sending webhooks")
         async with httpx.AsyncClient(timeout=None) as client:
             while True:
                 due = []
@@ -60,19 +59,21 @@ class Webhook:
                     due = await asyncio.to_thread(outbox.claim, _AT_ONCE, ANSWER_SECONDS + 5)
                     failures = await asyncio.gather(*(self._post(client, each) for each in due))
                     for delivery, failure in zip(due, failures, strict=True):
-                        await asyncio.to_thread(_settle, outbox, delivery, failure)
+                        await asyncio.to_thread(_record_attempt, outbox, delivery, failure)
                 await asyncio.sleep(0 if len(due) == _AT_ONCE else _POLL_SECONDS)
 
-    async def _post(self, client: "httpx.AsyncClient", delivery: Delivery) -> str | None:
-        """Why it failed, or None."""
+    async def _post(self, client: "httpx.AsyncClient", delivery: WebhookDelivery) -> str | None:
+        """Returns why the request failed, or None if it succeeded."""
+        import httpx
+
         sending = client.stream("POST", self.url, content=delivery.body, headers=self._headers(delivery))
         try:
             async with asyncio.timeout(ANSWER_SECONDS), sending as response:
                 return None if response.is_success else f"HTTP {response.status_code}"
-        except Exception as error:  # nothing that a receiver does may end the keeper
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             return type(error).__name__
 
-    def _headers(self, delivery: Delivery) -> dict[str, str]:
+    def _headers(self, delivery: WebhookDelivery) -> dict[str, str]:
         now = str(int(time.time()))
         signature = hmac.digest(self.key, f"{delivery.id}.{now}.{delivery.body}".encode(), "sha256")
         return {
@@ -83,7 +84,7 @@ class Webhook:
         }
 
 
-def _settle(outbox: Outbox, delivery: Delivery, failure: str | None) -> None:
+def _record_attempt(outbox: WebhookOutbox, delivery: WebhookDelivery, failure: str | None) -> None:
     again = failure and delivery.attempts < len(RETRY_SECONDS)
     if again:
         outbox.postpone(delivery, RETRY_SECONDS[delivery.attempts])

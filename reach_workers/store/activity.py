@@ -1,36 +1,160 @@
-"""How calls have gone lately, read from the buckets."""
+"""Counts finished calls by tool, error and time, so that no chart has to scan the audit.
+
+A call is in exactly one row for its tool, and in one for the whole fleet. Rows begin 15 seconds wide, merge
+into wider ones as they age, and go after a day. They are written in the transaction that stores the events.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from functools import cache, partial
+from itertools import zip_longest
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
-from sqlalchemy import BigInteger, cast, func, select
+from sqlalchemy import BigInteger, Connection, cast, func, select, text
 
-from reach_workers.store.buckets import FLEET, RECENT, WINDOWS, Window
-from reach_workers.store.database import Database
-from reach_workers.store.tables import activity, events
+from reach_workers.store.causes import FAILURES, cause_of
+from reach_workers.store.database import StoreDatabase
+from reach_workers.store.tables import AuditRow, activity, events, now_ms
 
-# The caller's mistake or a person's choice, which says nothing about a tool's health.
-REFUSALS = frozenset(
-    (
-        "NotFound",
-        "ValidationError",
-        "Unauthorized",
-        "Forbidden",
-        "Rejected",
-        "Conflict",
-        "Cancelled",
-        "TooLarge",
+FLEET = ""  # in place of a tool's name
+
+
+class Window(NamedTuple):
+    title: str
+    step_ms: int
+    steps: int
+
+    def start(self, now: int) -> int:
+        """When the window begins. Its last step is the one under way."""
+        return (now // self.step_ms - self.steps + 1) * self.step_ms
+
+
+WINDOWS = {
+    "5m": Window("5 minutes", 15_000, 20),
+    "1h": Window("hour", 120_000, 30),
+    "24h": Window("24 hours", 3_600_000, 24),
+}
+RECENT = WINDOWS["5m"]
+
+_LONGEST_MS = 30 * 86_400_000  # so that no sum can overflow
+_ADD = """INSERT INTO tool_activity AS old
+(span, tool, error, at, calls, timed, wait_ms, run_ms, slowest_ms, example)
+{} ON CONFLICT (span, tool, error, at) DO UPDATE SET
+calls = old.calls + excluded.calls, timed = old.timed + excluded.timed,
+wait_ms = old.wait_ms + excluded.wait_ms, run_ms = old.run_ms + excluded.run_ms, example = excluded.example,
+slowest_ms = CASE WHEN old.slowest_ms > excluded.slowest_ms THEN old.slowest_ms ELSE excluded.slowest_ms END
+"""
+_ADD_ROWS = _ADD.format("VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")
+_ADD_COLUMNS = _ADD.format(
+    f"SELECT * FROM unnest(%b::bigint[], %b::text[], %b::text[], {'%b::bigint[], ' * 6}%b::text[])"
+)
+_FOLD = text(
+    _ADD.format(
+        """SELECT :wider, tool, error, at / :wider * :wider,
+        sum(calls), sum(timed), sum(wait_ms), sum(run_ms), max(slowest_ms), max(example)
+        FROM tool_activity WHERE span = :span AND at < :before GROUP BY 2, 3, 4"""
     )
 )
+_DROP = text("DELETE FROM tool_activity WHERE span = :span AND at < :before")
+
+_Sums = dict[tuple[str, str, int], list[Any]]  # tool, error, step -> the columns from `calls` on
+
+
+class EntryRows(Protocol):
+    rows: list[AuditRow]
+    tools: list[str | None]  # for each row, the real tool that it is about
+
+
+class ActivityWriter:
+    def __init__(self) -> None:
+        self._folded: dict[Window, int] = {}
+
+    def add(self, connection: Connection, entries: Iterable[EntryRows]) -> None:
+        """Counts the finished calls among these rows. The transaction must hold the write lock."""
+        step = RECENT.step_ms
+        sums = _with_fleet(_sum(entries, step))
+        if records := [(step, tool, error, at * step, *each) for (tool, error, at), each in sums.items()]:
+            _write(connection, records)
+            self._age(connection, now_ms())
+
+    def _age(self, connection: Connection, now: int) -> None:
+        """Merges old rows into wider ones. Safe to skip or repeat: readers add up rows of every width."""
+        windows = list(WINDOWS.values())
+        for window, wider in zip_longest(windows, windows[1:]):
+            step = (wider or window).step_ms
+            before = window.start(now) // step * step
+            if self._folded.get(window) != before:
+                self._folded[window] = before
+                aged = {"span": window.step_ms, "before": before}
+                if wider:
+                    connection.execute(_FOLD, aged | {"wider": step})
+                connection.execute(_DROP, aged)
+
+
+def _sum(entries: Iterable[EntryRows], step: int) -> _Sums:
+    """Uses plain lists, since every event passes here. A made-up tool name counts for the fleet only."""
+    sums: _Sums = {}
+    for entry in entries:
+        for tool, row in zip(entry.tools, entry.rows, strict=True):
+            if row.event != "finished":
+                continue
+            error = _error_key(row.error_type, row) if row.error_type else ""
+            key = ((tool and row.tool_name) or FLEET, error, row.at // step)
+            each = sums.get(key) or sums.setdefault(key, [0, 0, 0, 0, 0, ""])
+            each[0] += 1
+            if row.error_type:
+                each[5] = row.call_id or ""
+            wait, run = row.wait_ms or 0, row.run_ms or 0
+            if (row.attempts or wait) and wait + run < _LONGEST_MS:  # a refusal took no time to average
+                each[1] += 1
+                each[2] += wait
+                each[3] += run
+                if wait + run > each[4]:
+                    each[4] = wait + run
+    return sums
+
+
+def _error_key(error_type: str, row: AuditRow) -> str:
+    """The error's type, followed by its cause where the type alone would suggest another."""
+    cause = cause_of(error_type, partial(getattr, row))
+    return error_type if cause == _read_error_key(error_type)[1] else f"{error_type}/{cause}"
+
+
+@cache
+def _read_error_key(key: str) -> tuple[str, str]:
+    error_type, _, cause = key.partition("/")
+    return error_type, cause or cause_of(error_type, lambda _: None)
+
+
+def _is_failure(key: str) -> bool:
+    return _read_error_key(key)[1] in FAILURES
+
+
+def _with_fleet(sums: _Sums) -> _Sums:
+    alike: dict[tuple[str, str, int], list[list[Any]]] = {}
+    for (_, error, at), each in sums.items():
+        alike.setdefault((FLEET, error, at), []).append(each)
+    for key, parts in alike.items():
+        *additive, slowest, examples = zip(*parts, strict=True)
+        sums[key] = [*map(sum, additive), max(slowest), max(examples)]
+    return sums
+
+
+def _write(connection: Connection, records: list[tuple[Any, ...]]) -> None:
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.name == "sqlite":
+        driver.executemany(_ADD_ROWS, records)
+    else:
+        driver.execute(_ADD_COLUMNS, list(map(list, zip(*records, strict=True))))
+
 
 _c = activity.c
 _ADDITIVE = (_c.calls, _c.timed, _c.wait_ms, _c.run_ms)
 _RATE_STEPS = 4
 
 
-class Figures(Struct, gc=False):
+class CallStats(Struct, gc=False):
     calls: int = 0
     failed: int = 0
     refused: int = 0
@@ -41,10 +165,10 @@ class Figures(Struct, gc=False):
 
     def add(self, error: str, calls: int, timed: int, wait_ms: int, run_ms: int, slowest_ms: int) -> None:
         self.calls += calls
-        if error in REFUSALS:
-            self.refused += calls
-        elif error:
+        if error and _is_failure(error):
             self.failed += calls
+        elif error:
+            self.refused += calls
         self.timed += timed
         self.wait_ms += wait_ms
         self.run_ms += run_ms
@@ -67,8 +191,8 @@ class Figures(Struct, gc=False):
         return self.mean_wait_ms + self.mean_run_ms
 
 
-class Errors(Struct):
-    """Of one type. The message and the trace are those of a recent one."""
+class ErrorGroup(Struct):
+    """Errors of one type and cause. The message and the trace are those of a recent one."""
 
     type: str
     calls: int = 0
@@ -77,16 +201,16 @@ class Errors(Struct):
     trace_id: str | None = None
 
 
-class History(NamedTuple):
+class ActivityHistory(NamedTuple):
     window: Window
     now: int
-    steps: list[Figures]
-    total: Figures
-    errors: list[Errors]  # failures before refusals, the most frequent first
+    steps: list[CallStats]
+    total: CallStats
+    errors: list[ErrorGroup]  # failures before refusals, the most frequent first
 
     @classmethod
-    def empty(cls, window: Window, now: int) -> "History":
-        return cls(window, now, [Figures() for _ in range(window.steps)], Figures(), [])
+    def empty(cls, window: Window, now: int) -> "ActivityHistory":
+        return cls(window, now, [CallStats() for _ in range(window.steps)], CallStats(), [])
 
     @property
     def rate(self) -> float:
@@ -96,29 +220,29 @@ class History(NamedTuple):
         return sum(each.calls for each in self.steps[-_RATE_STEPS:]) * 1000 / ms
 
 
-class Activity:
-    def __init__(self, database: Database) -> None:
+class ActivityReader:
+    def __init__(self, database: StoreDatabase) -> None:
         self._database = database
 
-    def totals(self, now: int, only: str | None = None) -> dict[str, Figures]:
-        """Of every tool that was called in the shortest window."""
+    def totals(self, now: int, only: str | None = None) -> dict[str, CallStats]:
+        """The totals of every tool that was called in the shortest window."""
         sums = (*(cast(func.sum(each), BigInteger) for each in _ADDITIVE), func.max(_c.slowest_ms))
         recent = select(_c.tool, _c.error, *sums).where(_c.span == RECENT.step_ms, _c.at >= RECENT.start(now))
         recent = recent if only is None else recent.where(_c.tool == only)
-        found: defaultdict[str, Figures] = defaultdict(Figures)
+        found: defaultdict[str, CallStats] = defaultdict(CallStats)
         with self._database.read() as connection:
             for tool, *figures in connection.execute(recent.group_by(_c.tool, _c.error)).all():
                 found[tool].add(*figures)
         return dict(found)
 
-    def histories(self, tools: Collection[str], window: Window, now: int) -> dict[str, History]:
-        """The fleet's is among them, under `FLEET`."""
+    def histories(self, tools: Collection[str], window: Window, now: int) -> dict[str, ActivityHistory]:
+        """The history of each of these tools, and under `FLEET` that of the whole fleet."""
         start = window.start(now)
-        found = {tool: History.empty(window, now) for tool in (*tools, FLEET)}
+        found = {tool: ActivityHistory.empty(window, now) for tool in (*tools, FLEET)}
         spans = [each.step_ms for each in WINDOWS.values() if each.step_ms <= window.step_ms]
         query = select(_c.tool, _c.at, _c.example, _c.error, *_ADDITIVE, _c.slowest_ms)
         query = query.where(_c.span.in_(spans), _c.tool.in_(found), _c.at >= start).order_by(_c.at)
-        errors: dict[tuple[str, str], Errors] = {}
+        errors: dict[tuple[str, str], ErrorGroup] = {}
         with self._database.read() as connection:
             for tool, at, example, error, calls, *times in connection.execute(query).all():
                 # Redis's clock may be a little ahead of ours.
@@ -126,15 +250,17 @@ class Activity:
                 found[tool].steps[step].add(error, calls, *times)
                 found[tool].total.add(error, calls, *times)
                 if error:
-                    alike = errors.setdefault((tool, error), Errors(error))
+                    alike = errors.setdefault((tool, error), ErrorGroup(_read_error_key(error)[0]))
                     alike.calls, alike.call_id = alike.calls + calls, example
             _add_messages(connection, errors.values())
-        for (tool, _), alike in sorted(errors.items(), key=lambda it: (it[1].type in REFUSALS, -it[1].calls)):
+        for (tool, _), alike in sorted(
+            errors.items(), key=lambda it: (not _is_failure(it[0][1]), -it[1].calls)
+        ):
             found[tool].errors.append(alike)
         return found
 
 
-def _add_messages(connection: Any, errors: Collection[Errors]) -> None:
+def _add_messages(connection: Any, errors: Collection[ErrorGroup]) -> None:
     c = events.c
     query = select(c.call_id, c.event, c.error_message, c.trace_id)
     rows = connection.execute(query.where(c.call_id.in_({each.call_id for each in errors})))

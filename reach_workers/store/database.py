@@ -28,7 +28,7 @@ _POSTGRES_LOCK = (
 _migrating = threading.Lock()  # Alembic keeps its context in a global
 
 
-class Database:
+class StoreDatabase:
     """One database, migrated to the current schema. Safe to share between threads."""
 
     def __init__(self, url: str) -> None:
@@ -79,7 +79,7 @@ class Database:
 
 
 def run(connection: Connection, sql: str, *values: Any) -> Any:
-    """Through the driver, for what every batch of events does: SQLAlchemy would take ten times as long."""
+    """Runs SQL through the driver. For each batch's statements, SQLAlchemy would take ten times as long."""
     driver: Any = connection.connection.driver_connection
     return driver.execute(sql if connection.dialect.name == "sqlite" else sql.replace("?", "%s"), values)
 
@@ -151,9 +151,9 @@ def _engine(text: str) -> Engine:
 def _postgres_engine(url: URL) -> Engine:
     if not find_spec("psycopg"):
         raise ConfigError(f"PostgreSQL needs its driver: {install_command('postgres')}")
-    patience = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
+    timeouts = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
     return create_engine(
-        url.set(drivername="postgresql+psycopg", query=patience | dict(url.query)),
+        url.set(drivername="postgresql+psycopg", query=timeouts | dict(url.query)),
         # A prepared statement's generic plan would ignore the partial indexes.
         connect_args={"prepare_threshold": None, "client_encoding": "utf8"},
         pool_pre_ping=True,

@@ -6,26 +6,26 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import Connection, insert, or_, select, update
+from msgspec import Struct
+from sqlalchemy import Connection, func, insert, or_, select, update
 
 from reach_workers.calls import MAX_NAME_CHARS
 from reach_workers.errors import ReachError
 from reach_workers.store.chain import Chain
-from reach_workers.store.database import Database
-from reach_workers.store.rows import iso_time, note, now_ms, storable_text, to_ms
-from reach_workers.store.tables import api_keys
+from reach_workers.store.database import StoreDatabase
+from reach_workers.store.tables import api_keys, iso_time, new_row, now_ms, storable_text, to_ms
 
 Kind = Literal["agent", "person"]
 Record = dict[str, Any]  # id, kind, name, created_at, created_by, expires_at, revoked_at
 
 
 class Keys:
-    def __init__(self, database: Database, chain: Chain) -> None:
+    def __init__(self, database: StoreDatabase, chain: Chain) -> None:
         self._database = database
         self._chain = chain
 
     def create(self, kind: Kind, name: str, expires: datetime | None = None, actor: str | None = None) -> str:
-        """The new key, which cannot be read again."""
+        """Returns the new key, which cannot be read again."""
         _check(kind, name, expires)
         key = f"reach_{secrets.token_urlsafe(32)}"
         row = {
@@ -71,7 +71,7 @@ class Keys:
 
     def _audit(self, connection: Connection, event: str, actor: str | None, record: Record) -> None:
         detail = {name: record[name] for name in ("id", "kind", "name", "expires_at")}
-        self._chain.append(connection, [note(event, actor, detail)])
+        self._chain.append(connection, [new_row(event, actor, detail)])
 
 
 def _check(kind: str, name: str, expires: datetime | None) -> None:
@@ -91,3 +91,29 @@ def key_hash(key: str) -> str:
 def _record(row: Mapping[Any, Any]) -> Record:
     shown = {name: value for name, value in row.items() if name != "hash"}
     return shown | {name: iso_time(row[name]) for name in ("created_at", "expires_at", "revoked_at")}
+
+
+class ValidKey(Struct, frozen=True, array_like=True):
+    id: str
+    hash: str
+    kind: Kind
+    name: str
+    expires_at: int | None  # milliseconds since 1970
+
+
+class KeyList(Struct, frozen=True):
+    version: tuple[int, int]  # the number of creations and revocations so far, and the last creation's time
+    keys: list[ValidKey]
+
+
+def read_valid_keys(database: StoreDatabase, known: KeyList | None = None) -> KeyList:
+    """The keys that are not revoked, for a gateway to cache. Returns `known` if nothing has changed."""
+    changes = func.count() + func.count(api_keys.c.revoked_at)
+    columns = (api_keys.c[name] for name in ValidKey.__struct_fields__)
+    with database.read() as connection:
+        count, newest = connection.execute(select(changes, func.max(api_keys.c.created_at))).one()
+        version = (count, newest or 0)
+        if known and known.version == version:
+            return known
+        rows = connection.execute(select(*columns).where(api_keys.c.revoked_at.is_(None)))
+        return KeyList(version, [ValidKey(*row) for row in rows])

@@ -22,10 +22,8 @@ from sqlalchemy import (
 from reach_workers.catalog.definitions import AGENT_PREFIX, BUILT_IN_PREFIX
 from reach_workers.catalog.memory import SEARCH
 from reach_workers.results.masking import MASK
-from reach_workers.store.causes import ARGUMENTS_REFUSED, CAUSE, CAUSES
-from reach_workers.store.queries import joined_a_trace
-from reach_workers.store.rows import iso_time, json_value, to_ms
-from reach_workers.store.tables import events
+from reach_workers.store.causes import CAUSE, CAUSES
+from reach_workers.store.tables import events, iso_time, joined_a_trace, json_value, to_ms
 
 Record = dict[str, Any]
 Condition = ColumnElement[bool]
@@ -37,13 +35,17 @@ _count = func.count().label("count")
 _tool = _c.tool_name.label("tool")
 _FAILED = _c.error_type.is_not(None)  # spelled as in the index of failures
 _RAN = _c.attempts > 0
+# These two refusals come before the tool is looked up, so its name may be anything.
+_WAS_READ = _c.rule.is_distinct_from("malformed request") & _c.rule.is_distinct_from("refused by the client")
+# By a real tool's schema, or by the system behind it.
+_ARGUMENTS_REFUSED = _c.error_type.in_(("ValidationError", "UpstreamError")) & (CAUSE == "model") & _WAS_READ
 # These two are slow by nature: one waits for a model, the other for another call.
 _TIMED = _RAN & ~_c.tool_name.startswith(AGENT_PREFIX) & (_c.tool_name != "reach.wait_result")
-_BENEFIT_OF_DOUBT = 10  # calls, so that one failure in one call does not outrank 400 in 1,000
+_EXTRA_GOOD_CALLS = 10  # calls, so that one failure in one call does not outrank 400 in 1,000
 
 
-class Report:
-    """`top` is the length of each list."""
+class ReportBuilder:
+    """Works out the report for one period. `top` is the length of each list in it."""
 
     def __init__(self, connection: Connection, since: datetime, until: datetime, top: int) -> None:
         self._connection, self._top = connection, top
@@ -68,7 +70,7 @@ class Report:
 
     def _tools(self) -> list[Record]:
         """One pass over all calls. Names that callers made up, which have no bound, count under None."""
-        real = case((_RAN | ARGUMENTS_REFUSED | (_c.error_type == "CircuitOpen"), _c.tool_name))
+        real = case((_RAN | _ARGUMENTS_REFUSED | (_c.error_type == "CircuitOpen"), _c.tool_name))
         each = select(real.label("tool"), _c.attempts, _c.run_ms, _c.wait_ms, _c.cost, _c.error_type)
         c = each.add_columns(case((_TIMED, 1)).label("timed")).where(self._calls).subquery().c
         return self._rows(
@@ -148,7 +150,7 @@ class Report:
         ]
 
     def _argument_errors(self) -> list[Record]:
-        query = select(_tool, _c.error_message, _count).where(self._calls, _FAILED, ARGUMENTS_REFUSED)
+        query = select(_tool, _c.error_message, _count).where(self._calls, _FAILED, _ARGUMENTS_REFUSED)
         repeated = query.group_by(_c.tool_name, _c.error_message).having(func.count() > 1)
         found = self._rows(repeated.order_by(_count.desc(), _c.tool_name, _c.error_message).limit(self._top))
         for each in found:
@@ -163,7 +165,7 @@ class Report:
 
     def _descriptions(self, tools: list[Record]) -> list[Record]:
         """A description fails when a model gets the arguments wrong, or the answer helps nobody."""
-        wrong, unhelpful = _FAILED & ARGUMENTS_REFUSED, ~_FAILED & _c.seq.in_(self._disliked())
+        wrong, unhelpful = _FAILED & _ARGUMENTS_REFUSED, ~_FAILED & _c.seq.in_(self._disliked())
         refused, disliked = self._by_tool(wrong), self._by_tool(unhelpful)
         found = []
         own = [each for each in tools if not (each["tool"] or "").startswith(BUILT_IN_PREFIX)]
@@ -177,24 +179,24 @@ class Report:
         return found
 
     def _disliked(self) -> Any:
-        """The calls that their own caller has called unhelpful. Each half has an index of its own."""
-        c, verdict = events.alias().c, events.alias().c
+        """The calls that their own caller marked as unhelpful. A union, so that each half uses its index."""
+        c, feedback = events.alias().c, events.alias().c
         calls = select(c.seq).where(
-            _is_note(verdict.event, "feedback"),
-            verdict.at >= self._period[0],
-            verdict.detail.like('%"helpful":false%'),
-            _may_judge(verdict, c),
+            _is_note(feedback.event, "feedback"),
+            feedback.at >= self._period[0],
+            feedback.detail.like('%"helpful":false%'),
+            _may_judge(feedback, c),
             # A run is in its own trace, and so is the search of memory that it begins with.
             ~c.tool_name.startswith(AGENT_PREFIX),
             c.tool_name != SEARCH.name,
         )
         return union(
-            calls.where(c.call_id == verdict.trace_id),
-            calls.where(c.trace_id == verdict.trace_id, joined_a_trace(c)),
+            calls.where(c.call_id == feedback.trace_id),
+            calls.where(c.trace_id == feedback.trace_id, joined_a_trace(c)),
         )
 
     def _with_request(self, case: Record) -> Record:
-        """Unless an argument in its trace is masked: the request may well spell that out."""
+        """Adds the agent's request, unless an argument in the trace is masked: the request may repeat it."""
         trace = (_c.trace_id == case["trace_id"]) & joined_a_trace(_c)
         masked = select(_c.seq).where(trace, _c.arguments.contains(MASK))
         if MASK in str(case["arguments"]) or self._connection.scalar(masked.limit(1)):
@@ -236,12 +238,12 @@ class Report:
         rows = self._rows(select(_tool, _count).where(self._calls, condition).group_by(_c.tool_name))
         return Counter({each["tool"]: each["count"] for each in rows})
 
-    def _worst(self, tools: list[Record], troubles: Counter[str]) -> list[Record]:
-        troubled = [each for each in tools if each["tool"] and troubles[each["tool"]]]
-        troubled.sort(
-            key=lambda each: (-troubles[each["tool"]] / (each["calls"] + _BENEFIT_OF_DOUBT), each["tool"])
+    def _worst(self, tools: list[Record], bad_calls: Counter[str]) -> list[Record]:
+        affected = [each for each in tools if each["tool"] and bad_calls[each["tool"]]]
+        affected.sort(
+            key=lambda each: (-bad_calls[each["tool"]] / (each["calls"] + _EXTRA_GOOD_CALLS), each["tool"])
         )
-        return troubled[: self._top]
+        return affected[: self._top]
 
     def _cases(self, condition: Condition) -> list[Record]:
         """The latest calls that differ in their arguments."""
@@ -259,19 +261,19 @@ class Report:
         return rows
 
 
-def _may_judge(verdict: Any, call: Any) -> Condition:
+def _may_judge(feedback: Any, call: Any) -> Condition:
     """Anyone can name a trace. Only the agent that made a call, or handed its work on, may judge it."""
     run = events.alias().c
     # As expressions, so that the trace's index is used and not the far wider one of agents or users.
     runs = select(run.seq).where(
-        run.agent_id + "" == verdict.agent_id,
+        run.agent_id + "" == feedback.agent_id,
         (run.user_id + "").is_not_distinct_from(call.user_id),
         run.tool_name.startswith(AGENT_PREFIX),
     )
     places = (run.call_id == call.trace_id, (run.trace_id == call.trace_id) & joined_a_trace(run))
     began_it = or_(*(runs.where(each).correlate_except(run.seq.table).exists() for each in places))
-    by_its_agent = (verdict.agent_id == call.agent_id) | (call.parent_id.is_not(None) & began_it)
-    return and_(or_(verdict.user_id.is_(None), _same_user(verdict, call)), by_its_agent)
+    by_its_agent = (feedback.agent_id == call.agent_id) | (call.parent_id.is_not(None) & began_it)
+    return and_(or_(feedback.user_id.is_(None), _same_user(feedback, call)), by_its_agent)
 
 
 def _same_user(one: Any, other: Any) -> Condition:
@@ -293,5 +295,5 @@ def _share(part: int, whole: int) -> float | None:
 
 
 def _money(amount: float) -> float:
-    """Without the noise of adding floats."""
+    """Rounds away the error of adding floats."""
     return round(amount, 9)

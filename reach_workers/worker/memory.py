@@ -15,11 +15,11 @@ from reach_workers.errors import ConfigError, ToolError, Unavailable
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.operations import ALL, WorkingMemory
 from reach_workers.logs import warn
+from reach_workers.memory import spaces
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
-    from reach_workers.store.memory import Memory
-    from reach_workers.store.memory.recollection import Found
+    from reach_workers.memory.long_term import Memory, MemoryMatch
 
 _THREADS = 4
 
@@ -89,7 +89,7 @@ class MemoryTools:
             raise Unavailable("Memory's database cannot be used at the moment.") from None
 
     def _opened(self) -> "Memory":
-        from reach_workers.store.memory import Memory
+        from reach_workers.memory.long_term import Memory
 
         with self._opening:
             self._memory = self._memory or Memory(self._settings)
@@ -102,9 +102,7 @@ def _remember(memory: "Memory", call: Call) -> tuple[str, bool]:
 
 
 def _search(memory: "Memory", call: Call, collections: list[str]) -> list[dict[str, Any]]:
-    from reach_workers.store.memory.spaces import of_agent
-
-    readable, asked = [of_agent(call.agent_id or ""), *_spaces(call, collections)], call.arguments
+    readable, asked = [spaces.of_agent(call.agent_id or ""), *_spaces(call, collections)], call.arguments
     return list(map(_shown, memory.search(readable, asked["query"], asked["k"], asked["min_relevance"])))
 
 
@@ -113,18 +111,15 @@ def _forget(memory: "Memory", call: Call, collections: list[str]) -> int:
 
 
 def _spaces(call: Call, collections: list[str]) -> list[str]:
-    """The caller's own, then those."""
-    from reach_workers.store.memory import spaces
-
+    """The caller's private space, followed by those of the collections."""
     return [spaces.private(call.agent_id or "", call.user_id), *map(spaces.shared, collections)]
 
 
-def _shown(found: "Found") -> dict[str, Any]:
-    from reach_workers.store.memory.spaces import described
-    from reach_workers.store.rows import iso_time
+def _shown(found: "MemoryMatch") -> dict[str, Any]:
+    from reach_workers.store.tables import iso_time
 
     entry = found.entry
-    origin = {"source": entry.source, "shared": described(entry.space).get("shared")}
+    origin = {"source": entry.source, "shared": spaces.described(entry.space).get("shared")}
     facts = {"id": entry.id, "text": entry.text, "relevance": round(found.relevance, 2)}
     return facts | {"saved": iso_time(entry.created_at)} | {key: each for key, each in origin.items() if each}
 

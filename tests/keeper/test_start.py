@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from reach_workers.errors import ConfigError
-from reach_workers.keeper.retention import retention_period
+from reach_workers.keeper.process import retention_period
 from reach_workers.keeper.webhook import Webhook
 from reach_workers.ledger.streams import STREAM
 from reach_workers.settings import Settings

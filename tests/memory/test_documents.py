@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reach_workers.store.memory.passages import PASSAGE_CHARS, passages
+from reach_workers.memory.documents import PASSAGE_CHARS, passages
 
 
 @pytest.fixture

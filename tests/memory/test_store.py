@@ -8,11 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from sqlalchemy import true
 
+from reach_workers.memory.long_term import Memory, normalize_note
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
-from reach_workers.store.database import Database
-from reach_workers.store.memory import Memory
-from reach_workers.store.memory.wording import gist
+from reach_workers.store.database import StoreDatabase
 from tests.support.postgres import Postgres
 
 NOTES = ["Dana never eats meat or fish.", "The parcel goes to 12 Elm Street.", "客户喜欢用顺丰快递发货"]
@@ -122,7 +121,7 @@ def test_a_repeat_merges_and_a_differing_fact_does_not(open_memory):
 
 def test_an_entry_unused_for_180_days_is_archived_until_it_is_restored(open_memory, url):
     memory = filled(open_memory())
-    with closing(Database(url)) as database:
+    with closing(StoreDatabase(url)) as database:
 
         def age(days):
             with database.write() as connection:
@@ -163,4 +162,4 @@ def test_an_entry_unused_for_180_days_is_archived_until_it_is_restored(open_memo
     ],
 )
 def test_only_wording_that_carries_no_fact_is_set_aside(one, other, same):
-    assert (gist(one) == gist(other)) == same
+    assert (normalize_note(one) == normalize_note(other)) == same

@@ -3,10 +3,13 @@
 import itertools
 import json
 from datetime import UTC, datetime
+from typing import get_args
 
 import pytest
 
-from reach_workers.store.rows import Row
+from reach_workers.calls import ErrorType
+from reach_workers.store.causes import is_refusal
+from reach_workers.store.tables import AuditRow, now_ms
 from tests.store.support import START, add, call_row, database_url, postgres, store  # noqa: F401
 
 _numbers = itertools.count(1)
@@ -40,7 +43,7 @@ def refused(error, tool="orders.get", message="", arguments=None, **columns):
 
 def note(event, trace_id, detail, **columns):
     text = json.dumps(detail, separators=(",", ":"))
-    return Row(
+    return AuditRow(
         at=START + next(_numbers) * 1000,
         event=event,
         trace_id=trace_id,
@@ -59,8 +62,8 @@ def test_each_failure_is_put_down_to_one_cause(report):
         *(call() for _ in range(5)),
         call(event="retried", error="UpstreamError"),
         *map(refused, ["ValidationError", "NotFound", "TooLarge", "Forbidden", "Rejected", "RateLimited"]),
-        call(error="UpstreamError", message="The upstream answered HTTP 422: no such size"),
-        call(error="UpstreamError", message="The upstream answered HTTP 500"),
+        call(error="UpstreamError", detail='{"upstream_status":422}'),
+        call(error="UpstreamError", message="The upstream answered HTTP 422, say these words."),
         *(call(error=kind) for kind in ("RateLimited", "TooLarge", "WorkerLost", "Cancelled")),
         refused("Expired", decision="approval"),
         refused("Expired", decision="approval", actor="dana"),
@@ -75,6 +78,16 @@ def test_each_failure_is_put_down_to_one_cause(report):
         "cancelled": {"Cancelled": 1},
     }
     assert figures["causes"]["model"]["share"] == 0.2
+
+
+def test_the_console_and_the_report_agree_on_every_failure(report, store):  # noqa: F811
+    variants = [{}, {"attempts": 0}, {"decision": "approval"}, {"detail": '{"upstream_status":400}'}]
+    rows = [call(error=kind, at=now_ms() - 1000, **each) for kind in get_args(ErrorType) for each in variants]
+    causes = report(*rows)["causes"]
+    failed = causes["tool"]["calls"] + causes["fleet"]["calls"]
+    totals = store.activity.totals(now_ms())["orders.get"]
+    assert (totals.failed, totals.refused) == (failed, len(rows) - failed)
+    assert sum(map(is_refusal, store.search(limit=1000))) == totals.refused
 
 
 def test_slow_tools_and_calls_count_the_wait_but_not_refusals_or_agents(report):

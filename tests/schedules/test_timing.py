@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from reach_workers.catalog.definitions import Schedule
-from reach_workers.keeper.schedules import due
+from reach_workers.keeper.schedules import due_schedules
 
 
 def seconds(moment):
@@ -17,7 +17,7 @@ def fired(schedule, moments, marks=None):
     """The firings' times on the zone's clocks, for a keeper that looks at these moments."""
     marks, found = {} if marks is None else marks, []
     for now in moments:
-        for each in list(due({"s": schedule}, marks, now)):
+        for each in list(due_schedules({"s": schedule}, marks, now)):
             marks[each.move[0]] = each.move[2]
             if each.start:
                 moment = datetime.fromisoformat(each.label.removeprefix("schedule:s:"))

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from reach_workers.store import AuditStore
-from reach_workers.store.rows import Row
+from reach_workers.store.tables import AuditRow
 from tests.support.postgres import Postgres
 
 SECRET = "the secret key of these tests"
@@ -37,11 +37,11 @@ def store(database_url):
 
 def call_row(number, **columns):
     usual = {"at": START + number * 1000, "event": "finished", "tool_name": "orders.get", "status": "success"}
-    return Row(**usual | {"call_id": f"call-{number}", "trace_id": f"call-{number}"} | columns)
+    return AuditRow(**usual | {"call_id": f"call-{number}", "trace_id": f"call-{number}"} | columns)
 
 
 def entry(entry_id, *rows):
-    return SimpleNamespace(id=entry_id, rows=list(rows), notices=[], tools=[row.tool_name for row in rows])
+    return SimpleNamespace(id=entry_id, rows=list(rows), webhooks=[], tools=[row.tool_name for row in rows])
 
 
 def add(store, *rows):

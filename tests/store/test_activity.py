@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from reach_workers.store import AuditStore, Filters, browsing
-from reach_workers.store.buckets import FLEET, RECENT, WINDOWS
-from reach_workers.store.rows import now_ms
+from reach_workers.store import AuditStore, Filters, audit
+from reach_workers.store.activity import FLEET, RECENT, WINDOWS
+from reach_workers.store.tables import now_ms
 from tests.store.support import SECRET, add, call_row, entry, sql
 
 MINUTE, HOUR = 60_000, 3_600_000
@@ -62,13 +62,13 @@ def test_old_buckets_are_folded_without_loss_and_go_after_a_day(store, database_
 
 @pytest.mark.parametrize("seconds", [0, 60])
 def test_browsing_in_slices_finds_each_event_once(store, monkeypatch, seconds):
-    monkeypatch.setattr(browsing, "_FIRST_SLICE", 7)
-    monkeypatch.setattr(browsing, "_SECONDS", seconds)
+    monkeypatch.setattr(audit, "_FIRST_SLICE", 7)
+    monkeypatch.setattr(audit, "_SECONDS", seconds)
     # Many share a millisecond, and some were stored out of order.
     add(store, *(call_row(n, at=5000 + n // 9 - n % 4, user_id=f"u{n % 3}") for n in range(200)))
     filters, before, seen = Filters(user_id="u1"), None, []
     while True:
-        found = browsing.browse(store, filters, before, 5)
+        found = audit.browse(store, filters, before, 5)
         seen += found.events
         if not (found.before or found.until):
             break

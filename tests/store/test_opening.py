@@ -8,9 +8,9 @@ import pytest
 
 from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.memory.spaces import private
 from reach_workers.search.lexical import terms
 from reach_workers.store import AuditStore
-from reach_workers.store.memory.spaces import private
 from tests.store.support import SECRET, add, call_row, sql
 
 OPEN_TOGETHER = """

@@ -3,7 +3,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from reach_workers.store import AuditStore, Filters, queries
+from reach_workers.store import AuditStore, Filters
+from reach_workers.store.audit import page_query
 from tests.store.support import SECRET, START, add, call_row, entry, sql
 
 
@@ -49,7 +50,7 @@ def test_filters_narrow_the_listing(store):
 )
 def test_sqlite_searches_by_the_narrowest_filter(tmp_path, filters, index):
     AuditStore(url := f"sqlite:///{tmp_path}/audit.db", SECRET).close()
-    query = queries.page(filters, None, 50, newest_first=True, steer=True)
+    query = page_query(filters, None, 50, newest_first=True, force_index=True)
     plan = sql(url, f"EXPLAIN QUERY PLAN {query.compile(compile_kwargs={'literal_binds': True})}")
     assert f"INDEX audit_events_{index} (" in str(plan)
 

@@ -4,24 +4,33 @@ The database holds each key's hash, and Redis a signed copy of that list (the mi
 polls both. So no request waits on the database, and keys keep working while either one is down.
 """
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
+from contextlib import suppress
 from datetime import datetime
-from typing import TypeVar
-
-from reach_workers.errors import ConfigError, ReachError, Unavailable
-from reach_workers.gateway.auth import Identity, Unauthenticated
+from reach_workers.errors import ConfigError
+from reach_workers.errors import ReachError
+from reach_workers.errors import Unavailable
+from reach_workers.gateway.auth import Identity
+from reach_workers.gateway.auth import Unauthenticated
 from reach_workers.gateway.signing import Signer
 from reach_workers.ledger.gateway_state import KeyMirror
-from reach_workers.logs import log, warn
+from reach_workers.logs import log
+from reach_workers.logs import warn
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
-from reach_workers.store.database import Database
-from reach_workers.store.keys import Kind, Record, key_hash
-from reach_workers.store.valid_keys import KeyList, ValidKey, read_valid_keys
+from reach_workers.store.database import StoreDatabase
+from reach_workers.store.keys import KeyList
+from reach_workers.store.keys import Kind
+from reach_workers.store.keys import Record
+from reach_workers.store.keys import ValidKey
+from reach_workers.store.keys import key_hash
+from reach_workers.store.keys import read_valid_keys
+from typing import TypeVar
+import asyncio
+import time
 
 _INVALID = "The key is unknown, expired or revoked."
 _CATCH_UP_SECONDS = 1.0  # how long to wait for news of a key that may have just been created
@@ -39,7 +48,7 @@ class KeyIndex:
         self, redis_url: str, database_url: str, secret_key: str, store: Callable[[], AuditStore]
     ) -> None:
         self._database_url = database_url
-        self._database: Database | None = None
+        self._database: StoreDatabase | None = None
         self._store = store
         self._thread = ThreadPoolExecutor(1)  # its own, so that slow audit searches delay no revocation
         self._mirror = KeyMirror(redis_url)
@@ -100,7 +109,7 @@ class KeyIndex:
             await loop.run_in_executor(self._thread, self._record_revocations, overdue)
 
     def _read_database(self) -> KeyList:
-        self._database = self._database or Database(self._database_url)
+        self._database = self._database or StoreDatabase(self._database_url)
         return read_valid_keys(self._database, self._list)
 
     def _record_revocations(self, revocations: dict[str, str]) -> None:

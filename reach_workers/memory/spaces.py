@@ -1,4 +1,4 @@
-"""Whose an entry is. A space is JSON, so that no name can pass for another's."""
+"""A space says whose an entry is. It is written as JSON, so that no name can pass for another's."""
 
 import msgspec
 
