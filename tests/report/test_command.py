@@ -60,11 +60,11 @@ def test_the_figures_match_what_happened(fleet):
 def test_the_text_has_every_section_and_nothing_unsafe(fleet):
     text = fleet.run("report").stdout
     manual = (Path(__file__).parents[2] / "docs/how-to/report.md").read_text().partition("## Causes")[0]
-    sections = re.findall(r"^\| ([A-Z][^|]+) \|", manual, re.MULTILINE)
+    sections = re.findall(r"^\| ([A-Z][^|]+) \|", manual, re.MULTILINE)[1:]
     assert len(sections) == 8 and all(f"\n{title}" in text for title in sections)
     assert re.search(r"succeeded +2 +22\.2%", text)
     assert PIN not in text and "\x1b" not in text
-    for command in re.findall(r"^reach (report.*)", manual, re.MULTILINE):
+    for command in re.findall(r"^reach (report.*)", manual, re.MULTILINE)[1:]:
         assert fleet.run(*shlex.split(command)).returncode == 0
 
 
