@@ -14,7 +14,7 @@ from reach_workers.calls import MAX_CALL_DEPTH
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.store import AuditStore, Filters
-from reach_workers.store.browsing import Found, browse
+from reach_workers.store.audit import SearchPage, browse
 
 PAGE = 50
 LONGEST_TRACE = 400
@@ -71,15 +71,15 @@ async def trace(request: PageRequest) -> Response:
     return await request.render_in_thread("trace.html", trace=Waterfall(events[:LONGEST_TRACE]), cut=cut)
 
 
-def _find(store: AuditStore, filters: Filters, before: int | None) -> Found:
+def _find(store: AuditStore, filters: Filters, before: int | None) -> SearchPage:
     if not filters.trace_id:
         return browse(store, filters, before, PAGE)
     as_call = replace(filters, trace_id=None, call_id=filters.trace_id)
     events = store.search(filters, before, PAGE) or store.search(as_call, before, PAGE)
-    return Found(events, events[-1]["seq"] if len(events) == PAGE else None)
+    return SearchPage(events, events[-1]["seq"] if len(events) == PAGE else None)
 
 
-def _older(request: PageRequest, found: Found) -> str | None:
+def _older(request: PageRequest, found: SearchPage) -> str | None:
     """The query string that goes on from here."""
     query = {name: value for name, value in request.http.query_params.items() if value}
     if found.until:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from reach_workers.keeper.overview import duration, share
-from reach_workers.store.activity import Figures, History
+from reach_workers.store.activity import ActivityHistory, CallStats
 
 STEP, HEIGHT = 10, 100
 _BAR = 8
@@ -13,8 +13,8 @@ _THINNEST = 4  # one call among a million still shows
 
 
 class ChartKind(NamedTuple):
-    layers: dict[str, Callable[[Figures], float]]  # by CSS class, from the bottom up
-    words: Callable[[Figures], str]
+    layers: dict[str, Callable[[CallStats], float]]  # by CSS class, from the bottom up
+    words: Callable[[CallStats], str]
     least_top: float = 0
 
 
@@ -32,7 +32,7 @@ KINDS = {
 }
 
 
-def paths(history: History, kind: str) -> dict[str, str]:
+def paths(history: ActivityHistory, kind: str) -> dict[str, str]:
     layers = {name: list(map(read, history.steps)) for name, read in KINDS[kind].layers.items()}
     top = max(*map(sum, zip(*layers.values(), strict=True)), KINDS[kind].least_top) or 1
     floors, drawn = [HEIGHT] * len(history.steps), {}
@@ -47,7 +47,7 @@ def paths(history: History, kind: str) -> dict[str, str]:
     return drawn
 
 
-def captions(history: History, kind: str) -> list[str]:
+def captions(history: ActivityHistory, kind: str) -> list[str]:
     """For each bar, when it was and what it stands for."""
     start, step = history.window.start(history.now), history.window.step_ms
     times = (

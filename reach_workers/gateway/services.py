@@ -28,7 +28,7 @@ from reach_workers.ledger.replies import not_found
 from reach_workers.logs import log
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
-from reach_workers.store.rows import iso_time
+from reach_workers.store.tables import iso_time
 
 T = TypeVar("T")
 

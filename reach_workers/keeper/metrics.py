@@ -1,7 +1,7 @@
 """Serves /metrics: counters of the events that this keeper stored, and gauges read from the ledger."""
 
 import asyncio
-import collections
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
@@ -46,7 +46,7 @@ class EventCounters:
         self._wait = cache(self._histogram("wait", "Time that calls waited on limits and workers.").labels)
 
     def add(self, entries: list[PreparedEntry]) -> None:
-        ended: collections.Counter[tuple[str, str, str]] = collections.Counter()
+        ended: defaultdict[tuple[str, str, str], int] = defaultdict(int)
         for entry in entries:
             for name, row in zip(entry.tools, entry.rows, strict=True):
                 tool = name or UNKNOWN_TOOL

@@ -1,4 +1,7 @@
-"""The protocol against llama.cpp, not the answers. Set LLAMA_MODEL to a GGUF file to run it."""
+"""Checks the JSON protocol against llama.cpp, not the quality of the answers.
+
+To run it, set LLAMA_MODEL to a GGUF file. SmolLM2-135M-Instruct is enough.
+"""
 
 import os
 import socket
@@ -15,7 +18,9 @@ from tests.support.programs import need
 MODEL = os.environ.get("LLAMA_MODEL")
 pytestmark = pytest.mark.skipif(not MODEL, reason="LLAMA_MODEL does not name a GGUF file")
 
-OPTIONS = {"json_mode": True, "context_tokens": 4096, "max_output_tokens": 200, "max_steps": 3}
+# One call in a reply and two steps, since a model on a CPU writes only a few tokens a second.
+OPTIONS = {"json_mode": True, "context_tokens": 4096, "max_output_tokens": 200}
+OPTIONS |= {"max_parallel": 1, "max_steps": 2}
 TOOLS = '''
 from reach_workers import tool
 
@@ -45,6 +50,7 @@ def server():
             process.kill()
 
 
+@pytest.mark.timeout(600)
 def test_a_real_server_keeps_to_the_json_protocol(tmp_path, server):
     request = "Where is my order SO-2025-0003?"
     agent = {"model": "openai:local", "base_url": server, "scopes": ["orders.get"], **OPTIONS}

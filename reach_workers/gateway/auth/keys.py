@@ -4,33 +4,23 @@ The database holds each key's hash, and Redis a signed copy of that list (the mi
 polls both. So no request waits on the database, and keys keep working while either one is down.
 """
 
-from collections.abc import Awaitable
-from collections.abc import Callable
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
-from reach_workers.errors import ConfigError
-from reach_workers.errors import ReachError
-from reach_workers.errors import Unavailable
-from reach_workers.gateway.auth import Identity
-from reach_workers.gateway.auth import Unauthenticated
+from typing import TypeVar
+
+from reach_workers.errors import ConfigError, ReachError, Unavailable
+from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.gateway.signing import Signer
 from reach_workers.ledger.gateway_state import KeyMirror
-from reach_workers.logs import log
-from reach_workers.logs import warn
+from reach_workers.logs import log, warn
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
 from reach_workers.store.database import StoreDatabase
-from reach_workers.store.keys import KeyList
-from reach_workers.store.keys import Kind
-from reach_workers.store.keys import Record
-from reach_workers.store.keys import ValidKey
-from reach_workers.store.keys import key_hash
-from reach_workers.store.keys import read_valid_keys
-from typing import TypeVar
-import asyncio
-import time
+from reach_workers.store.keys import KeyList, Kind, Record, ValidKey, key_hash, read_valid_keys
 
 _INVALID = "The key is unknown, expired or revoked."
 _CATCH_UP_SECONDS = 1.0  # how long to wait for news of a key that may have just been created

@@ -18,7 +18,7 @@ from reach_workers.gateway.http_io import error_reply
 from reach_workers.gateway.mcp.protocol import INTERNAL_ERROR, Json
 from reach_workers.results import content
 from reach_workers.results.summary import json_text
-from reach_workers.store.rows import iso_time
+from reach_workers.store.tables import iso_time
 
 TASK_AFTER_SECONDS = 0.5  # a call that ends sooner is answered at once
 _KEPT_MS = 15 * 60_000  # from a call's end
