@@ -193,7 +193,10 @@ class KeyAdmin:
         with AuditStore.open(self._settings) as store:
             key = store.keys.create(kind, name, expires, self._actor)
         # The mirror may fail here: any gateway writes it too, within a second.
-        with suppress(ConfigError, Unavailable), closing(Database(self._settings.database_url)) as database:
+        with (
+            suppress(ConfigError, Unavailable),
+            closing(StoreDatabase(self._settings.database_url)) as database,
+        ):
             signed = self._signer.sign(read_valid_keys(database))
             self._with_mirror(lambda mirror: mirror.write(signed))
         return key
