@@ -1,4 +1,4 @@
-"""One tool's arguments: defaults, conversion, the schema check and bound values."""
+"""Checks one tool's arguments: fills in defaults and bound values, converts types and validates."""
 
 import re
 from copy import deepcopy
@@ -6,11 +6,9 @@ from typing import Any
 
 import msgspec
 
-from reach_workers.admission.complaints import complaint, unexplained
-from reach_workers.admission.conversion import Converter
+from reach_workers.admission.coercion import Coercer, Subschema, unexplained
+from reach_workers.admission.errors import Refusal, invalid_arguments, quoted
 from reach_workers.admission.plain import check_size, plain_arguments, too_deep
-from reach_workers.admission.refusal import Refusal, quoted
-from reach_workers.admission.shapes import Shape
 from reach_workers.calls import Call
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Tool
@@ -24,7 +22,7 @@ _PLACEHOLDER = re.compile(
 
 
 class ArgumentCheck:
-    """Everything that can be worked out once per tool."""
+    """Built once per tool, so that its schema is compiled once."""
 
     def __init__(self, tool: Tool) -> None:
         schema = tool.input_schema
@@ -35,7 +33,7 @@ class ArgumentCheck:
             raise Refusal("InternalError", "input_schema", message) from None
         self._tool = tool
         self._writes = not tool.agent and (tool.writes or tool.level != "L1" or not tool.idempotent)
-        self._shape = Shape(schema)
+        self._root = Subschema(schema)
         named = [*schemas.properties(schema), *schemas.required(schema, always=False)]
         self._known = frozenset(named) if schemas.is_closed(schema) else None
         fields = schemas.properties(schema, always=True)
@@ -52,7 +50,7 @@ class ArgumentCheck:
         given = len(call.arguments)
         valid = self._complete(call.arguments)
         if not valid:
-            self._convert(call)
+            self._coerce(call)
         if self._writes:
             _refuse_placeholders(call.arguments)
         if bound:
@@ -61,6 +59,7 @@ class ArgumentCheck:
             check_size(call.arguments)
 
     def _take_bound(self, call: Call) -> dict[str, Any]:
+        """Removes the `bind` arguments, which the schema does not list, and returns their true values."""
         bound = {name: getattr(call, source) for name, source in self._tool.bind.items()}
         for name, own in bound.items():
             # The caller's own value passes, because the worker checks an admitted call again.
@@ -86,21 +85,21 @@ class ArgumentCheck:
             arguments
         )
 
-    def _convert(self, call: Call) -> None:
-        # None stays if what was text turns out too deep to keep.
+    def _coerce(self, call: Call) -> None:
+        # JSON sent as text may turn out too deep once parsed. The audit then gets no arguments.
         given, call.arguments = call.arguments, None
         known = {name: value for name, value in given.items() if self._known is None or name in self._known}
-        invented = [name for name in given if name not in known]
+        unknown = [name for name in given if name not in known]
         try:
-            mended, problems = Converter().mend(self._shape, known)
+            coerced, problems = Coercer().coerce(self._root, known)
         except RecursionError:
             raise too_deep() from None
         except ValueError:  # a part of the schema that does not compile away from the rest
-            mended, problems = known, []
-        call.arguments = plain_arguments(mended | {name: given[name] for name in invented})
+            coerced, problems = known, []
+        call.arguments = plain_arguments(coerced | {name: given[name] for name in unknown})
         if not self._complete(call.arguments):
-            raise complaint(
-                self._tool, invented, problems or ([] if invented else [unexplained(self._shape)])
+            raise invalid_arguments(
+                self._tool, unknown, problems or ([] if unknown else [unexplained(self._root)])
             )
 
 

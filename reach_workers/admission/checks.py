@@ -1,18 +1,23 @@
-"""The steps of admission, in order."""
+"""Admission: the checks that every call passes, in order. Start at `Admission._check`."""
 
+import re
+from collections import Counter
+from collections.abc import Sequence
+from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
 
 from reach_workers.admission.arguments import ArgumentCheck
+from reach_workers.admission.errors import Refusal, quoted
 from reach_workers.admission.plain import plain_arguments
 from reach_workers.admission.policy import Caller, Denial, Policy
-from reach_workers.admission.refusal import Refusal, quoted
-from reach_workers.admission.suggestions import nearest
 from reach_workers.calls import Call, CallError
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Catalog, Tool
 from reach_workers.catalog.names import alias, matches
 
 _MOST_UNKNOWN_NAME_CHARS = 1000
+_SHORTLIST = 30
+_LEAST_LIKENESS = 0.6
 
 
 class Admission:
@@ -21,14 +26,18 @@ class Admission:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self._policy = Policy(catalog)
-        # Bounded, because callers choose the keys.
+        # The first two more than halve the time of a check. Bounded, because callers choose the keys.
         self._caller = lru_cache(4096)(self._policy.caller)
         self._verdict = lru_cache(16384)(self._policy.verdict)
         self._reachable = lru_cache(64)(self._list_reachable)
         self._argument_checks: dict[str, ArgumentCheck] = {}
 
     def admit(self, call: Call) -> Tool | CallError:
-        """Fills the call in, on a refusal as far as it got. Admitting it again changes nothing."""
+        """Returns the tool, or the error that refuses the call.
+
+        It also completes the call with its final arguments, its roles, the rule that decided and any approval
+        that it needs. The worker admits the call a second time, which changes nothing.
+        """
         tool = self.find(call.tool_name)
         _label(call, tool)
         # First, so that a call refused for any reason can be encoded for the audit.
@@ -73,7 +82,7 @@ class Admission:
         return not isinstance(self._verdict(caller, tool.name, ()), Denial)
 
     def holds_scope(self, person: str, token_roles: tuple[str, ...], scope: str) -> bool:
-        """In their own right: an unlisted user, whom scopes do not restrict, holds none."""
+        """Whether the person was granted the scope. An unlisted user holds none."""
         return self._policy.holds_scope(person, token_roles, scope)
 
     def alias(self, tool_name: str) -> str:
@@ -84,7 +93,7 @@ class Admission:
         return self.catalog.tools.get(name_or_alias) or self._by_alias.get(name_or_alias)
 
     def may_decide(self, call: Call, person: str, token_roles: tuple[str, ...] = ()) -> bool:
-        """Whether the person may approve or reject this parked call."""
+        """Whether the person may approve or reject this waiting call."""
         return self._policy.may_decide(call, person, token_roles)
 
     def is_admin(self, person: str) -> bool:
@@ -95,6 +104,7 @@ class Admission:
         return {self.alias(name): tool for name, tool in self.catalog.tools.items()}
 
     def _check(self, call: Call, tool: Tool | None, unreadable: Refusal | None) -> Tool:
+        """Each step raises `Refusal`. Policy precedes arguments, so a stranger learns no schema."""
         caller = self._caller(call.agent_id, call.user_id, call.token_roles, call.chain)
         call.roles = caller.roles
         if tool is None or (tool.hidden and not self._parent_may_call(call, tool)):
@@ -137,6 +147,7 @@ class Admission:
 
 
 def _label(call: Call, tool: Tool | None) -> None:
+    """Overwrites the fields that only admission may set, whatever the caller put there."""
     call.roles, call.approval = (), None
     if tool is None:
         call.digest, call.sensitive, call.cost = "", (), 0
@@ -167,3 +178,33 @@ def _copy_arguments(call: Call) -> Refusal | None:
         call.arguments = None
         return refusal
     return None
+
+
+def nearest(wanted: str, names: Sequence[str]) -> list[str]:
+    """Up to three tool names that are like one that does not exist."""
+    wanted = wanted[:80].lower()
+    likeness = {name: _likeness(wanted, name.lower()) for name in _shortlist(wanted, names)}
+    ranked = sorted(likeness, key=likeness.__getitem__, reverse=True)
+    return [name for name in ranked[:3] if likeness[name] >= _LEAST_LIKENESS]
+
+
+def _shortlist(wanted: str, names: Sequence[str]) -> Sequence[str]:
+    """Comparing in full with each of 10,000 names would hold up other calls; shared fragments are cheap."""
+    if len(names) <= _SHORTLIST:
+        return names
+    lowered = {name.lower(): name for name in names}
+    starts = range(0, len(wanted), 1 + len(wanted) // 24)
+    shared: Counter[str] = Counter()
+    for fragment in dict.fromkeys(wanted[start : start + 3] for start in starts):
+        shared.update([name for name in lowered if fragment in name])
+    return [lowered[name] for name, _ in shared.most_common(_SHORTLIST)]
+
+
+def _likeness(wanted: str, name: str) -> float:
+    """By spelling, or by words in any order: `get_order` is near `orders.get`."""
+    pairs = ((wanted, name), (_sorted_words(wanted), _sorted_words(name)))
+    return max(SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+
+def _sorted_words(name: str) -> str:
+    return " ".join(sorted(re.findall(r"[^\W_]+", name)))

@@ -1,16 +1,22 @@
-"""Who may call what, and whose word it takes. Whatever no rule grants is refused."""
+"""Who may call which tool, and who must approve it. Whatever no rule grants is refused."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jsonschema_rs import Validator
 
-from reach_workers.admission.conditions import compile_condition
-from reach_workers.admission.refusal import Refusal, quoted
+from reach_workers.admission.errors import Refusal, quoted
 from reach_workers.calls import MAX_CALL_DEPTH, Approval, Call
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Catalog, Person, Tool
 from reach_workers.catalog.names import matches
+from reach_workers.catalog.schemas import compile_schema
 
 _UNLISTED = Person()
+_KEYWORDS_BY_TYPE = {
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "string": {"pattern", "minLength", "maxLength"},
+    "array": {"items", "prefixItems", "contains", "minItems", "maxItems", "uniqueItems"},
+    "object": {"properties", "required", "additionalProperties", "minProperties", "maxProperties"},
+}
 
 
 class Caller(NamedTuple):
@@ -24,7 +30,7 @@ class Caller(NamedTuple):
     above: tuple["Caller", ...] = ()  # the agents that handed the work down: each must allow a call too
 
 
-class Waiver(NamedTuple):
+class AutoApprovalRule(NamedTuple):
     """An `auto_approve` rule for a tool."""
 
     rule: str
@@ -32,9 +38,13 @@ class Waiver(NamedTuple):
 
 
 class Grant(NamedTuple):
-    rule: str
+    """Policy allows the call. Whether it waits for a person may still depend on its arguments."""
+
+    rule: str  # for the audit
     approval: Approval | None  # what the level asks for
-    waivers: tuple[tuple[Waiver, ...], ...]  # the agent's own, then those of each agent above it
+    auto_approvals: tuple[
+        tuple[AutoApprovalRule, ...], ...
+    ]  # the agent's own, then those of each agent above it
 
 
 class Denial(NamedTuple):
@@ -54,10 +64,12 @@ class Policy:
         chain: tuple[str, ...] = (),
     ) -> Caller:
         """Raises `Refusal`."""
-        above = tuple(self._alone(each, user_id, token_roles) for each in chain)
-        return self._alone(agent_id, user_id, token_roles)._replace(above=above)
+        above = tuple(self._single_caller(each, user_id, token_roles) for each in chain)
+        return self._single_caller(agent_id, user_id, token_roles)._replace(above=above)
 
-    def _alone(self, agent_id: str | None, user_id: str | None, token_roles: tuple[str, ...]) -> Caller:
+    def _single_caller(
+        self, agent_id: str | None, user_id: str | None, token_roles: tuple[str, ...]
+    ) -> Caller:
         if agent_id is None:
             raise Refusal(
                 "Unauthorized", "no agent", "The call names no agent. Give an agent_id from the registry."
@@ -77,6 +89,7 @@ class Policy:
         return Caller(agent_id, scopes, True, self._scopes(person.scopes, roles) if listed else None, roles)
 
     def verdict(self, caller: Caller, tool_name: str, via: tuple[str, ...]) -> Grant | Denial:
+        """Decides without the arguments. `via` names the tools from inside which the call is made."""
         tool = self._catalog.tools[tool_name]
         if tool.agent == caller.agent_id and not (via or caller.above):
             # Its own model can do nothing that the agent's key could not do directly.
@@ -89,12 +102,16 @@ class Policy:
             return Grant(rule, None, ())
         if tool.level == "L3":
             return Grant(f"{rule}; L3" if via else f"{rule}; L3 in dangerous_tools", "admin", ())
-        waivers = tuple(self._waivers(each.agent_id, tool, rule) for each in (caller, *caller.above))
-        return Grant(f"{rule}; L2", _decider(tool), waivers)
+        auto_approvals = tuple(
+            self._auto_approvals(each.agent_id, tool, rule) for each in (caller, *caller.above)
+        )
+        return Grant(f"{rule}; L2", _approver(tool), auto_approvals)
 
-    def _waivers(self, agent_id: str, tool: Tool, rule: str) -> tuple[Waiver, ...]:
+    def _auto_approvals(self, agent_id: str, tool: Tool, rule: str) -> tuple[AutoApprovalRule, ...]:
         return tuple(
-            Waiver(f"{rule}; auto_approve {each.tool}", compile_condition(each.when) if each.when else None)
+            AutoApprovalRule(
+                f"{rule}; auto_approve {each.tool}", compile_condition(each.when) if each.when else None
+            )
             for each in self._catalog.agents[agent_id].auto_approve
             if matches((each.tool,), tool.name)
         )
@@ -110,12 +127,14 @@ class Policy:
         return denial
 
     def settle_approval(self, call: Call, tool: Tool, grant: Grant) -> None:
-        """Sets `rule` and `approval` from the final arguments. Refuses a tool's child that would park."""
+        """Sets `rule` and `approval` from the final arguments. Refuses a nested call that would wait."""
         rule, approval = grant.rule, grant.approval
         if call.require_confirmation:
-            rule, approval = f"{rule}; require_confirmation", _decider(tool)
-        elif grant.waivers and all(waived := [_waived(each, call) for each in grant.waivers]):
-            rule, approval = waived[0], None
+            rule, approval = f"{rule}; require_confirmation", _approver(tool)
+        elif grant.auto_approvals and all(
+            matched := [_matching_rule(each, call) for each in grant.auto_approvals]
+        ):
+            rule, approval = matched[0], None
         if approval and call.via:
             self._check_inherited_approval(call, tool)
             rule, approval = f"{rule}; parent approved", None
@@ -179,7 +198,7 @@ class Policy:
         return None
 
     def _check_inherited_approval(self, call: Call, tool: Tool) -> None:
-        # Only the outermost call can have been parked, so its approver is the one who has spoken.
+        # Only the outermost call can wait for approval, so its approver is the one who decided.
         outermost = self._catalog.tools.get(call.via[0])
         if not call.parent_approved or outermost is None:
             message = f"{tool.name} needs approval, and the call of {call.via[0]} above it had none."
@@ -209,20 +228,42 @@ def _hand_off_denial(caller: Caller, tool: Tool) -> Denial | None:
     return None
 
 
-def _waived(waivers: tuple[Waiver, ...], call: Call) -> str:
+def _matching_rule(auto_approvals: tuple[AutoApprovalRule, ...], call: Call) -> str:
     """The first rule that covers the call; empty if none does."""
-    for rule, condition in waivers:
+    for rule, condition in auto_approvals:
         if condition is None or condition.is_valid(call.arguments):
             return rule
     return ""
 
 
-def _decider(tool: Tool) -> Approval:
+def _approver(tool: Tool) -> Approval:
     return "admin" if tool.level == "L3" else "approvers" if tool.approvers else "user"
 
 
 def _approval_covers(parent: Tool, child: Tool) -> bool:
-    given, needed = _decider(parent), _decider(child)
+    given, needed = _approver(parent), _approver(child)
     if given == needed == "approvers":
         return set(parent.approvers) <= set(child.approvers)
     return given == "admin" or needed == "user"
+
+
+def compile_condition(when: dict[str, Any]) -> Validator:
+    """Compiles the `when` of an `auto_approve` rule or a trigger."""
+    return compile_schema(_strict({"properties": when}))
+
+
+def _strict(schema: Any) -> Any:
+    """In JSON Schema, `maximum: 20` holds for "5000", for null and for a missing value. Here it must not."""
+    if not isinstance(schema, dict):
+        return schema
+    strict = dict(schema)
+    if types := [name for name, keywords in _KEYWORDS_BY_TYPE.items() if keywords & schema.keys()]:
+        strict.setdefault("type", types)
+    if "properties" in schema:
+        strict["properties"] = {name: _strict(each) for name, each in schema["properties"].items()}
+        strict["required"] = list({*schema.get("required", ()), *schema["properties"]})
+    for keyword in schema.keys() & {"items", "contains", "additionalProperties", "then", "else"}:
+        strict[keyword] = _strict(schema[keyword])
+    for keyword in schema.keys() & {"allOf", "anyOf", "oneOf", "prefixItems"}:
+        strict[keyword] = [_strict(each) for each in schema[keyword]]
+    return strict

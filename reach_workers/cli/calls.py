@@ -143,8 +143,8 @@ def _find_tools(
 
 def _admission(agent: str | None, user: str | None) -> "Admission":
     from reach_workers.admission import Admission
+    from reach_workers.admission.errors import Refusal
     from reach_workers.admission.policy import Policy
-    from reach_workers.admission.refusal import Refusal
 
     class OperatorAdmission(Admission):
         def visible(self, *caller: object, **named: object) -> list["Tool"]:

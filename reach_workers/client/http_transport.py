@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from reach_workers.admission.errors import Refusal
 from reach_workers.admission.plain import plain_arguments
-from reach_workers.admission.refusal import Refusal
 from reach_workers.calls import Call, CallError, OnProgress, Progress, Request, Result
 from reach_workers.client.requests import new_call_id, read_request
 from reach_workers.client.transport import (

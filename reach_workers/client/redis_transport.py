@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 from reach_workers.admission import Admission
-from reach_workers.admission.refusal import quoted
+from reach_workers.admission.errors import quoted
 from reach_workers.calls import OnProgress, Result
 from reach_workers.catalog.definitions import AgentPolicy
 from reach_workers.catalog.names import matches

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from reach_workers.admission.errors import Refusal
 from reach_workers.admission.plain import plain_arguments
-from reach_workers.admission.refusal import Refusal
 from reach_workers.calls import MAX_NAME_CHARS, Call, CallError, Request
 from reach_workers.catalog.definitions import Start
 from reach_workers.inbox import EventTooLarge, NewEvent

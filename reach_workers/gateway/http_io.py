@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from reach_workers.admission.refusal import clip
+from reach_workers.admission.errors import clip
 from reach_workers.calls import (
     MAX_ARGUMENT_BYTES,
     MAX_ARGUMENT_DEPTH,

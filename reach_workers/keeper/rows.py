@@ -14,9 +14,8 @@ from reach_workers.events import PREVIEW_CHARS, Event, Noted
 from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
 from reach_workers.logs import log_fault
-from reach_workers.results.audit import mask_arguments, mask_text
-from reach_workers.results.patterns import mask_tokens_json
-from reach_workers.results.sensitive import safe_text
+from reach_workers.results.audit import mask_arguments, mask_text, safe_text
+from reach_workers.results.masking import mask_tokens_json
 from reach_workers.results.summary import json_text
 from reach_workers.store.causes import upstream_detail
 from reach_workers.store.outbox import WebhookMessage

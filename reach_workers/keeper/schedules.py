@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from reach_workers.admission import Admission
-from reach_workers.admission.conditions import compile_condition
+from reach_workers.admission.policy import compile_condition
 from reach_workers.calls import MAX_NAME_CHARS, CallError
 from reach_workers.catalog.cron import fires_in
 from reach_workers.catalog.definitions import Schedule, Start, Trigger

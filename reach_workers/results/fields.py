@@ -1,4 +1,4 @@
-"""Dotted paths such as `customer.phone`, which pass through lists: keep only these, or hide these."""
+"""Dotted paths such as `customer.phone`: keeping only the fields that they name, or hiding those."""
 
 import re
 from collections.abc import Iterable

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from itertools import accumulate, islice
 from typing import Any
 
+import jmespath
 import msgspec
+from jmespath.visitor import TreeInterpreter
 
+from reach_workers.calls import MAX_RESULT_BYTES
 from reach_workers.errors import ToolError
 from reach_workers.results import content
-from reach_workers.results.documents import collector_paused
-from reach_workers.results.encoding import encode
+from reach_workers.results.encoding import collector_paused, encode
 from reach_workers.results.summary import cut, json_text, outline
 
 MAX_PATH_CHARS = 1000
@@ -46,13 +48,13 @@ def _read_page(data: bytes, path: str | None, page: int, max_chars: int) -> dict
 
 
 def _selected(value: Any, path: str) -> Any:
-    from reach_workers.results.selection import select  # loads jmespath
+    pass
 
     advice = 'Use JMESPath, such as rows[0:10], rows[].name or "a key with spaces".'
     if len(path) > MAX_PATH_CHARS:
         raise ToolError(f"The path is longer than {MAX_PATH_CHARS} characters. {advice}")
     try:
-        selected = select(value, path)
+        selected = _metered_search(value, path)
     except ValueError as error:
         raise ToolError(f"The path cannot be used: {cut(str(error), 200)}\n{advice}") from None
     if selected is None:
@@ -113,3 +115,50 @@ def _of_text(escaped: str, room: int) -> Pages:
     return len(starts) - 1, lambda index: msgspec.json.decode(
         f'"{escaped[starts[index] : starts[index + 1]]}"'
     )
+
+
+# Work is counted in characters produced, and one step of the interpreter counts as this many.
+_STEP = 32
+_BUDGET = 4 * MAX_RESULT_BYTES
+
+
+def _metered_search(value: Any, path: str) -> Any:
+    """Raises ValueError for a path that is not valid, does not fit the value, or costs too much."""
+    try:
+        return _Metered().visit(jmespath.compile(path).parsed, value)
+    except (TypeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+class _Metered(TreeInterpreter):
+    """JMESPath with a budget, since a model wrote the path and it may ask for any amount of work."""
+
+    _left = _BUDGET
+
+    def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        kind = node["type"]
+        if kind == "function_expression" and node["value"] == "join":
+            raise ValueError("join() is not available.")  # one call can square the size of its input
+        self._spend(_STEP)
+        result = super().visit(node, *args, **kwargs)
+        # Only these make more than they were given: `[@, @] | [@, @] | ...` doubles at each step.
+        if kind in ("multi_select_list", "multi_select_dict", "literal") or (
+            kind == "function_expression" and isinstance(result, str)
+        ):
+            self._spend_on(result)
+        return result
+
+    def _spend_on(self, value: Any) -> None:
+        pending = [value]
+        while pending:
+            each = pending.pop()
+            self._spend(8 + (len(each) if isinstance(each, str) else 0))
+            if isinstance(each, list | dict):
+                pending += each
+            if isinstance(each, dict):
+                pending += each.values()
+
+    def _spend(self, work: int) -> None:
+        self._left -= work
+        if self._left < 0:
+            raise ValueError("It asks for too much work. Select a slice first.")

@@ -1,10 +1,14 @@
-"""From a connector's raw value to the outcome that may leave the sandbox."""
+"""Shaping: the steps from a connector's raw value to the outcome that may leave the sandbox."""
 
+import asyncio
 import base64
 import logging
 import re
+import traceback
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,12 +16,8 @@ from reach_workers.calls import MAX_RESULT_BYTES, Outcome, failure
 from reach_workers.catalog.definitions import Shaping
 from reach_workers.errors import ToolError
 from reach_workers.results import content, expressions, fields, summary
-from reach_workers.results.aside import aside_if_large
-from reach_workers.results.documents import LARGE, Document
-from reach_workers.results.encoding import encode, well_formed
-from reach_workers.results.masking import MASK
-from reach_workers.results.patterns import mask_result, mask_result_json
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.encoding import Document, collector_paused, encode, well_formed
+from reach_workers.results.masking import MASK, Scrubber, mask_result, mask_result_json
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,9 @@ class Shaper:
         self._kept = fields.tree_of(shaping.output_format)
         template = shaping.summary_template
         self._summarise = summarise or (expressions.template(template) if template else None)
-        self._quick_bytes = min(max_chars, LARGE) if shaping == Shaping() and not summarise else 0
 
     async def shape(self, value: Any, call_id: str = "") -> Outcome:
-        """Keep no reference to a value that may be large, so that it is freed once it is encoded."""
+        """Shapes a Python value. Keep no reference to a large one, so that it is freed once it is encoded."""
         if isinstance(value, bytes | bytearray):
             value = content.blob(bytes(value), "application/octet-stream")
         try:
@@ -61,25 +60,18 @@ class Shaper:
         except Exception as error:  # encoding runs the tool's own serialisers
             return self._failed(f"The tool ran, but its result cannot be written as JSON: {error}")
         del value  # many times the size of its JSON, and any number of results may be waiting for the thread
-        return self._quick(data) or await aside_if_large(len(data), self._outcome, Document(data), call_id)
+        return await offload_if_large(len(data), self._outcome, Document(data), call_id)
 
     async def shape_json(self, body: bytes, call_id: str = "") -> Outcome:
-        """Raises ValueError for a body that is not JSON."""
-        return await aside_if_large(len(body), self._shape_json, body, call_id)
+        """Shapes an upstream's JSON text. Raises ValueError if it is not JSON."""
+        return await offload_if_large(len(body), self._shape_json, body, call_id)
 
     def _shape_json(self, body: bytes, call_id: str) -> Outcome:
         try:
             result = Document.read(body)
         except RecursionError:
             return _too_deep()
-        return self._quick(result.data) or self._outcome(result, call_id)
-
-    def _quick(self, data: bytes) -> Outcome | None:
-        """Most results are short, and need masking and nothing else."""
-        if len(data) > self._quick_bytes or content.BLOCK_HINT.search(data):
-            return None
-        data = self._clean_json(data)
-        return Outcome(data, upstream_ok=True) if len(data) <= self._max_chars else None
+        return self._outcome(result, call_id)
 
     def _outcome(self, result: Document, call_id: str) -> Outcome:
         try:
@@ -128,7 +120,7 @@ class Shaper:
         return result
 
     def _masked_around_blobs(self, value: Any) -> Document:
-        """Base64 can look like a token by chance, so it steps aside while the rest is masked."""
+        """Base64 can look like a token by chance, so blobs are taken out while the rest is masked."""
         blobs = []
         for holder, key, payload in content.payloads(value):
             blobs.append(self._clean_blob(holder[key], payload))
@@ -153,8 +145,9 @@ class Shaper:
         try:
             text = self._summarise(content.described(value) if content.may_hold_blobs(result.data) else value)
         except Exception as error:  # the call has run, so a faulty summary must not lose its result
-            # Only the type: the message may quote the result, which does not belong in a log.
-            log.warning("A `summary` raised %s, so the automatic view is used.", type(error).__name__)
+            # Without its message, which may quote the result, and that does not belong in a log.
+            trace = "".join(traceback.format_tb(error.__traceback__))
+            log.warning("A `summary` raised %s; the automatic view is used.\n%s", type(error).__name__, trace)
             return None
         usable = isinstance(text, str) and text.strip()
         return summary.cut(self._clean(text), self._max_chars) if usable else None
@@ -208,3 +201,40 @@ def _too_large(result: Document) -> Outcome:
 
 def _too_deep() -> Outcome:
     return failure("TooLarge", "The tool ran, but its result is nested too deeply.", "yes")
+
+
+T = TypeVar("T")
+
+_SLOW_BYTES = 1 << 18
+# Well before the worker kills a sandbox, with all of its calls, for a job that does not stop.
+_GRACE_SECONDS = 0.25
+
+
+@cache
+def _thread() -> ThreadPoolExecutor:
+    """Only one thread: a decoded result takes many times its size, and more would only share the GIL."""
+    executor = ThreadPoolExecutor(1, "reach-results")
+    executor.submit(int)  # starts the thread, or raises before any real work is left in its queue
+    return executor
+
+
+async def offload_if_large(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Runs work on a large result in a thread, so that the sandbox's other calls go on meanwhile."""
+    if size < _SLOW_BYTES:
+        return work(*arguments)
+    try:
+        thread = _thread()
+    except RuntimeError:  # the sandbox has no memory left for a thread's stack
+        return work(*arguments)
+    return await _result(thread.submit(collector_paused()(work), *arguments))
+
+
+async def _result(queued: Future[T]) -> T:
+    """The tool has run, so a cancellation loses its result only if that is stuck behind others."""
+    ended = asyncio.wrap_future(queued)
+    while not ended.done():
+        try:
+            await asyncio.wait([ended])
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, queued.cancel)
+    return ended.result()

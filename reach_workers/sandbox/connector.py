@@ -16,7 +16,7 @@ import msgspec
 from reach_workers.calls import Outcome, Progress, Result
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.errors import ConfigError
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.code import Modules
 from reach_workers.sandbox.confinement import require_confinement

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from reach_workers.calls import Outcome, failure
 from reach_workers.errors import ReachError, ToolError
-from reach_workers.results.patterns import mask_tokens
+from reach_workers.results.masking import mask_tokens
 from reach_workers.sandbox.blocked import advice, causes
 from reach_workers.sandbox.confinement import NotConfined
 from reach_workers.sandbox.connector import Failed, Sandbox

@@ -17,7 +17,7 @@ from reach_workers.errors import ConfigError, RegistryError
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.registry.folder import Registry, read_registry
 from reach_workers.registry.parts import Part
-from reach_workers.results.secrets import Scrubber, is_weak
+from reach_workers.results.masking import Scrubber, is_weak
 from reach_workers.sandbox.confinement import NotConfined, confines_files
 from reach_workers.sandbox.protocol import Describe, Described
 from reach_workers.settings import Settings, read_environment

@@ -4,9 +4,8 @@ import asyncio
 import time
 
 from reach_workers.logs import log, warn
-from reach_workers.results.patterns import mask_tokens
-from reach_workers.results.secrets import Scrubber
-from reach_workers.results.sensitive import Forms, SensitiveValues
+from reach_workers.results.audit import SensitiveValues, Spellings
+from reach_workers.results.masking import Scrubber, mask_tokens
 
 _LONGEST_LINE = 64_000
 _SHOWN_CHARS = 4000
@@ -24,11 +23,11 @@ class Output(asyncio.Protocol):
         self._count = 0
         self.sensitive = SensitiveValues()
 
-    def release(self, forms: Forms) -> None:
+    def release(self, forms: Spellings) -> None:
         """The call with these sensitive values has ended."""
         asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._forget, forms)
 
-    def _forget(self, forms: Forms) -> None:
+    def _forget(self, forms: Spellings) -> None:
         if self._partial:
             self._partial = self._masked(self._partial).encode()
         self.sensitive.remove(forms)

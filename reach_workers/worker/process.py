@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.errors import ReachError
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from reach_workers.sandbox.protocol import Broken, Described, Learned, Message, Pipe, Ready, Setup, ToWorker
 from reach_workers.settings import Settings
 from reach_workers.tls import certificate_variables

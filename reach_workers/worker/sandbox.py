@@ -11,8 +11,8 @@ import msgspec
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress, failure
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.logs import warn
-from reach_workers.results.secrets import Scrubber
-from reach_workers.results.sensitive import Forms
+from reach_workers.results.audit import Spellings
+from reach_workers.results.masking import Scrubber
 from reach_workers.sandbox import protocol
 from reach_workers.worker.attempts import Attempt, Listener, lost
 from reach_workers.worker.process import Process
@@ -34,7 +34,7 @@ class Sandbox:
         self._scrubber = scrubber
         self._listener = listener
         self._defined: dict[str, Operation] = {}
-        self._sensitive: dict[int, Forms] = {}  # by attempt
+        self._sensitive: dict[int, Spellings] = {}  # by attempt
         self._children: set[asyncio.Task[None]] = set()
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 from reach_workers.calls import CallError
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.logs import log_bug, warn
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, Listener

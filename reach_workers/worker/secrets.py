@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from reach_workers.catalog.definitions import SecretSource
 from reach_workers.errors import ConfigError, ReachError
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from reach_workers.secret_stores import SecretStore, secret_files, store_class
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.stamps import Stamp, stamp_of

@@ -6,7 +6,7 @@ import pytest
 
 from reach_workers.calls import Call
 from reach_workers.events import Event
-from reach_workers.results.sensitive import SensitiveValues, safe_text
+from reach_workers.results.audit import SensitiveValues, safe_text
 from tests.keeper.support import event
 from tests.store.support import sql
 from tests.support.fleet import eventually

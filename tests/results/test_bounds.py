@@ -9,8 +9,8 @@ from reach_workers.calls import Result
 from reach_workers.catalog.definitions import Shaping
 from reach_workers.errors import ToolError
 from reach_workers.results.content import blob
+from reach_workers.results.masking import Scrubber
 from reach_workers.results.pages import read_page
-from reach_workers.results.secrets import Scrubber
 from reach_workers.results.summary import CALL_ID, json_text, outline
 from tests.results.support import Shaper
 

@@ -1,7 +1,7 @@
 import re
 
 from reach_workers.catalog.definitions import Shaping
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from tests.results.support import Shaper
 from tests.support.programs import REPOSITORY
 

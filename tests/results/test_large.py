@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reach_workers.catalog.definitions import Shaping
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from reach_workers.results.summary import summarise
 from tests.results.support import Shaper
 

@@ -3,14 +3,8 @@ import json
 import pytest
 
 from reach_workers.catalog.credentials import find_credential
-from reach_workers.results.audit import MAX_ARGUMENT_CHARS, mask_arguments, mask_text
-from reach_workers.results.patterns import (
-    mask_personal,
-    mask_result,
-    mask_result_json,
-    mask_tokens,
-    mask_tokens_json,
-)
+from reach_workers.results.audit import MAX_ARGUMENT_CHARS, mask_arguments, mask_personal, mask_text
+from reach_workers.results.masking import mask_result, mask_result_json, mask_tokens, mask_tokens_json
 
 # Put together here, so that no scanner takes this file for a leak.
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8s9T0u1V"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reach_workers.results.secrets import MAX_REMEMBERED, Scrubber, is_weak
+from reach_workers.results.masking import MAX_REMEMBERED, Scrubber, is_weak
 
 SECRETS = ["hunter2-Plain", 'p@ss/w+rd "x" \\ <&>~?', "密码是芝麻开门🔑", "~~~???>>>~~~???", "Zq9" * 40]
 

@@ -14,7 +14,7 @@ import pytest
 from reach_workers.calls import MAX_RESULT_BYTES
 from reach_workers.catalog.definitions import Shaping
 from reach_workers.results.content import blob, content_blocks
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from tests.results.support import Shaper
 
 SECRET = "open-sesame-42"

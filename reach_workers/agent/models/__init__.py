@@ -20,7 +20,7 @@ from reach_workers.catalog.schemas import properties, required
 from reach_workers.client.formats.messages import is_finished, is_out_of_room
 from reach_workers.client.transport import ToolInfo
 from reach_workers.errors import ConfigError, ReachError, install_command
-from reach_workers.results.secrets import Scrubber
+from reach_workers.results.masking import Scrubber
 from reach_workers.results.summary import json_text
 
 OnText = Callable[[str], None]

@@ -21,11 +21,9 @@ from reach_workers.connectors.http.runtime import HttpTool, Sender
 from reach_workers.connectors.openapi.requests import ApiRequestBuilder
 from reach_workers.connectors.openapi.spec import ApiEndpoint, Pagination
 from reach_workers.results import summary
-from reach_workers.results.aside import aside_if_large
-from reach_workers.results.documents import Document
-from reach_workers.results.encoding import decode_json
-from reach_workers.results.secrets import Scrubber
-from reach_workers.results.shaping import Shaper
+from reach_workers.results.encoding import Document, decode_json
+from reach_workers.results.masking import Scrubber
+from reach_workers.results.shaping import Shaper, offload_if_large
 from reach_workers.sandbox.connector import Runtime
 from reach_workers.sandbox.protocol import Job
 
@@ -71,7 +69,7 @@ class OpenApiRuntime(Runtime[ApiTool]):
         if outcome.error or not plan.pager:
             return outcome
         about = outcome, response, arguments, job.call_id, self.sandbox.scrubber
-        return await aside_if_large(len(response.body), plan.pager.with_next_page, *about)
+        return await offload_if_large(len(response.body), plan.pager.with_next_page, *about)
 
 
 class _NextPageUnknown(Exception):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from starlette.types import Receive, Scope, Send
 
-from reach_workers.admission.refusal import MAX_MESSAGE_CHARS
+from reach_workers.admission.errors import MAX_MESSAGE_CHARS
 from reach_workers.calls import Call, CallError, Name, OnProgress, Request, Result
 from reach_workers.client import requests
 from reach_workers.client.formats import FORMATS

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from reach_workers.admission.refusal import quoted
+from reach_workers.admission.errors import quoted
 from reach_workers.errors import Denied
 from reach_workers.ledger.encoding import Owner
 

@@ -1,67 +1,74 @@
-"""Words for arguments that break their schema. They never repeat a value, since any may be a secret."""
+"""Refusals, and the messages for arguments that do not fit their schema.
+
+A message never repeats a value, since any value may be a secret.
+"""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import msgspec
-from jsonschema_rs import ValidationError
 
-from reach_workers.admission.refusal import Refusal, clip, quoted
-from reach_workers.admission.shapes import Shape
+from reach_workers.calls import CallError, ErrorType
 from reach_workers.catalog.definitions import Tool
 from reach_workers.catalog.schemas import first_step, properties, required
+
+MAX_MESSAGE_CHARS = 1500
+
+
+class Refusal(Exception):
+    """Ends admission. `rule` is for the audit, the message for the model."""
+
+    def __init__(
+        self,
+        kind: ErrorType,
+        rule: str,
+        message: str,
+        *,
+        suggestions: list[str] | None = None,
+        support_fields: list[str] | None = None,
+    ) -> None:
+        self.rule = rule
+        self.error = CallError(
+            kind,
+            clip(message, MAX_MESSAGE_CHARS),
+            False,
+            suggestions=suggestions,
+            support_fields=support_fields,
+        )
+
+
+def clip(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def quoted(name: str) -> str:
+    """A caller's text, made short and printable."""
+    return repr(clip(name, 80))
+
 
 MOST_PROBLEMS = 5
 _MOST_FIELDS = 200
 
 
-class Problem(NamedTuple):
-    keyword: str
-    demand: str = ""
+class ArgumentProblem(NamedTuple):
+    """One way in which the value at `path` breaks the schema."""
+
+    keyword: str  # the JSON Schema keyword that failed
+    demand: str = ""  # such as "must be of type integer"
     path: tuple[str | int, ...] = ()
-    options: "tuple[Problem, ...]" = ()  # mending any one of these would do
+    options: "tuple[ArgumentProblem, ...]" = ()  # fixing any one of these would do
     quote: tuple[Any, ...] = ()  # a piece of the schema, to follow the demand
 
-    def under(self, key: str | int) -> "Problem":
+    def under(self, key: str | int) -> "ArgumentProblem":
         return self._replace(path=(key, *self.path))
 
 
-AMBIGUOUS = Problem("anyOf", "could be read in several ways; send the exact types of one alternative")
-
-
-def wrong_kind(shape: Shape) -> Problem:
-    keywords = shape.keywords
-    if "const" in keywords:
-        return Problem("const", "must be", quote=(keywords["const"],))
-    if "enum" in keywords:
-        return Problem("const", "must be one of", quote=(keywords["enum"][:50],))
-    types = keywords["type"]
-    return Problem("type", f"must be of type {' or '.join(types) if isinstance(types, list) else types}")
-
-
-def out_of_bounds(error: ValidationError) -> Problem:
-    kind = error.kind
-    demand = f"{kind.value!r} is required" if kind.name == "required" else error.message
-    return Problem(kind.name, demand.removeprefix("the value "))
-
-
-def unexplained(shape: Shape) -> Problem:
-    return (
-        Problem("", "is not allowed") if shape.forbidden else Problem("", "must fit", quote=(shape.keywords,))
-    )
-
-
-def either(options: list[Problem]) -> Problem:
-    only_types = all(each.keyword == "type" and not each.path for each in options)
-    return Problem("type" if only_types else "anyOf", options=tuple(options[:6]))
-
-
-def complaint(tool: Tool, invented: Sequence[str], problems: Sequence[Problem]) -> Refusal:
+def invalid_arguments(tool: Tool, unknown: Sequence[str], problems: Sequence[ArgumentProblem]) -> Refusal:
     fields = properties(tool.input_schema)
     secrets = {*tool.sensitive, *map(first_step, tool.sensitive)}
-    lines = [_invented(name, fields) for name in invented[: MOST_PROBLEMS + 1]]
-    lines += [_words(problem, secrets) for problem in problems]
+    lines = [_unknown_argument(name, fields) for name in unknown[: MOST_PROBLEMS + 1]]
+    lines += [_describe(problem, secrets) for problem in problems]
     listed = "; ".join(clip(line, 220) for line in dict.fromkeys(lines[:MOST_PROBLEMS]))
     more = "; and more" if len(lines) > MOST_PROBLEMS else ""
     example = _example(tool, fields, {problem.path[0] for problem in problems if problem.path})
@@ -69,12 +76,14 @@ def complaint(tool: Tool, invented: Sequence[str], problems: Sequence[Problem]) 
     return Refusal("ValidationError", "input_schema", message, support_fields=list(fields)[:_MOST_FIELDS])
 
 
-def _invented(name: str, fields: dict[str, Any]) -> str:
+def _unknown_argument(name: str, fields: dict[str, Any]) -> str:
     near = get_close_matches(name[:80].lower(), list(fields)[:_MOST_FIELDS], n=1)
     return f"there is no argument {quoted(name)}" + (f" (did you mean {near[0]!r}?)" if near else "")
 
 
-def _words(problem: Problem, secrets: set[str], *, within_secret: bool = False, levels: int = 3) -> str:
+def _describe(
+    problem: ArgumentProblem, secrets: set[str], *, within_secret: bool = False, levels: int = 3
+) -> str:
     steps = []
     for step in problem.path:
         # The keys inside a sensitive argument are part of its value.
@@ -82,7 +91,7 @@ def _words(problem: Problem, secrets: set[str], *, within_secret: bool = False, 
         within_secret |= step in secrets
     if problem.options:
         shown = problem.options if levels > 0 else problem.options[:1]
-        words = (_words(each, secrets, within_secret=within_secret, levels=levels - 1) for each in shown)
+        words = (_describe(each, secrets, within_secret=within_secret, levels=levels - 1) for each in shown)
         demand = ", or ".join(dict.fromkeys(words))
     else:
         demand = " ".join([problem.demand, *map(_json, problem.quote)])
