@@ -126,7 +126,7 @@ class Coercer:
     """Converts one call's arguments. It changes nothing in place, so each branch of `anyOf` can be tried."""
 
     def __init__(self) -> None:
-        # Branches share subschemas, so each answer is remembered. Keeping the value stops its id being reused.
+        # Branches share subschemas, so answers are remembered. Keeping a value stops its id being reused.
         self._seen: dict[tuple[int, int], tuple[Any, Coerced]] = {}
 
     def coerce(self, subschema: Subschema, value: Any) -> Coerced:
