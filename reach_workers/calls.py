@@ -36,7 +36,7 @@ ErrorType = Literal[
     "Unavailable",
     "InternalError",
 ]
-# Who may decide a parked call: its user or an admin; a holder of one of the tool's `approvers` roles or
+# Who may decide an approval: its user or an admin; a holder of one of the tool's `approvers` roles or
 # an admin; an admin other than its user.
 Approval = Literal["user", "approvers", "admin"]
 # What an agent reports as it works: its message is a trace id, a piece of text, a tool or a link.
@@ -47,7 +47,7 @@ Traceparent = Annotated[Any, Meta(description="W3C trace context.", extra_json_s
 
 
 class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """What a caller may say about a call, through any door."""
+    """What a caller may say about a call, through any interface."""
 
     tool_name: Name
     arguments: Any = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     """A request as the ledger records it, with what only the platform may add."""
 
     call_id: str
-    # Set by the door that the call came through.
+    # Set by the interface that the call came through.
     token_roles: tuple[str, ...] = ()
     parent_id: str | None = None
     parent_attempt: int = 0  # of the tool that made this call; 0 under an agent, whose calls outlive attempts

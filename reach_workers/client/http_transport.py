@@ -1,4 +1,4 @@
-"""One request to the gateway and its answer. aiohttp's errors are translated here, once."""
+"""The transport of an agent or a person who holds a key, and goes through the gateway."""
 
 import asyncio
 import time
@@ -58,6 +58,8 @@ class GatewayResponse(NamedTuple):
 
 
 class GatewayConnection:
+    """Sends single requests. aiohttp's errors are translated here, once."""
+
     def __init__(self, url: str, key: str) -> None:
         self._url = str(URL(url)).rstrip("/")
         settings = Settings.load(as_guest=True) if self._url.startswith("https:") else None
@@ -74,10 +76,10 @@ class GatewayConnection:
         await self._http.close()
 
     async def get(self, path: str, kind: type[T]) -> T:
-        answer = await self.send("GET", path, kind=kind)
-        if answer.status != 200:
-            raise answer.exception()
-        value: T = answer.value
+        response = await self.send("GET", path, kind=kind)
+        if response.status != 200:
+            raise response.exception()
+        value: T = response.value
         return value
 
     async def send(
@@ -197,7 +199,7 @@ class HttpTransport:
 
     async def cancel(self, call_id: str) -> Result:
         path = f"/v1/calls/{_segment(call_id)}?full=true"
-        return await self._about(call_id, "DELETE", path, CONNECT_SECONDS)
+        return await self._request_about(call_id, "DELETE", path, CONNECT_SECONDS)
 
     async def tools(
         self, user: str | None, query: str | None, k: int | None, group: str | None
@@ -207,17 +209,17 @@ class HttpTransport:
         return (await self._http.get(f"/v1/tools?{wanted}", _Tools)).tools
 
     async def annotate(self, notes: list[Note]) -> None:
-        answer = await self._http.send("POST", "/v1/notes", _encode(Notes(notes)), kind=dict)
-        if answer.status != 200:
-            raise answer.exception()
+        response = await self._http.send("POST", "/v1/notes", _encode(Notes(notes)), kind=dict)
+        if response.status != 200:
+            raise response.exception()
 
     async def send_event(self, event: NewEvent) -> Receipt:
-        answer = await self._http.send("POST", "/v1/events", _encode(event), kind=Receipt)
-        if fault := {409: EventConflict, 413: EventTooLarge}.get(answer.status):
-            raise fault(str(answer.exception()))
-        if answer.status != 200:
-            raise answer.exception()
-        receipt: Receipt = answer.value
+        response = await self._http.send("POST", "/v1/events", _encode(event), kind=Receipt)
+        if fault := {409: EventConflict, 413: EventTooLarge}.get(response.status):
+            raise fault(str(response.exception()))
+        if response.status != 200:
+            raise response.exception()
+        receipt: Receipt = response.value
         return receipt
 
     async def follow(self, after: str | None, types: str | None) -> AsyncGenerator[EventPage]:
@@ -237,10 +239,10 @@ class HttpTransport:
 
     async def decide(self, call_id: str, approve: bool, reason: str | None) -> Result:
         path = f"/v1/approvals/{_segment(call_id)}/{'approve' if approve else 'reject'}"
-        answer = await self._http.send("POST", path, _encode({"reason": reason}))
-        result: Result = answer.value
-        if answer.status not in (200, 404, 409):
-            raise answer.exception()
+        response = await self._http.send("POST", path, _encode({"reason": reason}))
+        result: Result = response.value
+        if response.status not in (200, 404, 409):
+            raise response.exception()
         return result
 
     async def close(self) -> None:
@@ -253,16 +255,16 @@ class HttpTransport:
         nonce, began, maybe_sent = new_call_id(), time.monotonic(), False
         while True:
             try:
-                answer = await self._http.send(
+                response = await self._http.send(
                     "POST", "/v1/reach", body, nonce=nonce, on_progress=on_progress
                 )
-                result: Result = answer.value
-                if answer.status == 200 or not (maybe_sent or result.executed == "unknown"):
+                result: Result = response.value
+                if response.status == 200 or not (maybe_sent or result.executed == "unknown"):
                     return result
                 # This copy was turned away, which says nothing about an earlier one.
                 cause = NoResponse(result.error.message if result.error else "")
-            except NoResponse as lost:
-                cause = lost
+            except NoResponse as error:
+                cause = error
             maybe_sent = maybe_sent or not cause.unsent
             await asyncio.sleep(_PAUSE)
             if time.monotonic() - began > (_RESEND_SECONDS if maybe_sent else CONNECT_SECONDS):
@@ -273,9 +275,9 @@ class HttpTransport:
 
     async def _find(self, call_id: str, deadline: float) -> Result | None:
         """Too late to send it again, but the call may be on record."""
-        patience = min(_SEARCH_SECONDS, deadline - time.monotonic())
+        retry_for = min(_SEARCH_SECONDS, deadline - time.monotonic())
         try:
-            result = await self._about(call_id, "GET", f"/v1/calls/{call_id}?full=true", patience)
+            result = await self._request_about(call_id, "GET", f"/v1/calls/{call_id}?full=true", retry_for)
         except Undelivered:
             return None
         return result if result.tool_name else None
@@ -284,31 +286,31 @@ class HttpTransport:
         self, call_id: str, deadline: float, on_progress: OnProgress | None, through_approval: bool = True
     ) -> Result:
         while True:
-            patience = min(_OUTAGE_SECONDS, deadline - time.monotonic())
+            retry_for = min(_OUTAGE_SECONDS, deadline - time.monotonic())
             path = f"/v1/calls/{_segment(call_id)}?full=true"
-            result = await self._about(call_id, "GET", path, patience, deadline, on_progress)
-            parked = result.status == "need_approval" and not through_approval
-            if result.done or parked or not _poll(deadline):
+            result = await self._request_about(call_id, "GET", path, retry_for, deadline, on_progress)
+            awaits_person = result.status == "need_approval" and not through_approval
+            if result.done or awaits_person or not _poll(deadline):
                 return result
 
-    async def _about(
+    async def _request_about(
         self,
         call_id: str,
         method: str,
         path: str,
-        patience: float,
+        retry_for: float,
         deadline: float | None = None,
         on_progress: OnProgress | None = None,
     ) -> Result:
-        """A request about an existing call, which is safe to repeat for `patience` seconds."""
-        give_up = time.monotonic() + patience
+        """A request about an existing call, which is safe to repeat for `retry_for` seconds."""
+        give_up = time.monotonic() + retry_for
         while True:
             waiting = "" if deadline is None else f"&wait={_poll(deadline):.3f}"
             try:
-                answer = await self._http.send(method, path + waiting, on_progress=on_progress)
-                if answer.status != 503:
-                    return _of_call(answer, call_id)
-                raise answer.exception()
+                response = await self._http.send(method, path + waiting, on_progress=on_progress)
+                if response.status != 503:
+                    return _of_call(response, call_id)
+                raise response.exception()
             except Unavailable as error:
                 if time.monotonic() >= give_up:
                     raise Undelivered(error, call_id, "unknown") from error
@@ -334,10 +336,10 @@ def _unsendable(call: Call, error: CallError) -> dict[str, Any]:
     return names | {"unsendable": {"type": error.type, "message": error.message}}
 
 
-def _of_call(answer: GatewayResponse, call_id: str) -> Result:
+def _of_call(response: GatewayResponse, call_id: str) -> Result:
     """A request that was turned away says nothing of whether the call ran."""
-    result: Result = answer.value
-    if answer.status != 200:
+    result: Result = response.value
+    if response.status != 200:
         result.call_id, result.executed = call_id, "unknown"
     return result
 

@@ -1,4 +1,4 @@
-"""The client, for asyncio."""
+"""The clients: `AsyncReach`, and `Reach`, which runs one on a thread of its own."""
 
 import asyncio
 import os
@@ -216,7 +216,7 @@ _PAUSE = 0.2
 async def follow(
     connect: Callable[[str | None], AsyncGenerator[EventPage]], after: str | None
 ) -> AsyncGenerator[OutsideEvent]:
-    """Connects again after a break, from where it was."""
+    """Yields events from outside, and after a break connects again from where it was."""
     after = msgspec.convert(after, Position | None)
     failing_since: float | None = None
     while True:
@@ -353,10 +353,10 @@ class _Background:
         await client.close()
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     for client in _clients:
         _inherited.append(client._background)
         client._reset()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -71,6 +71,8 @@ _POLL_SECONDS = 2
 
 
 class EventAccess:
+    """Sending and following events from outside, within an agent's grants. The gateway uses this too."""
+
     def __init__(self, url: str, admission: Callable[[], Awaitable[Admission]]) -> None:
         self._url = url
         self._admission = admission

@@ -1,4 +1,4 @@
-"""From what a caller said to a call with an id."""
+"""From what a caller said to a checked call or event."""
 
 import os
 import time
@@ -14,6 +14,8 @@ from reach_workers.catalog.definitions import Start
 from reach_workers.inbox import EventTooLarge, NewEvent
 from reach_workers.traces import clean_traceparent, trace_id_in
 
+_REQUEST_FIELDS = frozenset(Request.__struct_fields__)
+
 
 def new_call_id() -> str:
     """Time first, so that the audit store's indexes grow at their ends."""
@@ -21,7 +23,10 @@ def new_call_id() -> str:
 
 
 def new_call(request: Request, call_id: str | None = None) -> Call:
-    call = Call(call_id=call_id or new_call_id(), **msgspec.structs.asdict(request))
+    return _with_trace(Call(call_id=call_id or new_call_id(), **msgspec.structs.asdict(request)))
+
+
+def _with_trace(call: Call) -> Call:
     if call.traceparent is not None:
         call.traceparent = clean_traceparent(call.traceparent)
         call.trace_id = call.trace_id or trace_id_in(call.traceparent)
@@ -37,14 +42,15 @@ def start_call(start: Start) -> Call:
 def read_request(fields: dict[str, Any], call_id: str | None = None) -> tuple[Call, CallError | None]:
     """A malformed request still gives a call, so that its refusal has an envelope and an audit event."""
     try:
-        request = msgspec.convert(fields, Request)
+        # A call has more fields than a request, and those are not for a caller to set.
+        if not fields.keys() <= _REQUEST_FIELDS:
+            msgspec.convert(fields, Request)  # raises, and names the field
+        call = msgspec.convert(fields | {"call_id": call_id or new_call_id()}, Call)
         # Text that cannot be encoded must fail here, alone, and not later with its whole batch.
-        msgspec.json.encode(
-            [request.tool_name, request.agent_id, request.user_id, request.req_id, request.trace_id]
-        )
+        msgspec.json.encode([call.tool_name, call.agent_id, call.user_id, call.req_id, call.trace_id])
     except ValueError as error:
         return malformed(fields, f"The request is malformed: {error}", call_id)
-    return new_call(request, call_id), None
+    return _with_trace(call), None
 
 
 def malformed(fields: dict[str, Any], problem: str, call_id: str | None) -> tuple[Call, CallError]:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from copy import copy
-from dataclasses import dataclass
 from math import inf
 
 import msgspec
@@ -32,14 +31,14 @@ class LedgerClient:
         self.ledger = Ledger(url, public_url)
         self.bulk = Ledger(url)  # large results must not hold up other calls
         self._replies = ReplyListener(url, self.ledger)
-        self._outbox = Submitter(self.ledger, self._replies)
+        self._submitter = Submitter(self.ledger, self._replies)
         self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         try:
             await self._replies.run()
         finally:
-            self._outbox.close()
+            self._submitter.close()
             await self.ledger.close()
             await self.bulk.close()
 
@@ -49,7 +48,7 @@ class LedgerClient:
 
     async def admission(self) -> Admission:
         """The checks for the current catalog."""
-        return await retry_once(self._outbox.admission)
+        return await retry_once(self._submitter.admission)
 
     async def call(
         self,
@@ -64,20 +63,18 @@ class LedgerClient:
         parent_fence: int | None = None,
     ) -> Result:
         """Admits and submits the call, and waits until it ends, needs approval, or `wait` is over."""
-        waiter = Waiter(call.call_id, False, on_progress)
         notify = f"celery:{celery_task}" if celery_task else None if wait == 0 else self._replies.channel
-        start_by = None if lifetime is None else time.monotonic() + lifetime
-        item = PendingCall(call, waiter, refusal, wait, notify, start_by, parent_fence)
-        self._replies.add(waiter)
-        self._outbox.put(item)
+        item = PendingCall(call, refusal, wait, on_progress, notify, lifetime, parent_fence)
+        self._replies.add(item)
+        self._submitter.put(item)
         try:
-            result = await waiter.future
+            result = await item.future
         except Undelivered:
             raise
         except Unavailable as error:
             raise Undelivered(error, call.call_id, "unknown" if item.maybe_sent else "no", call) from error
         finally:
-            self._replies.remove(waiter)
+            self._replies.remove(item)
             if item.timer:
                 item.timer.cancel()
         if result is None:
@@ -131,7 +128,7 @@ class LedgerClient:
         waiter.accepted_at = time.monotonic()
         self._replies.add(waiter)
         try:
-            waiter.offer(await self._look(waiter.call_id, Owner(), deadline, self._replies.channel))
+            waiter.update(await self._look(waiter.call_id, Owner(), deadline, self._replies.channel))
             await asyncio.wait([waiter.future], timeout=deadline and max(0, deadline - time.monotonic()))
         finally:
             self._replies.remove(waiter)
@@ -154,6 +151,7 @@ class LedgerClient:
                 await asyncio.sleep(0.1)
 
     async def _with_data(self, result: Result, full: bool) -> Result:
+        """For an envelope that came without its data, which the ledger marks with `data_expired`."""
         if result.truncated and not full:
             return msgspec.structs.replace(result, data_expired=False)
         try:
@@ -176,21 +174,35 @@ _RESEND_SECONDS = 20
 _CONNECT_SECONDS = 3
 
 
-@dataclass(slots=True)
-class PendingCall:
-    call: Call
-    waiter: Waiter
-    refusal: CallError | None = None  # decided before admission
-    wait: float | None = None
-    notify: str | None = None  # who the ledger tells of the result
-    start_by: float | None = None  # on `time.monotonic()`; it must not start later, approved or not
-    parent_fence: int | None = None
-    maybe_sent: bool = False
-    failing_since: float = inf
-    timer: asyncio.TimerHandle | None = None
+class PendingCall(Waiter):
+    """A call from its caller's request to its result."""
+
+    maybe_sent = False
+    failing_since = inf
+    timer: asyncio.TimerHandle | None = None  # ends the wait
+
+    def __init__(
+        self,
+        call: Call,
+        refusal: CallError | None,
+        wait: float | None,
+        on_progress: OnProgress | None,
+        notify: str | None,
+        lifetime: float | None,
+        parent_fence: int | None,
+    ) -> None:
+        super().__init__(call.call_id, False, on_progress)
+        self.call = call
+        self.refusal = refusal  # decided before admission
+        self.wait = wait
+        self.notify = notify  # who the ledger tells of the result
+        self.start_by = None if lifetime is None else time.monotonic() + lifetime  # approved or not
+        self.parent_fence = parent_fence
 
 
 class Submitter:
+    """Admits calls and submits them. All that are waiting go to the ledger in one operation."""
+
     def __init__(self, ledger: Ledger, replies: ReplyListener) -> None:
         self._ledger = ledger
         self._replies = replies
@@ -224,27 +236,27 @@ class Submitter:
             try:
                 await self._send_batch()
             except Unavailable as error:
-                self._give_up_on_overdue(began, error)
+                self._give_up_after_outage(began, error)
                 await asyncio.sleep(0.05)
             except Exception as error:
                 # A fault of ours, and no outage. Nobody awaits this task, so the callers raise it.
                 while self._queue:
-                    self._queue.popleft().waiter.fail(error)
+                    self._queue.popleft().fail(error)
 
     async def _send_batch(self) -> None:
         await self._replies.require_connection()
         admission = self._admission or await self.admission()
         taken, batch, entries = self._admit(admission)
-        first_timers = [item for item in batch if not item.maybe_sent]
-        _mark_sent(first_timers, True)
+        unsent = [item for item in batch if not item.maybe_sent]
+        _mark_sent(unsent, True)
         try:
             answers = await self._ledger.submit(entries, admission.catalog.version)
         except NotRun:
-            _mark_sent(first_timers, False)
+            _mark_sent(unsent, False)
             raise
         if answers is None:
             self._admission = None
-            _mark_sent(first_timers, False)
+            _mark_sent(unsent, False)
             return
         now = time.monotonic()
         for item, entry, answer in zip(batch, entries, answers, strict=True):
@@ -259,7 +271,7 @@ class Submitter:
         taken = size = 0
         for item in self._queue:
             taken += 1
-            if item.waiter.future.done():
+            if item.future.done():
                 continue  # its caller has gone, or has been told that the call did not run
             batch.append(item)
             entries.append(_entry(item, admission))
@@ -268,14 +280,14 @@ class Submitter:
                 break
         return taken, batch, entries
 
-    def _give_up_on_overdue(self, failed_at: float, error: Exception) -> None:
+    def _give_up_after_outage(self, failed_at: float, error: Exception) -> None:
         now = time.monotonic()
         for item in self._queue:
             item.failing_since = min(item.failing_since, failed_at)
             if now - item.failing_since >= (_RESEND_SECONDS if item.maybe_sent else _CONNECT_SECONDS):
                 executed = "unknown" if item.maybe_sent else "no"
-                item.waiter.fail(Undelivered(error, item.call.call_id, executed, item.call))  # type: ignore[arg-type]
-        self._queue = deque(item for item in self._queue if not item.waiter.future.done())
+                item.fail(Undelivered(error, item.call.call_id, executed, item.call))  # type: ignore[arg-type]
+        self._queue = deque(item for item in self._queue if not item.future.done())
 
 
 def _mark_sent(items: list[PendingCall], maybe_sent: bool) -> None:
@@ -305,13 +317,19 @@ def _entry(item: PendingCall, admission: Admission) -> Submission:
 
 
 def _on_answer(item: PendingCall, entry: Submission, answer: Result | None, now: float) -> None:
-    waiter = item.waiter
-    waiter.accepted_at = now
+    item.accepted_at = now
     if answer:
-        waiter.end(answer)
+        item.end(answer)
     elif item.wait == 0:
         call = item.call
-        ids = {"call_id": call.call_id, "req_id": call.req_id, "trace_id": call.trace_id}
-        waiter.end(Result(tool_name=entry.tool, status="pending", **ids))  # type: ignore[arg-type]
-    elif item.wait is not None and not waiter.future.done():
-        item.timer = asyncio.get_running_loop().call_later(item.wait, waiter.end, None)
+        item.end(
+            Result(
+                call_id=call.call_id,
+                req_id=call.req_id,
+                trace_id=call.trace_id,
+                tool_name=entry.tool,
+                status="pending",
+            )
+        )
+    elif item.wait is not None and not item.future.done():
+        item.timer = asyncio.get_running_loop().call_later(item.wait, item.end, None)

@@ -1,4 +1,4 @@
-"""The tools that a caller may use: all of them, or the best for a request."""
+"""The tools that a caller may use: listing and searching them, and their form for a model provider."""
 
 import asyncio
 import inspect

@@ -1,4 +1,7 @@
-"""What a client needs from the way that it reaches the fleet."""
+"""How a client reaches the fleet: the interface of a transport, the choice of one, and what HTTP adds to it.
+
+A transport's libraries are imported only when it is chosen.
+"""
 
 from collections.abc import AsyncGenerator, Callable
 from hashlib import sha256

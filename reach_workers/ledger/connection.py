@@ -1,9 +1,4 @@
-"""Where Redis is: a plain, TLS or Unix-socket URL, or a master that Sentinels name.
-
-    redis+sentinel://[user:password@]host:port[,host:port...]/master[/db][?sentinel_password=...]
-
-`rediss+sentinel://` does the same over TLS. The `ssl_*` query options are redis-py's.
-"""
+"""Talking to Redis: its address, one connection, the library of Lua functions, and the checks at start."""
 
 import asyncio
 import re
@@ -30,6 +25,13 @@ _SENTINEL_PORT = 26379
 
 
 class RedisAddress:
+    """A plain, TLS or Unix-socket URL, or a master that Sentinels name:
+
+        redis+sentinel://[user:password@]host:port[,host:port...]/master[/db][?sentinel_password=...]
+
+    `rediss+sentinel://` does the same over TLS. The `ssl_*` query options are redis-py's.
+    """
+
     def __init__(self, url: str) -> None:
         url = re.sub("^valkey", "redis", url)
         self._sentinels: list[tuple[str, int]] = []
@@ -150,85 +152,91 @@ async def retry_once(action: Callable[[], Awaitable[T]]) -> T:
 
 
 class RedisConnection:
-    """Reconnects on the use after a failure.
+    """One connection, which is opened again on the first use after a failure. Its errors are `Unavailable`.
 
     It never resends by itself: only the caller knows whether a command is safe to repeat.
     """
 
     def __init__(self, url: str) -> None:
         self._address = RedisAddress(url)
-        self._wire: _RedisProtocol | None = None
+        self._protocol: _RedisProtocol | None = None
         self._connecting: asyncio.Task[_RedisProtocol] | None = None
 
     async def execute(self, *command: Any, timeout: float | None = REPLY_SECONDS) -> Any:
-        wire = self._wire if self._wire and not self._wire.ended else await self._connected()
-        reply = wire.send(command)
+        protocol = self._protocol if self._protocol and not self._protocol.ended else await self._connected()
+        reply = protocol.send(command)
         if timeout is None:
             return await reply
-        alarm = wire.loop.call_later(timeout, wire.end, "no answer")
+        timer = protocol.loop.call_later(timeout, protocol.end, "no answer")
         try:
             return await reply
         finally:
-            alarm.cancel()
+            timer.cancel()
 
     async def subscribe(self, channel: str, on_message: Callable[[bytes], object]) -> None:
         """Lasts as long as this connection. Commands can go on beside it."""
-        wire = self._wire if self._wire and not self._wire.ended else await self._connected()
-        alarm = wire.loop.call_later(REPLY_SECONDS, wire.end, "no answer")
+        protocol = self._protocol if self._protocol and not self._protocol.ended else await self._connected()
+        timer = protocol.loop.call_later(REPLY_SECONDS, protocol.end, "no answer")
         try:
-            await wire.send(("HELLO", 3))
-            wire.on_message = on_message
-            await wire.send(("SUBSCRIBE", channel))
+            await protocol.send(("HELLO", 3))
+            protocol.on_message = on_message
+            await protocol.send(("SUBSCRIBE", channel))
         except BaseException:
-            wire.end("could not subscribe")
+            protocol.end("could not subscribe")
             raise
         finally:
-            alarm.cancel()
+            timer.cancel()
 
     @property
     def subscribed(self) -> bool:
-        return bool(self._wire and self._wire.on_message and not self._wire.ended)
+        return bool(self._protocol and self._protocol.on_message and not self._protocol.ended)
 
     async def until_lost(self) -> NoReturn:
         """Raises `Unavailable` when the connection ends."""
-        assert self._wire
-        await self._wire.has_ended.wait()
-        raise _away(self._address.name, self._wire.ended)
+        assert self._protocol
+        await self._protocol.has_ended.wait()
+        raise _unavailable(self._address.name, self._protocol.ended)
 
     async def close(self) -> None:
         if self._connecting:
             await asyncio.wait([self._connecting])
-        if wire := self._wire:
-            wire.end("the connection was closed")
-            await wire.connection.disconnect(nowait=True)
+        if protocol := self._protocol:
+            protocol.end("the connection was closed")
+            await protocol.connection.disconnect(nowait=True)
 
     async def _connected(self) -> "_RedisProtocol":
         # One try serves all who wait, or an outage would cost each of them a timeout in turn.
         if not self._connecting:
             self._connecting = asyncio.create_task(self._connect())
-            self._connecting.add_done_callback(self._forget_try)
+            self._connecting.add_done_callback(self._on_connect_done)
         await asyncio.wait([attempt := self._connecting])  # a waiter that leaves must not cancel it
         return attempt.result()
 
-    def _forget_try(self, task: "asyncio.Task[_RedisProtocol]") -> None:
+    def _on_connect_done(self, task: "asyncio.Task[_RedisProtocol]") -> None:
         self._connecting = None
         if not task.cancelled():
             task.exception()  # those who waited may all have left
 
     async def _connect(self) -> "_RedisProtocol":
         name = self._address.name
-        if self._wire:
-            await self._wire.connection.disconnect(nowait=True)
+        if self._protocol:
+            await self._protocol.connection.disconnect(nowait=True)
         try:
-            self._wire = _RedisProtocol(await self._address.connect(), name)
+            self._protocol = _RedisProtocol(await self._address.connect(), name)
         except exceptions.AuthenticationError as error:
             raise NotRun(f"Redis at {name} refused the password in its URL.") from error
         except (exceptions.RedisError, OSError) as error:
-            raise _away(name, str(error) or "no answer", NotRun) from error
-        return self._wire
+            raise _unavailable(name, str(error) or "no answer", NotRun) from error
+        return self._protocol
 
 
 class _RedisProtocol(asyncio.Protocol):
+    """Takes over a socket that redis-py has connected and authenticated, and speaks through hiredis.
+
+    That spares each command a stream reader and a lock (24 µs against 102), and lets several be under way at
+    once. It needs redis-py's private `_writer`.
+    """
+
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.loop = asyncio.get_running_loop()
@@ -244,7 +252,7 @@ class _RedisProtocol(asyncio.Protocol):
     def send(self, command: tuple[Any, ...]) -> "asyncio.Future[Any]":
         if self.ended or self._transport.is_closing():
             self.end("the connection was lost")
-            raise _away(self._name, self.ended, NotRun)
+            raise _unavailable(self._name, self.ended, NotRun)
         self._transport.write(hiredis.pack_command(command))
         self._expected.append(future := self.loop.create_future())
         return future
@@ -255,7 +263,7 @@ class _RedisProtocol(asyncio.Protocol):
         self._transport.abort()
         while self._expected:
             if not (future := self._expected.popleft()).done():
-                future.set_exception(_away(self._name, cause))
+                future.set_exception(_unavailable(self._name, cause))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.end(str(exc or "") or "the connection was lost")
@@ -281,12 +289,12 @@ class _RedisProtocol(asyncio.Protocol):
             future.set_exception(UnknownScript())
         else:
             kind = NotRun if str(reply).startswith(_REFUSALS) else Unavailable
-            future.set_exception(_away(self._name, str(reply), kind))
+            future.set_exception(_unavailable(self._name, str(reply), kind))
             if str(reply).startswith(("READONLY", "MASTERDOWN", "UNBLOCKED", "NOAUTH")):
                 self.end(str(reply))  # after a failover, the master is elsewhere
 
 
-def _away(name: str, cause: str | None, kind: type[Unavailable] = Unavailable) -> Unavailable:
+def _unavailable(name: str, cause: str | None, kind: type[Unavailable] = Unavailable) -> Unavailable:
     return kind(f"Redis at {name} is unavailable: {cause}")
 
 
@@ -295,36 +303,34 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 async def run_script(
-    link: RedisConnection, operation: str, arguments: Any = 0, patience: float = REPLY_SECONDS
+    redis: RedisConnection, operation: str, arguments: Any = 0, seconds: float = REPLY_SECONDS
 ) -> Any:
+    """Calls an operation of the Lua library, and loads the library if Redis does not have it."""
     name, source = _library()
     packed = _encode(arguments)
     call = ("FCALL", f"{name}_{operation}", 0, packed)
-    timeout = patience + len(packed) / _SLOWEST_BYTES_PER_SECOND
+    timeout = seconds + len(packed) / _SLOWEST_BYTES_PER_SECOND
     try:
-        return await link.execute(*call, timeout=timeout)
+        return await redis.execute(*call, timeout=timeout)
     except UnknownScript:
-        await link.execute("FUNCTION", "LOAD", "REPLACE", source)
-        return await link.execute(*call, timeout=timeout)
+        await redis.execute("FUNCTION", "LOAD", "REPLACE", source)
+        return await redis.execute(*call, timeout=timeout)
 
 
 @cache
 def _library() -> tuple[str, str]:
-    modules, operations = _texts("lua"), _texts("lua/operations")
-    parts = [modules.pop("base"), *modules.values()]
-    parts += (f"register(LIBRARY .. '_{name}', function()\n{text}end)" for name, text in operations.items())
-    body = "\n".join(parts)
+    """Its name and text. The name is a hash of the text, so two releases can share one Redis."""
+    found = sorted((files("reach_workers.ledger") / "lua").iterdir(), key=lambda each: each.name)
+    texts = {each.name: each.read_text("utf-8") for each in found if each.name.endswith(".lua")}
+    # Each file but the first is a block of its own, so that its locals stay private.
+    body = "\n".join([texts.pop("base.lua"), *(f"do\n{text}end" for text in texts.values())])
     name = f"reach_{sha256(body.encode()).hexdigest()[:12]}"
     return name, f"#!lua name={name}\nlocal LIBRARY = '{name}'\n{body}"
 
 
-def _texts(folder: str) -> dict[str, str]:
-    found = sorted((files("reach_workers.ledger") / folder).iterdir(), key=lambda each: each.name)
-    return {each.name[:-4]: each.read_text("utf-8") for each in found if each.name.endswith(".lua")}
-
-
-async def check_redis(link: RedisConnection) -> None:
-    info = await _info(link)
+async def check_redis(redis: RedisConnection) -> None:
+    """Refuses a Redis on which the guarantees cannot hold."""
+    info = await _info(redis)
     if int(info["redis_version"].split(".")[0]) < 7:
         raise ConfigError(f"Redis {info['redis_version']} is too old. Use Redis 7 or later, or Valkey.")
     if info.get("cluster_enabled") == "1":
@@ -336,16 +342,16 @@ async def check_redis(link: RedisConnection) -> None:
             f"Redis has maxmemory-policy {policy}, which could drop calls and audit events. "
             "Set it to noeviction."
         )
-    if info.get("aof_enabled") == "0" or await _postpones_writes(link):
+    if info.get("aof_enabled") == "0" or await _postpones_writes(redis):
         advice = "Set `appendonly yes` and `appendfsync always`."
         warn("redis_forgetful", f"If this Redis is killed, calls can be lost or run twice. {advice}")
 
 
-async def _info(link: RedisConnection) -> dict[str, str]:
+async def _info(redis: RedisConnection) -> dict[str, str]:
     try:
         # A new user may use no channel, and a script that met that would stop half done.
-        await link.execute("PUBLISH", "reach:replies:check", "")
-        lines = (await link.execute("INFO")).decode().splitlines()
+        await redis.execute("PUBLISH", "reach:replies:check", "")
+        lines = (await redis.execute("INFO")).decode().splitlines()
     except Unavailable as error:
         if "NOPERM" in str(error):
             raise ConfigError(f"{error}. The user in REACH_REDIS_URL needs `&* +info`.") from None
@@ -353,7 +359,7 @@ async def _info(link: RedisConnection) -> dict[str, str]:
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
-async def _postpones_writes(link: RedisConnection) -> bool:
+async def _postpones_writes(redis: RedisConnection) -> bool:
     with suppress(Unavailable):  # managed services forbid CONFIG
-        return b"everysec" in await link.execute("CONFIG", "GET", "appendfsync")
+        return b"everysec" in await redis.execute("CONFIG", "GET", "appendfsync")
     return False

@@ -1,4 +1,4 @@
-"""Calls and outcomes in the form that the scripts take, and envelopes as they give them."""
+"""Calls, outcomes and limits in the form that the Lua operations take, and envelopes as they give them."""
 
 import re
 from hashlib import sha256
@@ -30,7 +30,7 @@ class Owner(Struct, frozen=True, omit_defaults=True):
 
 
 class Submission(Struct, omit_defaults=True):
-    """See `lua/calls.lua` and `lua/operations/submit.lua`. Times are in milliseconds."""
+    """A new call; `lua/calls.lua` explains the fields that its record keeps. Times are in milliseconds."""
 
     id: str
     tool: str
@@ -42,22 +42,22 @@ class Submission(Struct, omit_defaults=True):
     user: str | None = None
     req: str | None = None
     print: str | None = None
-    refusal: str | None = None
-    ask: bool = False
-    waiter: str | None = None
-    lifetime: int | None = None
+    refusal: str | None = None  # a verdict, with which it ends at once
+    ask: bool = False  # it needs a person's approval
+    waiter: str | None = None  # who is told of its result
+    lifetime: int | None = None  # it must not start later, approved or not
     parent: str | None = None
     parent_fence: int | None = None
     write: bool = False
-    key: str | None = None
+    key: str | None = None  # `Call.run_key`
 
 
 class AttemptReport(Struct, omit_defaults=True):
-    """How an attempt ended; see `lua/operations/step.lua`. Without `executed`, it never began."""
+    """How an attempt ended; see `lua/step.lua`. Without `executed`, it never began."""
 
     id: str
     fence: int
-    kind: Literal["done", "retry", "late", "overdue", "ask", "suspend"] = "done"
+    kind: Literal["done", "retry", "not_begun", "ask", "suspend"] = "done"
     verdict: str | None = None
     executed: Executed | None = None
     data: str | bytes | None = None  # as bytes, it is too large to go through a script
@@ -67,10 +67,10 @@ class AttemptReport(Struct, omit_defaults=True):
     oversize: bool = False
     preview: str | None = None
     upstream_ok: bool | None = None
-    hold: int | None = None
+    hold: int | None = None  # the upstream's Retry-After
     backoff: int | None = None
-    shown: str | None = None
-    request: str | None = None
+    shown: str | None = None  # the request for the audit, where it differs from the ledger's
+    request: str | None = None  # this and the next two replace the record's, for "ask"
     print: str | None = None
     digest: str | None = None
 
@@ -116,6 +116,7 @@ def task_key(agent: str | None, user: str | None, trace_id: str | None) -> str:
 
 
 def verdict(error: CallError) -> str:
+    """The members of an envelope that say how a call ended."""
     return f'"status":"error","data":null,"error":{_json(error).decode()}'
 
 
@@ -161,6 +162,8 @@ def digest_of(value: object) -> str:
 
 
 class PublishedSource(Struct, frozen=True):
+    """One version of a part of the catalog, with its limits per gate as `lua/limits.lua` reads them."""
+
     version: str
     body: str = ""
     limits: str = ""

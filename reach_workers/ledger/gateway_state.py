@@ -1,8 +1,9 @@
-"""A copy of the API keys' hashes, and their revocations, for when the database is away.
+"""What the gateway's processes share through Redis: API keys, console sign-ins and cancellations.
 
-reach:keys          the list, signed by its writer and opaque here
-reach:keys:revoked  key id -> who revoked it
-reach:keys:stamp    changes with either, so that a reader polls one short value
+reach:keys                the API keys' hashes, signed by their writer and opaque here
+reach:keys:revoked        key id -> who revoked it
+reach:keys:stamp          changes with either, so that a reader polls one short value
+reach:signed-in:<person>  a random mark, which each of the person's session cookies must repeat
 """
 
 import asyncio
@@ -22,27 +23,29 @@ redis.call('SET', 'reach:keys:stamp', ARGV[3])"""
 
 
 class KeyMirror:
+    """A copy of the API keys' hashes and revocations, for when the database is away."""
+
     def __init__(self, url: str) -> None:
-        self._link = RedisConnection(url)
+        self._redis = RedisConnection(url)
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._redis.close()
 
     async def stamp(self) -> bytes | None:
-        stamp: bytes | None = await self._link.execute("GET", "reach:keys:stamp", timeout=_SECONDS)
+        stamp: bytes | None = await self._redis.execute("GET", "reach:keys:stamp", timeout=_SECONDS)
         return stamp
 
     async def read(self) -> tuple[str, dict[str, str]]:
         """The signed list, and the revocations."""
-        signed = await self._link.execute("GET", "reach:keys") or b""
-        flat = [each.decode() for each in await self._link.execute("HGETALL", "reach:keys:revoked")]
+        signed = await self._redis.execute("GET", "reach:keys") or b""
+        flat = [each.decode() for each in await self._redis.execute("HGETALL", "reach:keys:revoked")]
         return signed.decode(errors="replace"), dict(zip(flat[::2], flat[1::2], strict=True))
 
     async def write(self, signed: str) -> None:
-        await self._link.execute("MSET", "reach:keys", signed, "reach:keys:stamp", secrets.token_hex(8))
+        await self._redis.execute("MSET", "reach:keys", signed, "reach:keys:stamp", secrets.token_hex(8))
 
     async def revoke(self, key_id: str, actor: str) -> None:
-        await self._link.execute("EVAL", _REVOKE, 0, key_id, actor, secrets.token_hex(8))
+        await self._redis.execute("EVAL", _REVOKE, 0, key_id, actor, secrets.token_hex(8))
 
 
 LONGEST_SECONDS = 12 * 3600
@@ -54,11 +57,13 @@ return mark"""
 
 
 class SignIns:
+    """Who is signed in to the console. A cookie can be copied, so a sign-out removes the mark."""
+
     def __init__(self, redis_url: str) -> None:
-        self._link = RedisConnection(redis_url)
+        self._redis = RedisConnection(redis_url)
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._redis.close()
 
     async def begin(self, person: str) -> str:
         """The mark for a new session."""
@@ -73,7 +78,7 @@ class SignIns:
         return bool(await self._run("DEL", _key(person)))
 
     async def _run(self, *command: Any) -> Any:
-        return await retry_once(lambda: self._link.execute(*command))
+        return await retry_once(lambda: self._redis.execute(*command))
 
 
 def _key(person: str) -> str:
@@ -84,6 +89,8 @@ _CHANNEL = "reach:mcp-cancellations"
 
 
 class CancellationChannel:
+    """On which one process tells all the others that a client has cancelled a request."""
+
     def __init__(self, redis_url: str) -> None:
         self._incoming = RedisConnection(redis_url)
         self._outgoing = RedisConnection(redis_url)

@@ -32,6 +32,8 @@ from reach_workers.settings import DEFAULT_PUBLIC_URL
 TICK_SECONDS = 0.25
 _ANYONE = Owner()
 _PAGE = 100
+_PIECE_BYTES = 1 << 18
+_STAGED_SECONDS = 900  # as long as a result is kept: its report may have to wait out an outage
 
 
 class AwaitingCall(Struct):
@@ -50,19 +52,19 @@ class _Record(Struct):
 class Ledger:
     def __init__(self, url: str, public_url: str | None = None) -> None:
         """`public_url` is for approval links until a gateway has announced its own."""
-        self._link = RedisConnection(url)
+        self._redis = RedisConnection(url)
         self._public_url = (public_url or DEFAULT_PUBLIC_URL).rstrip("/")
         self._catalog: Catalog | None = None
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._redis.close()
 
     async def check(self) -> None:
-        await check_redis(self._link)
+        await check_redis(self._redis)
 
     async def catalog(self) -> Catalog | None:
         """The current catalog; the same object for as long as it has not changed."""
-        version = await self._link.execute("GET", "reach:catalog")
+        version = await self._redis.execute("GET", "reach:catalog")
         if not version:
             return None
         if not self._catalog or self._catalog.version != version.decode():
@@ -70,7 +72,7 @@ class Ledger:
         return self._catalog
 
     async def _read_catalog(self) -> Catalog | None:
-        if not (reply := await run_script(self._link, "read_catalog")):
+        if not (reply := await run_script(self._redis, "read_catalog")):
             return None
         version, bodies = reply
         return Catalog([msgspec.json.decode(body, type=Source) for body in bodies], version.decode())
@@ -83,13 +85,13 @@ class Ledger:
         With `move`, a mark's name, value and next value, it is None too unless that mark moves as well.
         """
         arguments = {"calls": calls, "catalog": catalog_version, "public_url": self._public_url, "move": move}
-        reply = await run_script(self._link, "submit", arguments)
+        reply = await run_script(self._redis, "submit", arguments)
         return None if reply is None else [read_result(each) if each else None for each in reply]
 
     async def marks(self) -> tuple[float, dict[str, str]]:
         """Redis's time, and how far each schedule and the triggers have got."""
-        flat = [each.decode() for each in await self._link.execute("HGETALL", "reach:marks")]
-        seconds, micros = await self._link.execute("TIME")
+        flat = [each.decode() for each in await self._redis.execute("HGETALL", "reach:marks")]
+        seconds, micros = await self._redis.execute("TIME")
         return int(seconds) + int(micros) / 1e6, dict(zip(flat[::2], flat[1::2], strict=True))
 
     async def look(
@@ -101,7 +103,7 @@ class Ledger:
 
     async def data(self, call_id: str) -> bytes | None:
         """The JSON of a result whose envelope came without it. The caller has checked whose call it is."""
-        data: bytes | None = await self._link.execute("GET", f"reach:data:{call_id}")
+        data: bytes | None = await self._redis.execute("GET", f"reach:data:{call_id}")
         return data
 
     async def deliver_data(self, call_id: str) -> bytes | None:
@@ -110,7 +112,19 @@ class Ledger:
         return data
 
     async def stage(self, report: AttemptReport, data: bytes) -> None:
-        await stage(self._link, report, data)
+        """Stores a large result in pieces, and points the report at it.
+
+        Redis serves nobody else while it takes in one command, and Lua hashes every byte that it is given.
+        """
+        key = f"reach:staged:{report.id}:{report.fence}"
+        try:
+            await self._redis.execute("SET", key, "", "EX", _STAGED_SECONDS)
+            for first in range(0, len(data), _PIECE_BYTES):
+                await self._redis.execute("SETRANGE", key, first, data[first : first + _PIECE_BYTES])
+            report.data, report.staged = "", key
+        except Unavailable:
+            # A full Redis refuses these commands, but not a step, which is also sent until it arrives.
+            report.data = on_one_line(data)
 
     async def cancel(self, call_id: str, owner: Owner) -> None:
         await self.operate("cancel", id=call_id, agent=owner.agent, user=owner.user, interrupt=True)
@@ -120,19 +134,19 @@ class Ledger:
         await self.operate("cancel", id=call_id, interrupt=interrupt, revoke=True)
 
     async def parked(self, call_id: str) -> AwaitingCall | None:
-        asked_at = await self._link.execute("ZSCORE", "reach:approvals", call_id)
+        asked_at = await self._redis.execute("ZSCORE", "reach:approvals", call_id)
         found = await self._read_parked([call_id.encode(), asked_at] if asked_at else [])
         return found[0] if found else None
 
     async def parked_page(self, page: int) -> list[AwaitingCall]:
         """The calls that await a person, oldest first, a page at a time from 0."""
         first = page * _PAGE
-        flat = await self._link.execute("ZRANGE", "reach:approvals", first, first + _PAGE - 1, "WITHSCORES")
+        flat = await self._redis.execute("ZRANGE", "reach:approvals", first, first + _PAGE - 1, "WITHSCORES")
         return await self._read_parked(flat)
 
     async def _read_parked(self, flat: list[bytes]) -> list[AwaitingCall]:
         ids, times = flat[::2], flat[1::2]
-        packed = await self._link.execute("MGET", *(b"reach:call:" + each for each in ids)) if ids else []
+        packed = await self._redis.execute("MGET", *(b"reach:call:" + each for each in ids)) if ids else []
         records = [msgspec.msgpack.decode(each, type=_Record) if each else None for each in packed]
         return [
             AwaitingCall(
@@ -152,18 +166,21 @@ class Ledger:
         return bool(counted), read_result(envelope) if envelope else None
 
     async def announce_public_url(self, url: str) -> None:
-        await self._link.execute("SET", "reach:public-url", url.rstrip("/"))
+        await self._redis.execute("SET", "reach:public-url", url.rstrip("/"))
 
     async def leave_once(self, name: str, value: str, seconds: int) -> None:
-        await self._link.execute("SET", f"reach:once:{name}", value, "EX", seconds)
+        """Stores a value that `take_once` gives out a single time."""
+        await self._redis.execute("SET", f"reach:once:{name}", value, "EX", seconds)
 
     async def take_once(self, name: str) -> str | None:
-        value: bytes | None = await self._link.execute("GETDEL", f"reach:once:{name}")
+        value: bytes | None = await self._redis.execute("GETDEL", f"reach:once:{name}")
         return value.decode() if value else None
 
     async def turns(self, conversation: str) -> list[bytes]:
-        """Oldest first."""
-        return list(reversed(await self._link.execute("LRANGE", f"reach:conversation:{conversation}", 0, -1)))
+        """A conversation's requests and answers, oldest first."""
+        return list(
+            reversed(await self._redis.execute("LRANGE", f"reach:conversation:{conversation}", 0, -1))
+        )
 
     async def override(
         self,
@@ -215,14 +232,20 @@ class Ledger:
             catalog = Catalog(
                 [Source(tools=(catalog.tools[only],), upstreams=catalog.upstreams)], catalog.version
             )
-        return await read_status(self._link, catalog)
+        return await read_status(self._redis, catalog)
 
     async def consumes(self, worker_id: str, seconds: float = 5) -> bool:
         """Whether this worker takes messages and reaches the ledger. Blocks the other methods meanwhile."""
-        return await consumes(self._link, worker_id, seconds)
+        token, queue = secrets.token_hex(8), queue_of(probe_tool(worker_id))
+        await run_script(self._redis, "signal", {"key": queue, "token": token, "seconds": int(seconds) + 60})
+        try:
+            answer = ("BLPOP", f"reach:probe:{token}", seconds)
+            return bool(await self._redis.execute(*answer, timeout=seconds + REPLY_SECONDS))
+        finally:
+            await self._redis.execute("LREM", queue, 0, token)
 
     async def tick(self) -> None:
-        await run_script(self._link, "tick")
+        await run_script(self._redis, "tick")
 
     async def keep_time(self) -> None:
         """Advances timers and leases for ever, so that calls end even when no worker is left."""
@@ -233,44 +256,15 @@ class Ledger:
 
     async def operate(self, operation: str, **arguments: Any) -> Any:
         given = {name: value for name, value in arguments.items() if value is not None}
-        return await run_script(self._link, operation, given | {"public_url": self._public_url})
+        return await run_script(self._redis, operation, given | {"public_url": self._public_url})
 
 
 def _json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
-_PIECE_BYTES = 1 << 18
-# As long as a result is kept: the report may have to wait out an outage.
-_KEPT_SECONDS = 900
-
-
-async def stage(link: RedisConnection, report: AttemptReport, data: bytes) -> None:
-    """Makes a report with bulk data fit to send."""
-    key = f"reach:staged:{report.id}:{report.fence}"
-    try:
-        await link.execute("SET", key, "", "EX", _KEPT_SECONDS)
-        for first in range(0, len(data), _PIECE_BYTES):
-            await link.execute("SETRANGE", key, first, data[first : first + _PIECE_BYTES])
-        report.data, report.staged = "", key
-    except Unavailable:
-        # A full Redis refuses these commands, but not the script, which is also sent until it arrives.
-        report.data = on_one_line(data)
-
-
-async def consumes(link: RedisConnection, worker_id: str, seconds: float) -> bool:
-    token, queue = secrets.token_hex(8), queue_of(probe_tool(worker_id))
-    await run_script(link, "signal", {"key": queue, "token": token, "seconds": int(seconds) + 60})
-    try:
-        return bool(
-            await link.execute("BLPOP", f"reach:probe:{token}", seconds, timeout=seconds + REPLY_SECONDS)
-        )
-    finally:
-        await link.execute("LREM", queue, 0, token)
-
-
 class RunCheckpoint:
-    """For one attempt. A later attempt fences it out."""
+    """A running agent's checkpoint and conversation, for one attempt. A later attempt fences it out."""
 
     def __init__(self, ledger: Ledger, call: Call, fence: int) -> None:
         self._ledger = ledger
@@ -302,6 +296,8 @@ MOST_BYTES = 8000  # all of them come with every search
 
 
 class WorkingMemory:
+    """The notes of one task, which is an agent's work for one user under one trace id."""
+
     def __init__(self, ledger: Ledger, call: Call) -> None:
         self._ledger = ledger
         self._task = {"key": task_key(call.agent_id, call.user_id, call.trace_id), "parent": call.parent_id}

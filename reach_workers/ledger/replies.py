@@ -20,7 +20,7 @@ _REREAD_BATCH = 500
 
 
 class Waiter:
-    __slots__ = ("accepted_at", "call_id", "future", "on_progress", "through_approval")
+    """One caller that waits for one call. With `through_approval`, `need_approval` does not end the wait."""
 
     def __init__(self, call_id: str, through_approval: bool, on_progress: OnProgress | None) -> None:
         self.call_id = call_id
@@ -30,7 +30,7 @@ class Waiter:
         self.future: asyncio.Future[Result | None] = asyncio.get_running_loop().create_future()
         self.accepted_at: float | None = None  # when the ledger was known to have the call
 
-    def offer(self, result: Result) -> None:
+    def update(self, result: Result) -> None:
         if result.done or (result.status == "need_approval" and not self.through_approval):
             self.end(result)
 
@@ -56,27 +56,27 @@ class ReplyListener:
     def __init__(self, url: str, ledger: Ledger) -> None:
         self.channel = f"reach:replies:{secrets.token_hex(8)}"
         self._ledger = ledger
-        self._link = RedisConnection(url)
+        self._redis = RedisConnection(url)
         self._waiters: dict[str, list[Waiter]] = {}
-        self._trouble: Unavailable | None = None
-        self._settled = asyncio.Event()  # the first try to subscribe is over
-        self._heard_at = time.monotonic()
+        self._outage: Unavailable | None = None
+        self._first_try_over = asyncio.Event()  # to subscribe
+        self._answered_at = time.monotonic()
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self._listen(), self._look_after())
+            await asyncio.gather(self._listen(), self._poll())
         except Exception as error:
             self._fail_all(error)  # a fault of ours must not pass for a closed client
             raise
         finally:
-            await self._link.close()
+            await self._redis.close()
             self._fail_all(Unavailable("The client was closed."))
 
     async def require_connection(self) -> None:
         """Raises while Redis is known to be away, so that nothing is sent into a dead connection."""
-        await self._settled.wait()
-        if self._trouble:
-            raise Unavailable(str(self._trouble))
+        await self._first_try_over.wait()
+        if self._outage:
+            raise Unavailable(str(self._outage))
 
     def add(self, waiter: Waiter) -> None:
         self._waiters.setdefault(waiter.call_id, []).append(waiter)
@@ -90,15 +90,15 @@ class ReplyListener:
     async def _listen(self) -> None:
         while True:
             try:
-                await self._link.subscribe(self.channel, self._dispatch)
-                self._trouble = None
-                self._settled.set()
+                await self._redis.subscribe(self.channel, self._dispatch)
+                self._outage = None
+                self._first_try_over.set()
                 await self._reread(older_than=0)
-                await self._link.until_lost()
+                await self._redis.until_lost()
             except Unavailable as error:
-                await self._link.close()
-                self._trouble = error
-                self._settled.set()
+                await self._redis.close()
+                self._outage = error
+                self._first_try_over.set()
                 await asyncio.sleep(0.1)
 
     def _dispatch(self, message: bytes) -> None:
@@ -110,27 +110,27 @@ class ReplyListener:
                     asyncio.get_running_loop().call_soon(waiter.on_progress, progress)
             return
         for envelope in message.split(b"\n"):
-            self._offer(read_result(envelope))
+            self._update(read_result(envelope))
 
-    def _offer(self, result: Result) -> None:
+    def _update(self, result: Result) -> None:
         for waiter in self._waiters.get(result.call_id, ()):
-            waiter.offer(result)
+            waiter.update(result)
 
-    async def _look_after(self) -> None:
+    async def _poll(self) -> None:
         seconds = 0
         while True:
             await asyncio.sleep(1)
             seconds += 1
             if not self._waiters:
-                self._heard_at = time.monotonic()
+                self._answered_at = time.monotonic()
                 continue
             with suppress(Unavailable):
                 # With no worker or keeper alive, the waiter itself must end calls that are overdue.
                 await self._ledger.tick()
-                self._heard_at = time.monotonic()
+                self._answered_at = time.monotonic()
                 if seconds % _REREAD_SECONDS == 0:
                     await self._reread(older_than=1)
-            if time.monotonic() - self._heard_at > OUTAGE_SECONDS:
+            if time.monotonic() - self._answered_at > OUTAGE_SECONDS:
                 self._fail_all(Unavailable(f"Redis has been away for {OUTAGE_SECONDS} seconds."))
 
     async def _reread(self, older_than: float) -> None:
@@ -143,7 +143,7 @@ class ReplyListener:
         for first in range(0, len(ids), _REREAD_BATCH):
             batch = ids[first : first + _REREAD_BATCH]
             for call_id, result in zip(batch, await self._ledger.look(batch), strict=True):
-                self._offer(result or not_found(call_id))
+                self._update(result or not_found(call_id))
 
     def _fail_all(self, error: Exception) -> None:
         for waiters in self._waiters.values():

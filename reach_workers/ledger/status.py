@@ -88,39 +88,39 @@ class FleetStatus(Struct, kw_only=True):
         return notes + [note for worker in self.workers for note in worker.warnings()]
 
 
-async def read_status(link: RedisConnection, catalog: Catalog | None) -> FleetStatus:
-    seconds, micros = await link.execute("TIME")
+async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetStatus:
+    seconds, micros = await redis.execute("TIME")
     now = int(seconds) * 1000 + int(micros) // 1000
-    workers = await read_workers(link, now)
-    oldest = await link.execute("XRANGE", "reach:events", "-", "+", "COUNT", 1)
+    workers = await read_workers(redis, now)
+    oldest = await redis.execute("XRANGE", "reach:events", "-", "+", "COUNT", 1)
     return FleetStatus(
         catalog_version=catalog.version if catalog else None,
-        tools=await _read_tools(link, catalog, workers, now) if catalog else [],
+        tools=await _read_tools(redis, catalog, workers, now) if catalog else [],
         workers=workers,
         catalog_changes=[
-            msgspec.json.decode(each) for each in await link.execute("LRANGE", "reach:changes", 0, -1)
+            msgspec.json.decode(each) for each in await redis.execute("LRANGE", "reach:changes", 0, -1)
         ],
-        audit_backlog=await link.execute("XLEN", "reach:events"),
+        audit_backlog=await redis.execute("XLEN", "reach:events"),
         audit_lag_seconds=max(0, now - int(oldest[0][0].partition(b"-")[0])) / 1000 if oldest else 0,
     )
 
 
-async def read_workers(link: RedisConnection, now: int) -> list[WorkerStatus]:
+async def read_workers(redis: RedisConnection, now: int) -> list[WorkerStatus]:
     workers = []
-    for worker_id in await link.execute("ZRANGE", "reach:workers", now, "+inf", "BYSCORE"):
-        if description := await link.execute("HGET", b"reach:worker:" + worker_id, "description"):
+    for worker_id in await redis.execute("ZRANGE", "reach:workers", now, "+inf", "BYSCORE"):
+        if description := await redis.execute("HGET", b"reach:worker:" + worker_id, "description"):
             workers.append(msgspec.json.decode(description, type=WorkerStatus))
-            workers[-1].running = await link.execute("SCARD", b"reach:running:" + worker_id)
+            workers[-1].running = await redis.execute("SCARD", b"reach:running:" + worker_id)
     return sorted(workers, key=lambda worker: worker.name)
 
 
 async def _read_tools(
-    link: RedisConnection, catalog: Catalog, workers: list[WorkerStatus], now: int
+    redis: RedisConnection, catalog: Catalog, workers: list[WorkerStatus], now: int
 ) -> list[ToolStatus]:
     names = [f"tool:{name}" for name in catalog.tools] + [f"upstream:{name}" for name in catalog.upstreams]
-    states = await link.execute("MGET", *(f"reach:gate:{name}" for name in names)) if names else []
+    states = await redis.execute("MGET", *(f"reach:gate:{name}" for name in names)) if names else []
     gates = {name: msgspec.msgpack.decode(state) for name, state in zip(names, states, strict=True) if state}
-    flat = await link.execute("HGETALL", "reach:overrides")
+    flat = await redis.execute("HGETALL", "reach:overrides")
     overrides = {
         key.decode(): msgspec.json.decode(value) for key, value in zip(flat[::2], flat[1::2], strict=True)
     }

@@ -1,4 +1,4 @@
-"""The audit stream, as the keeper reads it: always from its start, and trimmed once that is stored."""
+"""The two streams: audit events for the keeper, and events from outside. See `lua/events.lua`."""
 
 import secrets
 from typing import Any, NamedTuple
@@ -46,22 +46,24 @@ class EventBatch(NamedTuple):
 
 
 class EventStream:
+    """The audit stream. It is always read from its start, and trimmed once that has been stored."""
+
     def __init__(self, url: str) -> None:
-        self._link = RedisConnection(url)
+        self._redis = RedisConnection(url)
 
     async def read(self) -> EventBatch:
         """The oldest entries: at most BATCH_BYTES, plus the one entry that crosses that line."""
-        reply = await self._link.execute("EVAL", _READ, 2, STREAM, EPOCH, secrets.token_hex(16), BATCH_BYTES)
+        reply = await self._redis.execute("EVAL", _READ, 2, STREAM, EPOCH, secrets.token_hex(16), BATCH_BYTES)
         payloads = reply[2::2]
         entries = list(zip(map(_entry_id, reply[1::2]), payloads, strict=True))
         return EventBatch(reply[0].decode(), entries, sum(map(len, payloads)) >= BATCH_BYTES)
 
     async def trim(self, batch: EventBatch) -> None:
         ms, number = batch.entries[-1][0]
-        await self._link.execute("EVAL", _TRIM, 2, STREAM, EPOCH, batch.epoch, f"{ms}-{number + 1}")
+        await self._redis.execute("EVAL", _TRIM, 2, STREAM, EPOCH, batch.epoch, f"{ms}-{number + 1}")
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._redis.close()
 
 
 def _entry_id(text: bytes) -> EntryId:
@@ -85,13 +87,13 @@ class InboxSlice(NamedTuple):
 
 
 class Inbox:
-    """One connection, which `wait` blocks."""
+    """The stream of events from outside. It has one connection, which `wait` blocks."""
 
     def __init__(self, url: str) -> None:
-        self._link = RedisConnection(url)
+        self._redis = RedisConnection(url)
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._redis.close()
 
     async def add(self, event: OutsideEvent) -> Receipt:
         """Safe to repeat. The caller has checked that the sender may send it."""
@@ -118,10 +120,10 @@ class Inbox:
     async def wait(self, after: int, seconds: float) -> None:
         """Returns when there is an event after that number, or the time is up."""
         block = max(1, round(seconds * 1000))
-        await self._link.execute("XREAD", "COUNT", 1, "BLOCK", block, "STREAMS", "reach:inbox", f"{after}-0")
+        await self._redis.execute("XREAD", "COUNT", 1, "BLOCK", block, "STREAMS", "reach:inbox", f"{after}-0")
 
     async def _run(self, **arguments: object) -> Any:
-        return await run_script(self._link, "inbox", arguments | {"epoch": secrets.token_hex(4)})
+        return await run_script(self._redis, "inbox", arguments | {"epoch": secrets.token_hex(4)})
 
 
 def number_of(position: str) -> int:

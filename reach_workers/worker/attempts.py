@@ -50,7 +50,8 @@ class Attempt:
         call = self.call
         asked = (call.digest, call.approval)
         decision = admission.admit(call)
-        request = _json(call)
+        self.arguments = _json(call.arguments)
+        request = _with_arguments(call, self.arguments) if call.arguments else _json(call)
         if request != self.request:
             self.shown = request.decode()
         if isinstance(decision, CallError):
@@ -61,32 +62,32 @@ class Attempt:
         if call.approval and not self.approved:
             details = {"request": request.decode(), "print": fingerprint(call), "digest": call.digest}
             return AttemptReport(call.call_id, self.fence, "ask", **details)  # type: ignore[arg-type]
-        self.tool, self.arguments = decision, _json(call.arguments)
+        self.tool = decision
         return None
 
     def hide_arguments(self, scrubbed: bytes) -> None:
         """A caller passed one of the tool's own secrets, which must not reach the audit."""
-        self.shown = _json(msgspec.structs.replace(self.call, arguments=msgspec.Raw(scrubbed))).decode()
+        self.shown = _with_arguments(self.call, scrubbed).decode()
 
     def refusal(self, error: CallError) -> AttemptReport:
         return AttemptReport(self.call.call_id, self.fence, verdict=verdict(error), shown=self.shown)
 
     def unbegun(self) -> AttemptReport:
-        return AttemptReport(self.call.call_id, self.fence, "late", shown=self.shown)
+        return AttemptReport(self.call.call_id, self.fence, "not_begun", shown=self.shown)
 
     def conclude(self, outcome: Outcome) -> AttemptReport:
-        """Guarantee 2 is kept here: only what is idempotent, or provably did not run, is tried again."""
+        """Decides, for every connector, what is safe to retry: an idempotent call, or one that did not run.
+
+        That settles both the worker's own retries and the `retryable` that the caller is told.
+        """
         if outcome.paused and self.tool.agent:
             return AttemptReport(
                 self.call.call_id, self.fence, "suspend", executed="yes", upstream_ok=True, shown=self.shown
             )
         safe = self.tool.idempotent or outcome.executed == "no"
-        if (
-            outcome.error
-            and (retryable := safe and (outcome.transient or outcome.error.retryable))
-            != outcome.error.retryable
-        ):
-            outcome.error = msgspec.structs.replace(outcome.error, retryable=retryable)
+        if error := outcome.error:
+            retryable = safe and (outcome.transient or error.retryable)
+            outcome.error = msgspec.structs.replace(error, retryable=retryable)
         entry = report(self.call.call_id, self.fence, outcome)
         entry.shown = self.shown
         policy = self.tool.retry_policy
@@ -96,6 +97,11 @@ class Attempt:
             entry.kind = "retry"
             entry.backoff = round(1000 * max(backoff * random.uniform(0.5, 1.5), outcome.hold_seconds))
         return entry
+
+
+def _with_arguments(call: Call, arguments: bytes) -> bytes:
+    """The call's JSON, around arguments that are JSON already."""
+    return _json(msgspec.structs.replace(call, arguments=msgspec.Raw(arguments)))
 
 
 class Listener(Protocol):

@@ -67,8 +67,8 @@ BUILTINS = (
 
 
 class Builtins:
-    def __init__(self, session: LedgerClient, listener: Listener, memory: MemoryTools) -> None:
-        self._session = session
+    def __init__(self, client: LedgerClient, listener: Listener, memory: MemoryTools) -> None:
+        self._client = client
         self._listener = listener
         self._tasks: set[asyncio.Task[Outcome]] = set()
         self._tools: dict[str, Callable[[Call], Awaitable[Outcome]]] = {
@@ -107,12 +107,12 @@ class Builtins:
             return failure("InternalError", f"{type(error).__name__}: {error}"[:500], "unknown")
 
     async def _search_tools(self, call: Call) -> Outcome:
-        return await search(await self._session.admission(), call)
+        return await search(await self._client.admission(), call)
 
     async def _own(self, call: Call, timeout: float) -> Result:
         """A model that serves one user must not read what its agent did for another."""
         owner = Owner(call.agent_id, call.user_id or "")
-        return await self._session.wait(call.arguments["call_id"], owner, timeout, full=False)
+        return await self._client.wait(call.arguments["call_id"], owner, timeout, full=False)
 
     async def _wait_result(self, call: Call) -> Outcome:
         result = await self._own(call, _WAIT_SECONDS)
@@ -129,11 +129,11 @@ class Builtins:
         if not result.done:
             raise ToolError("That call has not finished. Use reach.wait_result first.")
         data = (
-            await self._session.data(result.call_id) if result.truncated else msgspec.json.encode(result.data)
+            await self._client.data(result.call_id) if result.truncated else msgspec.json.encode(result.data)
         )
         if data is None:
             return Outcome(error=result.without_its_data().error)
-        tool = (await self._session.admission()).find(result.tool_name)
+        tool = (await self._client.admission()).find(result.tool_name)
         path, page = call.arguments.get("path"), int(call.arguments["page"])
         value = await asyncio.to_thread(read_page, data, path, page, tool.max_chars if tool else _PAGE_CHARS)
         return Outcome(msgspec.json.encode(value))

@@ -1,4 +1,8 @@
-"""Starting a worker: the checks that fail early, then Celery."""
+"""Starting a worker, and its place in Celery: the pool, remote control and task events.
+
+Celery keeps the life cycle, remote control and events. The pool runs the `Runner` on a thread and a loop
+of its own, because Celery's loop stops during a reconnect and at shutdown, just when leases matter most.
+"""
 
 import asyncio
 import logging
@@ -91,7 +95,7 @@ def _require_matches(me: WorkerStatus, loaded: Loaded) -> None:
 _NOTICE_SECONDS = 0.2
 # Celery waits for ever on a Redis that has gone silent, so the process ends without it: this long after
 # the pool has, and in any case within the 25 s that orchestrators are told to allow.
-_FAREWELL_SECONDS = 2
+_CELERY_EXIT_SECONDS = 2
 _SHUTDOWN_SECONDS = 24.5
 _SETTINGS = {
     "broker_connection_retry_on_startup": True,
@@ -169,7 +173,7 @@ class CeleryPool(BasePool):  # type: ignore[misc]
         finally:
             # Only now, so that Celery answers `revoke` and `inspect` while the pool drains.
             state.should_stop = self.status
-            self._exit_within(_FAREWELL_SECONDS)
+            self._exit_within(_CELERY_EXIT_SECONDS)
             self._made.set()
 
     async def _serve(self) -> None:
@@ -178,11 +182,11 @@ class CeleryPool(BasePool):  # type: ignore[misc]
         await self.runner.run()
 
     def _get_info(self) -> dict[str, Any]:
-        desk = self.runner.desk
+        active = self.runner.active
         return {
             "implementation": f"{__name__}:CeleryPool",
-            "running": len(desk.attempts),
-            "started": desk.total,
+            "running": len(active.attempts),
+            "started": active.total,
         }
 
 
@@ -229,12 +233,13 @@ def _keep_logging(**_: object) -> None:
     pass
 
 
-_STEERED_ELSEWHERE = ("rate_limit", "time_limit", "pool_grow", "pool_shrink", "revoke_by_stamped_headers")
+_REFUSED_COMMANDS = ("rate_limit", "time_limit", "pool_grow", "pool_shrink", "revoke_by_stamped_headers")
 _celery_enable_events = celery_control.enable_events
 _celery_stats = celery_control.stats
 
 
 def _install_remote_control(app: Any) -> None:
+    """Has Celery's commands answered from the pool. Arguments and results never appear in an answer."""
     inspect_command(name="active", alias="dump_active")(_active)
     inspect_command(name="query_task", variadic="ids")(_query_task)
     inspect_command(name="active_queues")(_active_queues)
@@ -244,7 +249,7 @@ def _install_remote_control(app: Any) -> None:
     control_command(name="add_consumer", args=[("queue", str)])(_add_consumer)
     control_command(name="cancel_consumer", args=[("queue", str)])(_cancel_consumer)
     control_command(name="enable_events")(_enable_events)
-    for name in _STEERED_ELSEWHERE:
+    for name in _REFUSED_COMMANDS:
         control_command(name=name)(_refuse)
     app.events.dispatcher_cls = _HeartbeatEvents
 
@@ -254,13 +259,13 @@ class _HeartbeatEvents(EventDispatcher):  # type: ignore[misc]
 
     def send(self, type: str, **fields: Any) -> Any:
         if "processed" in fields:
-            desk = self.app.runner.desk
-            fields |= {"active": len(desk.attempts), "processed": desk.total}
+            active = self.app.runner.active
+            fields |= {"active": len(active.attempts), "processed": active.total}
         return super().send(type, **fields)
 
 
 def _active(state: Any, **_: object) -> list[dict[str, Any]]:
-    attempts = list(state.consumer.pool.runner.desk.attempts.values())
+    attempts = list(state.consumer.pool.runner.active.attempts.values())
     return [_describe(attempt, state.hostname) for attempt in attempts]
 
 
@@ -292,7 +297,7 @@ def _active_queues(state: Any, **_: object) -> list[dict[str, Any]]:
 
 def _stats(state: Any, **_: object) -> Any:
     # Celery's account of the broker holds the password of a Unix socket's URL, and the Sentinels'.
-    ours = {"broker": {"transport": "redis"}, "total": {TASK_NAME: state.consumer.pool.runner.desk.total}}
+    ours = {"broker": {"transport": "redis"}, "total": {TASK_NAME: state.consumer.pool.runner.active.total}}
     return _celery_stats(state) | ours
 
 
@@ -317,7 +322,7 @@ def _cancel_consumer(state: Any, queue: str, **_: object) -> Any:
 
 def _suspend(state: Any, queue: str, suspended: bool) -> Any:
     pool, tool = state.consumer.pool, tool_of(queue)
-    if queue != queue_of(tool) or tool not in pool.runner.desk.toolbox.names:
+    if queue != queue_of(tool) or tool not in pool.runner.active.dispatcher.names:
         return nok(f"{queue} is not the queue of a tool that this worker was started for")
     pool.soon(pool.runner.suspended.add if suspended else pool.runner.suspended.discard, tool)
     pool.soon(pool.runner.listen)
@@ -343,7 +348,7 @@ def _watch(consumer: Any) -> None:
         if dispatcher and (not dispatcher.groups or "task" in dispatcher.groups):
             consumer.hub.call_soon(send, _events(attempt, report))
 
-    consumer.pool.runner.desk.watcher = watcher
+    consumer.pool.runner.active.watcher = watcher
 
 
 def _events(attempt: Attempt, report: AttemptReport | None) -> list[tuple[str, dict[str, Any]]]:

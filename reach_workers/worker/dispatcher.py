@@ -1,4 +1,4 @@
-"""The attempts that a worker has under way, and what it has yet to tell the ledger about them."""
+"""The attempts that a worker has under way, and how each reaches its sandbox or built-in tool."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ import msgspec
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, CallError, Outcome, Progress, Result
 from reach_workers.catalog.definitions import Binding, Catalog
-from reach_workers.client.requests import new_call_id, read_request
+from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import Undelivered
 from reach_workers.ledger.encoding import AttemptReport
@@ -27,31 +27,33 @@ from reach_workers.worker.sandboxes import Sandboxes
 from reach_workers.worker.secrets import Secrets
 from reach_workers.worker.temp_folders import remove_abandoned
 
-_UNSENT_NOTES = 1000
+_UNSENT_PROGRESS = 1000
 
 Watcher = Callable[[Attempt, AttemptReport | None], None]
 
 
 class ActiveAttempts:
+    """The `Listener` of all attempts. It holds their reports until the next step takes them to the ledger."""
+
     def __init__(
-        self, settings: Settings, me: WorkerStatus, session: LedgerClient, wake: Callable[[], None]
+        self, settings: Settings, me: WorkerStatus, client: LedgerClient, wake: Callable[[], None]
     ) -> None:
-        self.toolbox = Dispatcher(settings, me, session, self)
+        self.dispatcher = Dispatcher(settings, me, client, self)
         self.attempts: dict[tuple[str, int], Attempt] = {}  # by call id and fence
         self.reports: list[AttemptReport] = []
-        self.notes: list[ProgressReport] = []
+        self.progress: list[ProgressReport] = []
         self.freed: set[str] = set()  # the tools that have finished a call since the last step
         self.total = 0
         self.watcher: Watcher | None = None  # told of each begin (without a report) and end
         self.room_changed = wake
-        self._session = session
+        self._client = client
         self._children: dict[str, str] = {}  # call id -> tool
         self._staging: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._tracing, self._sampler = bool(otlp_endpoint(settings.env)), Sampler(settings.env)
 
     def begin(self, attempt: Attempt) -> None:
-        if refusal := attempt.admit(self.toolbox.admission):
+        if refusal := attempt.admit(self.dispatcher.admission):
             self.reports.append(refusal)
             return
         tool, call = attempt.tool, attempt.call
@@ -59,12 +61,12 @@ class ActiveAttempts:
             trace = self._sampler.trace(call.trace_id or call.call_id, call.traceparent)
             attempt.traceparent = trace.traceparent(span_id(call.call_id, attempt.number))
         self.attempts[call.call_id, attempt.fence] = attempt
-        self.toolbox.running[tool.name] += 1
+        self.dispatcher.running[tool.name] += 1
         self.total += 1
         attempt.timer = self._loop.call_later(tool.timeout_seconds, _time_out, attempt)
         if self.watcher:
             self.watcher(attempt, None)
-        self.toolbox.run(attempt)
+        self.dispatcher.run(attempt)
 
     def finished(self, attempt: Attempt, outcome: Outcome) -> None:
         report = attempt.conclude(outcome)
@@ -76,36 +78,49 @@ class ActiveAttempts:
         return task.add_done_callback(self._staging.discard)
 
     async def _end_with_bulk(self, attempt: Attempt, report: AttemptReport, data: bytes) -> None:
-        await self._session.bulk.stage(report, data)
+        await self._client.bulk.stage(report, data)
         self._end(attempt, report)
 
     def declined(self, attempt: Attempt, error: CallError | None = None) -> None:
         self._end(attempt, attempt.refusal(error) if error else attempt.unbegun())
 
     def progressed(self, attempt: Attempt, progress: Progress) -> None:
-        if len(self.notes) < _UNSENT_NOTES:
-            self.notes.append(progress_report(attempt.fence, progress))
+        if len(self.progress) < _UNSENT_PROGRESS:
+            self.progress.append(progress_report(attempt.fence, progress))
             self.room_changed()
 
     async def call_child(self, parent: Attempt, tool: str, arguments: bytes) -> Result:
-        found, call_id = self.toolbox.admission.find(tool), new_call_id()
-        self._children[call_id] = name = found.name if found else tool
+        """For `ctx.call`. The child inherits its parent's caller, trace and deadline."""
+        call, refusal = _child_call(parent, tool, arguments)
+        if tool in call.via and not self.dispatcher.per_worker_room(self._name_of(tool)):
+            refusal = CallError("Overloaded", f"The calls above this one hold every process of {tool}.", True)
         try:
-            has_room = self.toolbox.allowance(name) > 0
-            return await call_child(self._session, parent, call_id, tool, arguments, has_room)
-        finally:
-            del self._children[call_id]
+            return await self._call_nested(parent, call, refusal, full=True, lifetime=call.max_wait)
+        except Undelivered as failure:
+            return failure.result
 
     async def run_errand(self, attempt: Attempt, errand: bytes) -> bytes:
-        return await RunHost(self._session, attempt, self._call_for_agent).answer(errand)
+        return await RunHost(self._client, attempt, self._call_nested).answer(errand)
 
-    async def _call_for_agent(self, parent: Attempt, call: Call, refusal: CallError | None) -> Result:
-        found = self.toolbox.admission.find(call.tool_name)
-        self._children[call.call_id] = found.name if found else call.tool_name
+    async def _call_nested(
+        self,
+        parent: Attempt,
+        call: Call,
+        refusal: CallError | None,
+        full: bool = False,
+        lifetime: float | None = None,
+    ) -> Result:
+        self._children[call.call_id] = self._name_of(call.tool_name)
         try:
-            return await self._session.call(call, refusal, full=False, parent_fence=parent.fence)
+            return await self._client.call(
+                call, refusal, full=full, lifetime=lifetime, parent_fence=parent.fence
+            )
         finally:
             del self._children[call.call_id]
+
+    def _name_of(self, name_or_alias: str) -> str:
+        found = self.dispatcher.admission.find(name_or_alias)
+        return found.name if found else name_or_alias
 
     def children_by_tool(self) -> dict[str, list[str]]:
         """The ids of the nested calls that attempts here are waiting for, and that do not run here."""
@@ -120,7 +135,7 @@ class ActiveAttempts:
         if attempt.timer:
             attempt.timer.cancel()
             attempt.timer = None
-        self.toolbox.running[attempt.tool.name] -= 1
+        self.dispatcher.running[attempt.tool.name] -= 1
         self.freed.add(attempt.tool.name)
         self.reports.append(report)
         if self.watcher:
@@ -132,35 +147,16 @@ def _time_out(attempt: Attempt) -> None:
     attempt.interrupt(timed_out(attempt.tool))
 
 
-async def call_child(
-    session: LedgerClient, parent: Attempt, call_id: str, tool: str, arguments: bytes, has_room: bool
-) -> Result:
-    """The child inherits its caller, trace and deadline. `has_room` is whether this worker could run it."""
+def _child_call(parent: Attempt, tool: str, arguments: bytes) -> tuple[Call, CallError | None]:
     above = parent.call
-    seconds_left = max(0.001, parent.began + parent.tool.timeout_seconds - time.monotonic())
-    fields = {
-        "tool_name": tool,
-        "arguments": _decoded(arguments),
-        "agent_id": above.agent_id,
-        "user_id": above.user_id,
-        "trace_id": above.trace_id,
-        "step": above.step,
-    }
-    call, refusal = read_request(fields, call_id)
-    call.max_wait = seconds_left
-    call.token_roles, call.parent_id, call.via = (
-        above.token_roles,
-        above.call_id,
-        (*above.via, above.tool_name),
-    )
-    call.chain, call.traceparent, call.parent_attempt = above.chain, above.traceparent, parent.number
+    inherited = {name: getattr(above, name) for name in ("agent_id", "user_id", "trace_id", "step")}
+    call, refusal = read_request({"tool_name": tool, "arguments": _decoded(arguments), **inherited})
+    call.max_wait = max(0.001, parent.began + parent.tool.timeout_seconds - time.monotonic())
+    call.token_roles, call.chain, call.traceparent = above.token_roles, above.chain, above.traceparent
+    call.parent_id, call.parent_attempt = above.call_id, parent.number
+    call.via = (*above.via, above.tool_name)
     call.parent_approved = parent.approved or above.parent_approved
-    if not has_room and tool in call.via:
-        refusal = CallError("Overloaded", f"The calls above this one hold every process of {tool}.", True)
-    try:
-        return await session.call(call, refusal, lifetime=seconds_left, parent_fence=parent.fence)
-    except Undelivered as failure:
-        return failure.result
+    return call, refusal
 
 
 def _decoded(arguments: bytes) -> object:
@@ -177,10 +173,12 @@ _MAINTAIN_SECONDS = 0.5
 
 
 class Dispatcher:
+    """The tools that a worker serves, its room for their calls, and what runs each of them."""
+
     admission: Admission
 
     def __init__(
-        self, settings: Settings, me: WorkerStatus, session: LedgerClient, listener: Listener
+        self, settings: Settings, me: WorkerStatus, client: LedgerClient, listener: Listener
     ) -> None:
         self.running: Counter[str] = Counter()
         self.names: list[str] = []
@@ -188,8 +186,8 @@ class Dispatcher:
         self._me = me
         self._listener = listener
         self._secrets = Secrets(settings)
-        memory = MemoryTools(settings, session.ledger, lambda: self.admission.catalog)
-        self._builtins = Builtins(session, listener, memory)
+        memory = MemoryTools(settings, client.ledger, lambda: self.admission.catalog)
+        self._builtins = Builtins(client, listener, memory)
         self._served: dict[str, tuple[Binding, Sandboxes]] = {}
         self._offered_for: dict[str, str] = {}
         self._groups: list[Sandboxes] = []  # those of earlier registries too, while they still run calls
@@ -214,16 +212,16 @@ class Dispatcher:
         self._offered_for = self._gates_to_offer()
 
     def offers(self, names: Iterable[str]) -> dict[str, str]:
-        """Per tool, the gate for which its spare room may be offered; see `ledger/lua/offers.lua`."""
+        """Per tool, the gate for which its spare room may be offered; see `ledger/lua/workers.lua`."""
         return {name: gate for name in names if (gate := self._offered_for.get(name))}
 
     def room(self, name: str, demand: int) -> int:
         """How many more calls of this tool the worker could begin now."""
         if (served := self._served.get(name)) is None:
             return BATCH if name in self._builtins else 0
-        return served[1].room(self.allowance(name), demand)
+        return served[1].room(self.per_worker_room(name), demand)
 
-    def allowance(self, name: str) -> int:
+    def per_worker_room(self, name: str) -> int:
         tool = self.admission.catalog.tools.get(name)
         return min(BATCH, max(0, tool.per_worker - self.running[name])) if tool and tool.per_worker else BATCH
 
@@ -252,11 +250,11 @@ class Dispatcher:
     def _gates_to_offer(self) -> dict[str, str]:
         """Room for one tool is room for its whole upstream, if one sandbox here runs all of that at once."""
         tools = [tool for tool in self.admission.catalog.tools.values() if tool.idempotent]
-        homes: dict[str | None, set[Sandboxes | None]] = defaultdict(set)
+        runs_in: dict[str | None, set[Sandboxes | None]] = defaultdict(set)
         for tool in tools:
             served = self._served.get(tool.name)
-            homes[tool.upstream].add(served[1] if served and not tool.per_worker else None)
-        whole = {name for name, found in homes.items() if name and len(found) == 1 and None not in found}
+            runs_in[tool.upstream].add(served[1] if served and not tool.per_worker else None)
+        whole = {name for name, found in runs_in.items() if name and len(found) == 1 and None not in found}
         return {
             tool.name: f"upstream:{tool.upstream}" if tool.upstream in whole else f"tool:{tool.name}"
             for tool in tools

@@ -1,4 +1,4 @@
-"""The worker's own loop: one script per turn reports what ended and starts what there is room for."""
+"""The worker's own loop: each step tells the ledger what has ended, and starts what there is room for."""
 
 import asyncio
 import time
@@ -10,14 +10,14 @@ from reach_workers.calls import CallError
 from reach_workers.client.requests import malformed, read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import CeleryTask, call_id_for, own_call_id, read_task
+from reach_workers.ledger.celery_messages import CeleryTask, call_id_for, own_call_id, probe_tool, read_task
 from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
-from reach_workers.ledger.operations import probe_tool
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.ledger.worker_session import (
     LEASE_SECONDS,
     QueueConsumer,
     Started,
+    StepInput,
     StepReply,
     WorkerSession,
 )
@@ -29,7 +29,7 @@ from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
 
 TICK_SECONDS = 0.1
-_ROAMING_TICK_SECONDS = 0.001
+_POLL_SECONDS = 0.001
 # Orchestrators commonly allow 30 s; the rest of our 25 is for stopping what is left and reporting it.
 DRAIN_SECONDS = 20
 _STOP_SECONDS = 2
@@ -47,19 +47,19 @@ class Runner:
         self._me = me
         self._wake = asyncio.Event()
         self._draining = asyncio.Event()
-        self._session = LedgerClient(url, settings.get("PUBLIC_URL"))
-        self._shift = WorkerSession(url, me.id, self._on_offer_taken)
-        self._doorbells = QueueConsumer(url, me.id, self._on_message)
+        self._client = LedgerClient(url, settings.get("PUBLIC_URL"))
+        self._session = WorkerSession(url, me.id, self._on_dispatch)
+        self._consumer = QueueConsumer(url, me.id, self._on_message)
         self._reloader = Reloader(discovery, loaded, self._apply)
-        self.desk = ActiveAttempts(settings, me, self._session, self._wake.set)
-        self.tasks = CeleryTasks(self._session)
+        self.active = ActiveAttempts(settings, me, self._client, self._wake.set)
+        self.tasks = CeleryTasks(self._client)
         self.suspended: set[str] = set()  # by Celery's `cancel_consumer`
         self._loaded = loaded
         self._sources: dict[str, PublishedSource] = {}
         self._joined = False
         self._taking = False  # a step may have started calls here, and its reply has not been seen
         self._backlog: dict[str, int] = {}  # tools whose queue may hold messages
-        self._popped: dict[str, list[str]] = {}  # call ids that a doorbell took off their queue
+        self._popped: dict[str, list[str]] = {}  # call ids that a pop took off their queue
         self._probes: list[str] = []
         self._next_tick = 0.0
         self._lease_until = 0.0
@@ -70,26 +70,26 @@ class Runner:
         log("worker_started", f"{self._me.name} serves {len(self.served)} tools", worker=self._me.id)
         try:
             async with asyncio.TaskGroup() as group:
-                chores = [self._turn_for_ever(), self._reloader.run(), self.desk.toolbox.maintain()]
-                running = [group.create_task(chore) for chore in chores]
+                loops = [self._step_for_ever(), self._reloader.run(), self.active.dispatcher.maintain()]
+                running = [group.create_task(each) for each in loops]
                 await self._draining.wait()
                 await self._drain()
                 for task in running:
                     task.cancel()
         finally:
-            await self._sign_off()
+            await self._leave()
 
     def drain(self) -> None:
         self._draining.set()
 
     @property
     def served(self) -> list[str]:
-        names = [] if self._draining.is_set() else self.desk.toolbox.names
+        names = [] if self._draining.is_set() else self.active.dispatcher.names
         return [name for name in names if name not in self.suspended]
 
     def listen(self) -> None:
         """Applies a change in what is served."""
-        self._doorbells.serve([probe_tool(self._me.id), *self.served])
+        self._consumer.serve([probe_tool(self._me.id), *self.served])
         self._backlog.clear()
         self._joined = False  # joining also withdraws its offers
         self._wake.set()
@@ -100,7 +100,7 @@ class Runner:
         )
         self._sources = dict.fromkeys(loaded.missing, NOT_LOADED) | sources
         self._me.problems = [*problems, *loaded.problems][:20]
-        self.desk.toolbox.serve(loaded)
+        self.active.dispatcher.serve(loaded)
         self.listen()
 
     def _on_message(self, tool: str, message: bytes) -> None:
@@ -112,16 +112,16 @@ class Runner:
         else:
             self.tasks.take(message)
         self._backlog.setdefault(tool, 1)
-        return self._doorbells.mute(tool)
+        return self._consumer.pause(tool)
 
-    async def _turn_for_ever(self) -> None:
+    async def _step_for_ever(self) -> None:
         loop, away = asyncio.get_running_loop(), False
-        alarm, alarm_at = loop.call_later(0, self._wake.set), 0.0
+        timer, timer_at = loop.call_later(0, self._wake.set), 0.0
         while True:
             await self._wake.wait()
             self._wake.clear()
             try:
-                await self._turn()
+                await self._step()
             except Unavailable as error:
                 if not away:
                     warn("redis_away", f"{error} Reconnecting.")
@@ -132,63 +132,67 @@ class Runner:
             if away:
                 log("redis_back", "Redis is back")
             away = False
-            if alarm_at != self._next_tick:
-                alarm.cancel()
-                alarm, alarm_at = (
-                    loop.call_later(self._next_tick - time.monotonic(), self._ring),
+            if timer_at != self._next_tick:
+                timer.cancel()
+                timer, timer_at = (
+                    loop.call_later(self._next_tick - time.monotonic(), self._on_timer),
                     self._next_tick,
                 )
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._next_tick = 0
         self._wake.set()
 
-    async def _turn(self) -> None:
+    async def _step(self) -> None:
         if not self._joined:
             await self._join()
-        desk, now = self.desk, time.monotonic()
-        reports, room, tick = _first_reports(desk.reports), self._room(), now >= self._next_tick
+        active, now = self.active, time.monotonic()
+        reports, room, tick = _first_reports(active.reports), self._room(), now >= self._next_tick
         if tick and self._draining.is_set():
             self._adopt_children(room)
-        if not (reports or room or tick or desk.notes or self._probes):
-            return self._doorbells.stepped()
-        popped, self._popped = self._popped, {}
-        notes, desk.notes = desk.notes, []
-        probes, self._probes = self._probes, []
-        # A pop names one queue, but calls to the other busy tools have often come with it.
-        roam = self._doorbells.roaming or (bool(popped) and self._doorbells.several_busy)
-        offers = (
-            {}
-            if self.suspended or self._draining.is_set()
-            else desk.toolbox.offers(tool for tool in room if room[tool])
+        if not (reports or room or tick or active.progress or self._probes):
+            return self._consumer.stepped()
+        popped = self._popped
+        step = StepInput(
+            reports=reports,
+            progress=active.progress,
+            probes=self._probes,
+            room=room,
+            popped=popped,
+            tick=tick,
         )
-        turn, self._taking = None, bool(room)
+        self._popped, active.progress, self._probes = {}, [], []
+        # A pop names one queue, but calls to other tools have often come with it.
+        step.find_work = bool(popped) or self._consumer.polling
+        if not (self.suspended or self._draining.is_set()):
+            step.offers = active.dispatcher.offers(tool for tool in room if room[tool])
+        reply, self._taking = None, bool(room)
         try:
-            turn = await self._shift.step(reports, room, offers, popped, notes, probes, tick, roam)
+            reply = await self._session.step(step)
         finally:
-            if turn is None:
+            if reply is None:
                 # Both reports and popped ids are safe to send twice.
                 for tool, ids in popped.items():
                     self._popped.setdefault(tool, []).extend(ids)
                 self._joined = False
                 self._wake.set()
-        if turn:
+        if reply:
             self._taking = False
-            del desk.reports[: len(reports)]
+            del active.reports[: len(reports)]
             if tick:
                 self._next_tick, self._lease_until = now + TICK_SECONDS, now + LEASE_SECONDS
-            self._act_on(turn, now)
+            self._act_on(reply, now)
         return None
 
     async def _join(self) -> None:
         # Set first: a reload that lands during the join must cause another.
         self._joined, self._next_tick = True, 0
-        known = [*self.desk.attempts, *((report.id, report.fence) for report in self.desk.reports)]
-        own, missed = await self._shift.join(self._me, self._sources, known)
+        known = [*self.active.attempts, *((report.id, report.fence) for report in self.active.reports)]
+        own, missed = await self._session.join(self._me, self._sources, known)
         for message in missed:
             self.tasks.take(message)
         self._taking = False
-        for key, attempt in list(self.desk.attempts.items()):
+        for key, attempt in list(self.active.attempts.items()):
             if key not in own:
                 attempt.interrupt(lost("The worker lost its lease"))
 
@@ -196,73 +200,73 @@ class Runner:
         """Per tool, how many calls to take. A tool with a popped message is always named, to hand it back."""
         room = dict.fromkeys(self._popped, 0)
         if not self._draining.is_set() and len(self.tasks) < _UNADMITTED_TASKS:
-            for tool in self._backlog.keys() | self.desk.freed:
+            for tool in self._backlog.keys() | self.active.freed:
                 if tool not in self.suspended and (
-                    free := self.desk.toolbox.room(tool, self._backlog.get(tool, 0))
+                    free := self.active.dispatcher.room(tool, self._backlog.get(tool, 0))
                 ):
                     room[tool] = free
-        self.desk.freed.clear()
+        self.active.freed.clear()
         return room
 
     def _adopt_children(self, room: dict[str, int]) -> None:
         """A draining worker still runs what its own calls are waiting for: it may be the only worker."""
-        for tool, ids in self.desk.children_by_tool().items():
-            if tool not in room and (free := ids[: self.desk.toolbox.room(tool, len(ids))]):
+        for tool, ids in self.active.children_by_tool().items():
+            if tool not in room and (free := ids[: self.active.dispatcher.room(tool, len(ids))]):
                 room[tool], self._popped[tool] = len(free), free
 
     def _attempt(self, started: Started) -> Attempt:
-        request, fence, number, ms_left, approved, _ = started
+        request, fence, number, ms_left, approved = started
         start_by = min(self._lease_until, self._stepped_at + ms_left / 1000)
         return Attempt(request, fence, number, bool(approved), start_by)
 
-    def _on_offer_taken(self, started: list[Started]) -> None:
+    def _on_dispatch(self, started: list[Started]) -> None:
         for attempt in map(self._attempt, started):
             # Another worker's registry may give the same upstream more tools.
-            if self._doorbells.serves(attempt.call.tool_name):
-                self.desk.begin(attempt)
+            if self._consumer.serves(attempt.call.tool_name):
+                self.active.begin(attempt)
             else:
-                self.desk.reports.append(attempt.unbegun())
-        if self.desk.reports:
+                self.active.reports.append(attempt.unbegun())
+        if self.active.reports:
             self._wake.set()
 
-    def _act_on(self, turn: StepReply, sent_at: float) -> None:
+    def _act_on(self, reply: StepReply, sent_at: float) -> None:
         self._stepped_at = sent_at
-        for started in turn.started:
-            self.desk.begin(self._attempt(started))
-        for message in turn.foreign:
+        for started in reply.started:
+            self.active.begin(self._attempt(started))
+        for message in reply.tasks:
             self.tasks.take(message)
-        for name, left in turn.backlog:
+        for name, left in reply.backlog:
             self._note_backlog(name.decode(), left)
-        if turn.cancels:
-            self._cancel({call_id.decode() for call_id in turn.cancels})
-        if turn.next_timer_ms >= 0:
-            self._next_tick = min(self._next_tick, time.monotonic() + turn.next_timer_ms / 1000)
-        if self._doorbells.roaming:
-            self._next_tick = min(self._next_tick, time.monotonic() + _ROAMING_TICK_SECONDS)
-        if self._backlog or self.desk.reports:
+        if reply.cancels:
+            self._cancel({call_id.decode() for call_id in reply.cancels})
+        if reply.next_timer_ms >= 0:
+            self._next_tick = min(self._next_tick, time.monotonic() + reply.next_timer_ms / 1000)
+        if self._consumer.polling:
+            self._next_tick = min(self._next_tick, time.monotonic() + _POLL_SECONDS)
+        if self._backlog or self.active.reports:
             self._wake.set()
-        self._doorbells.stepped()
+        self._consumer.stepped()
 
     def _note_backlog(self, tool: str, left: int) -> None:
-        if left and self._doorbells.serves(tool):
+        if left and self._consumer.serves(tool):
             self._backlog[tool] = left
-            self._doorbells.mute(tool)
+            self._consumer.pause(tool)
         elif tool in self._backlog and tool not in self._popped:
             del self._backlog[tool]
-            self._doorbells.listen(tool)
+            self._consumer.resume(tool)
 
     def _cancel(self, call_ids: set[str]) -> None:
-        for (call_id, _), attempt in list(self.desk.attempts.items()):
+        for (call_id, _), attempt in list(self.active.attempts.items()):
             if call_id in call_ids:
                 attempt.interrupt(cancelled())
 
     async def _drain(self) -> None:
-        log("worker_draining", f"Draining: {len(self.desk.attempts)} calls are running")
+        log("worker_draining", f"Draining: {len(self.active.attempts)} calls are running")
         deadline = time.monotonic() + DRAIN_SECONDS
-        await self._doorbells.close()
-        _shut_down(filter(_only_waits, self.desk.attempts.values()))
+        await self._consumer.close()
+        _shut_down(filter(_only_waits, self.active.attempts.values()))
         await self._settle(deadline)
-        _shut_down(self.desk.attempts.values())
+        _shut_down(self.active.attempts.values())
         await self._settle(time.monotonic() + _STOP_SECONDS)
 
     async def _settle(self, deadline: float) -> None:
@@ -270,19 +274,19 @@ class Runner:
             await asyncio.sleep(0.02)
 
     def _has_work(self) -> bool:
-        unheard = self._taking or self._shift.offering
-        return bool(self.desk.attempts or self.desk.reports or self._popped or self.tasks or unheard)
+        in_transit = self._taking or self._session.offering
+        return bool(self.active.attempts or self.active.reports or self._popped or self.tasks or in_transit)
 
-    async def _sign_off(self) -> None:
-        await self.desk.toolbox.close()
+    async def _leave(self) -> None:
+        await self.active.dispatcher.close()
         with suppress(Unavailable, TimeoutError):
-            await asyncio.wait_for(self._shift.leave(), 1)
-        await self._session.close()
+            await asyncio.wait_for(self._session.leave(), 1)
+        await self._client.close()
         log("worker_stopped", f"{self._me.name} has stopped")
 
 
 def _only_waits(attempt: Attempt) -> bool:
-    """Another worker can do that as well."""
+    """Whether it only waits for another call, which another worker can do as well."""
     return attempt.tool.name == "reach.wait_result" and not attempt.call.parent_id
 
 
@@ -300,13 +304,15 @@ def _first_reports(reports: list[AttemptReport]) -> list[AttemptReport]:
     return reports[:]
 
 
-# Options of the HTTP door, which mean nothing here: `get()` always gives the whole, final result.
+# Options of the HTTP API, which mean nothing here: `get()` always gives the whole, final result.
 _IGNORED = ("full", "wait")
 
 
 class CeleryTasks:
-    def __init__(self, session: LedgerClient) -> None:
-        self._session = session
+    """Messages from Celery's `send_task`: the worker admits them, and the ledger answers their senders."""
+
+    def __init__(self, client: LedgerClient) -> None:
+        self._client = client
         self._pending: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
@@ -322,7 +328,7 @@ class CeleryTasks:
             warn("message_dropped", "Dropped a message that is not a Celery task", size=len(message))
 
     def revoke(self, task_id: str, interrupt: bool) -> None:
-        self._keep(partial(self._session.ledger.revoke, call_id_for(task_id), interrupt))
+        self._keep(partial(self._client.ledger.revoke, call_id_for(task_id), interrupt))
 
     def _keep(self, work: Callable[[], Awaitable[None]]) -> None:
         task = asyncio.create_task(_until_done(work))
@@ -340,7 +346,7 @@ class CeleryTasks:
             refusal = CallError("TooLarge", task.problem, False)
         elif not refusal and left is not None and left <= 0:
             refusal = CallError("Expired", "The task expired before a worker took it.", True)
-        await self._session.call(call, refusal, wait=0, full=False, celery_task=task.id, lifetime=left)
+        await self._client.call(call, refusal, wait=0, full=False, celery_task=task.id, lifetime=left)
 
 
 async def _until_done(work: Callable[[], Awaitable[None]]) -> None:

@@ -8,7 +8,7 @@ from reach_workers.catalog.definitions import Source
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.encoding import publishable, report, submission
 from reach_workers.ledger.status import WorkerStatus
-from reach_workers.ledger.worker_session import WorkerSession
+from reach_workers.ledger.worker_session import StepInput, WorkerSession
 
 DIGEST = "d1"
 _FOR_EVER = 2**52
@@ -24,12 +24,12 @@ class Bench:
         self._runner = asyncio.Runner()
         self.run = self._runner.run
         self._sources = {"all": publishable(Source(**source))}
-        self._shifts = {}
-        self.handed = []  # the calls started on an offer, once a later step has been answered
+        self._sessions = {}
+        self.dispatched = []  # the calls started on an offer, once a later step has been answered
 
     def close(self):
-        for shift in self._shifts.values():
-            self.run(shift.leave())
+        for session in self._sessions.values():
+            self.run(session.leave())
         self.run(self.ledger.close())
         self._runner.close()
 
@@ -38,23 +38,22 @@ class Bench:
         return self.run(self.ledger.submit(entries, self.redis.get("reach:catalog").decode()))
 
     def join(self, worker, attempts=()):
-        if worker not in self._shifts:
-            self._shifts[worker] = WorkerSession(self.fleet.url, worker, self.handed.extend)
+        if worker not in self._sessions:
+            self._sessions[worker] = WorkerSession(self.fleet.url, worker, self.dispatched.extend)
         me = WorkerStatus(id=worker, name=worker, pid=0, tools=[], exclude=[], confinement=[])
-        own, _ = self.run(self._shifts[worker].join(me, self._sources, list(attempts)))
+        own, _ = self.run(self._sessions[worker].join(me, self._sources, list(attempts)))
         self._set_lease(worker, _FOR_EVER)
         return own
 
     def step(self, worker, reports=(), room=None, tick=False, offers=None):
-        turn = self.run(
-            self._shifts[worker].step(list(reports), room or {}, offers or {}, {}, [], [], tick, False)
-        )
+        step = StepInput(reports=list(reports), room=room or {}, offers=offers or {}, tick=tick)
+        reply = self.run(self._sessions[worker].step(step))
         self._set_lease(worker, _FOR_EVER)
-        return turn
+        return reply
 
-    def successes(self, turn):
+    def successes(self, reply):
         return [
-            report(json.loads(request)["call_id"], fence, Outcome()) for request, fence, *_ in turn.started
+            report(json.loads(request)["call_id"], fence, Outcome()) for request, fence, *_ in reply.started
         ]
 
     def expire(self, worker):

@@ -31,7 +31,7 @@ ENDINGS = [
     ("UpstreamError", "no", False),
     ("UpstreamError", "no", True),
     ("Timeout", "unknown", True),
-    ("late", None, False),
+    ("not_begun", None, False),
 ]
 
 
@@ -56,8 +56,8 @@ SOURCE = {"tools": tuple(map(definition, TOOLS)), "upstreams": {"shop": SHOP}, "
 
 
 def report_of(call_id, fence, ending, executed, retry):
-    if ending == "late":
-        return AttemptReport(call_id, fence, "late")
+    if ending == "not_begun":
+        return AttemptReport(call_id, fence, "not_begun")
     entry = report(call_id, fence, Outcome() if ending == "success" else failure(ending, "Failed.", executed))
     if retry:
         entry.kind, entry.backoff = "retry", 0
@@ -129,7 +129,7 @@ class LedgerAndModel(RuleBasedStateMachine):
         """Written here, since a step's own would lapse by the clock. It outlasts whatever comes next."""
         epoch = self.bench.redis.hget(f"reach:worker:{worker}", "epoch") or b"0"
         packed = b"".join(map(msgspec.msgpack.encode, (worker, epoch.decode(), 1)))
-        self.bench.redis.set("reach:offer:upstream:shop", packed)
+        self.bench.redis.set("reach:direct:upstream:shop", packed)
         self.offer = worker, lost
 
     @precondition(lambda self: any(self.knows.values()))
@@ -233,12 +233,12 @@ class LedgerAndModel(RuleBasedStateMachine):
         said = answer.error.type if answer and answer.error else answer.status if answer else "pending"
         expected = call.ending or ("need_approval" if call.state == "awaiting" else "pending")
         assert (answer.call_id if answer else entry.id, said) == (call.id, expected)
-        if self.offer and not self.bench.redis.exists("reach:offer:upstream:shop"):
+        if self.offer and not self.bench.redis.exists("reach:direct:upstream:shop"):
             (worker, lost), self.offer = self.offer, None
             self.bench.step(worker)
-            assert not self.bench.handed or entry.tool != "pay"
-            self._start(worker, self.bench.handed, lost)
-            self.bench.handed.clear()
+            assert not self.bench.dispatched or entry.tool != "pay"
+            self._start(worker, self.bench.dispatched, lost)
+            self.bench.dispatched.clear()
 
     def _join(self, worker):
         self.must_join.remove(worker)
@@ -251,16 +251,16 @@ class LedgerAndModel(RuleBasedStateMachine):
         if worker in self.must_join:
             self._join(worker)
         reports = [report_of(*attempt, *ending) for attempt, ending in endings]
-        turn = self.bench.step(worker, reports, {name: n for name, n in room.items() if n}, tick)
+        reply = self.bench.step(worker, reports, {name: n for name, n in room.items() if n}, tick)
         for (call_id, fence), ending in endings:
             call = self.model.calls[call_id]
             if (call.state, call.worker, call.fence) == ("running", worker, fence):
-                self.model.put_back(call) if ending[0] == "late" else self.model.stop(call, *ending)
-        self._start(worker, turn.started, lost)
-        return turn.started
+                self.model.put_back(call) if ending[0] == "not_begun" else self.model.stop(call, *ending)
+        self._start(worker, reply.started, lost)
+        return reply.started
 
     def _start(self, worker, started, lost):
-        for request, fence, number, _, approved, _ in started:
+        for request, fence, number, _, approved in started:
             self.model.start(call := self.model.calls[json.loads(request)["call_id"]], worker)
             assert (fence, number, bool(approved)) == (call.fence, call.attempts, call.ask)
             if not lost:

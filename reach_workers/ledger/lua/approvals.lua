@@ -1,45 +1,71 @@
--- Calls that await a person.
-do
-  local function asked_key(call)
-    return 'reach:asked:' .. call.print .. call.digest
-  end
+-- Calls that await a person's decision.
 
-  function approvals.identical(call)
-    local id = command('GET', asked_key(call))
-    return id and records.get(id)
-  end
-
-  function approvals.ask(call)
-    local tool = gates.of_tool(call)
-    local asking = tonumber(command('HGET', 'reach:asking', call.lane)) or 0
-    if asking >= math.max(tool.spec.max_waiting or math.huge, 1) then
-      return calls.fail(call, 'Overloaded', 'You have ' .. asking .. ' calls awaiting approval already.', now)
-    end
-    call.state, call.since, call.public_url = 'awaiting', nil, input.public_url
-    call.was_asked = true
-    calls.set_deadline(call, now + (tool.spec.approval_timeout or 0))
-    gates.count(tool, 'awaiting', 1)
-    command('HINCRBY', 'reach:asking', call.lane, 1)
-    command('ZADD', 'reach:approvals', now, call.id)
-    command('SET', asked_key(call), call.id, 'NX')
-    timers.set_call(call)
-    audit.stage(call)
-    records.save(call)
-    local envelope = results.interim(call)
-    audit.about(call, 'approval_requested', envelope)
-    results.deliver(call, envelope, false)
-  end
-
-  function approvals.leave(call)
-    gates.count(gates.of_tool(call), 'awaiting', -1)
-    if command('HINCRBY', 'reach:asking', call.lane, -1) <= 0 then command('HDEL', 'reach:asking', call.lane) end
-    command('ZREM', 'reach:approvals', call.id)
-    if command('GET', asked_key(call)) == call.id then command('DEL', asked_key(call)) end
-    timers.clear_call(call)
-  end
-
-  function approvals.expire(call)
-    calls.withdraw(call)
-    calls.fail(call, 'Expired', 'Nobody approved the call in time' .. ((call.executed or 'no') == 'no' and ', so it did not run.' or '.'))
-  end
+local function asked_key(call)
+  return 'reach:asked:' .. call.print .. call.digest
 end
+
+-- The awaiting call with the same caller, tool and arguments, so that nobody is asked twice.
+function approvals.identical(call)
+  local id = command('GET', asked_key(call))
+  return id and records.get(id)
+end
+
+function approvals.ask(call)
+  local tool = gates.of_tool(call)
+  local asking = tonumber(command('HGET', 'reach:asking', call.lane)) or 0
+  if asking >= math.max(tool.spec.max_waiting or math.huge, 1) then
+    return calls.fail(call, 'Overloaded', 'You have ' .. asking .. ' calls awaiting approval already.', now)
+  end
+  call.state, call.since, call.public_url = 'awaiting', nil, input.public_url
+  call.was_asked = true
+  calls.set_deadline(call, now + (tool.spec.approval_timeout or 0))
+  gates.count(tool, 'awaiting', 1)
+  command('HINCRBY', 'reach:asking', call.lane, 1)
+  command('ZADD', 'reach:approvals', now, call.id)
+  command('SET', asked_key(call), call.id, 'NX')
+  timers.set_call(call)
+  audit.stage(call)
+  records.save(call)
+  local envelope = results.interim(call)
+  audit.about(call, 'approval_requested', envelope)
+  results.deliver(call, envelope, false)
+end
+
+function approvals.leave(call)
+  gates.count(gates.of_tool(call), 'awaiting', -1)
+  if command('HINCRBY', 'reach:asking', call.lane, -1) <= 0 then command('HDEL', 'reach:asking', call.lane) end
+  command('ZREM', 'reach:approvals', call.id)
+  if command('GET', asked_key(call)) == call.id then command('DEL', asked_key(call)) end
+  timers.clear_call(call)
+end
+
+function approvals.expire(call)
+  calls.withdraw(call)
+  calls.fail(call, 'Expired', 'Nobody approved the call in time' .. ((call.executed or 'no') == 'no' and ', so it did not run.' or '.'))
+end
+
+-- A person approves or rejects a call. Input: id, person, approve, reason.
+-- Reply: {1 if this decision counted, the call's envelope}.
+register('decide', function()
+  local call = records.get(input.id)
+  if not call or call.state ~= 'awaiting' then return { 0, calls.look(input.id) } end
+  if now > call.deadline then
+    approvals.expire(call)
+    commit()
+    return { 0, calls.look(input.id) }
+  end
+
+  calls.withdraw(call)
+  call.approver = input.person
+  local reason = input.reason and ',"detail":{"reason":' .. cjson.encode(input.reason) .. '}'
+  audit.about(call, input.approve and 'approved' or 'rejected', nil, reason)
+  if not input.approve then
+    calls.fail(call, 'Rejected', input.person .. ' rejected the call' .. (input.reason and ': ' .. input.reason or '.'))
+  elseif gates.of_tool(call).spec.digest ~= call.digest then
+    calls.fail(call, 'Conflict', "The tool's definition changed while the call awaited approval. Make the call again.")
+  else
+    calls.begin_waiting(call)
+  end
+  commit()
+  return { 1, calls.look(input.id) }
+end)

@@ -1,4 +1,19 @@
--- The ledger's keys. All start with "reach:" except Celery's own.
+-- The ledger: every change to a call's state, as one library of Redis functions on Redis's clock.
+--
+-- This file comes first, and declares the modules that the other files fill in. An operation is a function that
+-- Python can call, made with `register`. It reads each record and gate once, changes them in memory, and ends
+-- with `commit()`. Callers' JSON is only ever joined as text, never decoded: cjson would corrupt it.
+--
+--   envelope   a call's result, as JSON
+--   verdict    the part of an envelope that holds its status and error
+--   gate       one set of limits (a tool's, an upstream's, an agent's or a user's), with what is in use of them
+--   lane       one caller's queue for one tool; it is "parked" on the gate that holds it back
+--   claim      a permit that is reserved for a call until a worker starts it
+--   fence      a number that grows with each start of a call, so that a report of an earlier start is ignored
+--   epoch      the same for each join of a worker
+--
+-- The keys start with "reach:", except Celery's own. During a deploy two releases share them, so add keys and
+-- fields freely, but do not rename one or change its meaning.
 --
 --   call:ID            a call that has not ended (packed table; see calls.lua)
 --   done:ID            an ended call: agent, user and envelope        data:ID    its data, when large
@@ -9,22 +24,24 @@
 --   approvals          calls that await a person, oldest first        asking     their number per lane
 --   asked:HASH         the awaiting call that an identical one joins
 --   children:ID        a running call's nested calls                  writes:ID  those that are not idempotent
---   run:ID             an agent's checkpoint, and the calls that it has made (see runs.lua)
+--   run:ID             an agent's checkpoint, and the calls that it has made (see nesting.lua)
 --   conversation:HASH  its turns, newest first                        conversations  those, by last use
 --   lane:LANE          one caller's waiting calls for one tool, in order of arrival
---   gate:GATE          what is in use of one set of limits (see gates.lua)
+--   gate:GATE          what is in use of one set of limits (see limits.lua)
 --   parked:GATE        the lanes that wait for that gate, least recently served first
 --   contended          the gates that have parked lanes
 --   timers             "cID", "gGATE" and "wGATE", by the time at which each needs attention
---   workers            worker ids, by the end of their lease          worker:ID  epoch, description, sources, handed
+--   workers            worker ids, by the end of their lease          worker:ID  epoch, description, sources, tasks
 --   running:ID         the calls that a worker runs                   cancels:ID those that it should stop
---   offer:GATE         a worker that would take calls at once (lasts a moment; see offers.lua)
---   clock              when timers last ran, and until when leases are spared
+--   direct:GATE        a worker's offer to take calls at once (lasts a moment; see workers.lua)
+--   clock              when timers last ran, and until when no lease may expire
 --   catalog            the catalog's version                          current    source -> version
 --   source:NAME@V      one version of a source                        sources    the stored ones
 --   seen:NAME          a source's versions, in order of first sight   changes    the latest catalog changes
 --   limits             gate -> limits, from the current sources       overrides  gate -> an operator's limits
---   kept:KIND          ended calls' keys, oldest first                kept       their bytes per kind
+--   kept:envelopes     ended calls' keys, oldest first                kept       their bytes
+--   data-delivered     data that a caller has received, oldest first  data-undelivered  the rest
+--   data-bytes         the size of both
 --   headroom           bytes that may still be admitted (lasts a moment)
 --   wake:ID:POP        ends a worker's blocking pop                   probe:TOKEN  its answer to a health check
 --   marks              how far each schedule, and the triggers, have got
@@ -32,18 +49,18 @@
 --   sent:HASH          a sender's event id: fingerprint and position  working:HASH  a task's working memory
 --   public-url         where people decide approvals
 --   events             the audit stream                              events-epoch  tells it from an emptied Redis's
---   stirred            the tools whose queues may hold messages of ours
+--   stirred            the tools whose queues may hold released calls
 --   reach.TOOL         the tool's Celery queue                        celery-task-meta-ID  a Celery result
---
--- A script reads each record and gate once, changes them in memory, and writes them back in commit().
--- Callers' JSON is only ever joined as text, never decoded: cjson would corrupt it.
 
-local approvals, audit, breaker, calls, catalog, gates, kept, offers, pace, packing = {}, {}, {}, {}, {}, {}, {}, {}, {}, {}
-local lanes, limits, nesting, queues, records, results, runs, timers, travel, windows, workers = {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}
+local calls, records, approvals, nesting, runs = {}, {}, {}, {}, {}
+local limits, gates, rate_window, breaker, lanes, load_shedding = {}, {}, {}, {}, {}, {}
+local queues, workers, direct_dispatch, timers = {}, {}, {}, {}
+local results, retention, audit, catalog = {}, {}, {}, {}
 
+-- Set for each operation: `redis.call`, the caller's arguments, and the time in micro- and milliseconds.
 local command, input, micros, now
 
--- The library is loaded once, so a module's state must be made afresh for each run.
+-- The library is loaded once, so a module's state must be reset before each operation.
 local resets = {}
 local function each_run(reset)
   resets[#resets + 1] = reset
@@ -59,7 +76,7 @@ local function register(name, operation)
     return operation()
   end
   -- An operation that finishes calls frees memory, so it must run on a full Redis; submit checks for itself.
-  redis.register_function({ function_name = name, callback = run, flags = { 'allow-oom', 'no-cluster' } })
+  redis.register_function({ function_name = LIBRARY .. '_' .. name, callback = run, flags = { 'allow-oom', 'no-cluster' } })
 end
 
 -- A number that orders arrivals, also within one script.
@@ -83,4 +100,18 @@ end
 local function append(lists, key, value)
   local list = lists[key]
   if list then list[#list + 1] = value else lists[key] = { value } end
+end
+
+-- Writes back all that the script changed. Every operation that changes something ends with this.
+local function commit()
+  lanes.advance()
+  records.commit()
+  gates.commit()
+  queues.commit()
+  timers.commit()
+  workers.commit()
+  retention.commit()
+  audit.commit()
+  results.commit()
+  direct_dispatch.commit()
 end

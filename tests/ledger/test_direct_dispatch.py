@@ -43,7 +43,7 @@ def offer(bench, name, room=10, gate=None):
 
     def made():
         bench.step("w", room={name: room}, offers={name: gate})
-        return bench.redis.persist(f"reach:offer:{gate}")
+        return bench.redis.persist(f"reach:direct:{gate}")
 
     eventually(made)
 
@@ -55,22 +55,22 @@ def submit(bench, name, count=1):
     return ids
 
 
-def handed(bench):
+def dispatched(bench):
     bench.step("w")
-    return [json.loads(request)["call_id"] for request, *_ in bench.handed]
+    return [json.loads(request)["call_id"] for request, *_ in bench.dispatched]
 
 
 @pytest.mark.parametrize(("room", "taken", "queued"), [(2, 2, 1), (10, 3, 0)])
 def test_calls_start_at_once_as_far_as_room_and_limits_allow(bench, room, taken, queued):
     offer(bench, "read", room)
     ids = submit(bench, "read", 5)
-    assert (handed(bench), bench.redis.llen("reach.read")) == (ids[:taken], queued)
+    assert (dispatched(bench), bench.redis.llen("reach.read")) == (ids[:taken], queued)
 
 
 def test_an_offer_serves_one_submission_so_that_other_workers_get_their_share(bench):
     offer(bench, "read")
     first, _ = submit(bench, "read"), submit(bench, "read")
-    assert (handed(bench), bench.redis.llen("reach.read")) == (first, 1)
+    assert (dispatched(bench), bench.redis.llen("reach.read")) == (first, 1)
 
 
 def test_a_busy_worker_makes_offers_only_while_it_is_alone_or_others_would_never_get_a_call(bench):
@@ -81,43 +81,43 @@ def test_a_busy_worker_makes_offers_only_while_it_is_alone_or_others_would_never
     bench.join("idle")
     bench.step("w", room={"read": 10}, offers={"read": "tool:read"})
     submit(bench, "read")
-    assert (handed(bench), bench.redis.llen("reach.read")) == (first + second, 1)
+    assert (dispatched(bench), bench.redis.llen("reach.read")) == (first + second, 1)
 
 
 def test_large_tasks_are_taken_a_few_at_a_time_or_redis_would_cut_off_the_subscribed_worker(bench):
     bench.redis.lpush("reach.read", *[b"x" * 1_000_000] * 20)
     link, step = (
         RedisConnection(bench.fleet.url),
-        StepInput("w", "1", 1, 0, [], {"read": 256}, {}, {}, [], []),
+        StepInput(worker="w", epoch="1", room={"read": 256}),
     )
-    turn = StepReply(*bench.run(run_script(link, "step", step, patience=90)))
+    reply = StepReply(*bench.run(run_script(link, "step", step, seconds=90)))
     bench.run(link.close())
-    assert 0 < len(turn.foreign) < 20
-    assert turn.backlog == [[b"read", 20 - len(turn.foreign)]]
+    assert 0 < len(reply.tasks) < 20
+    assert reply.backlog == [[b"read", 20 - len(reply.tasks)]]
 
 
 def test_an_offer_lapses(bench):
     bench.step("w", room={"read": 1}, offers={"read": "tool:read"})
-    eventually(lambda: not bench.redis.exists("reach:offer:tool:read"))
+    eventually(lambda: not bench.redis.exists("reach:direct:tool:read"))
 
 
 def test_an_offer_for_an_upstream_covers_its_other_tools(bench):
     offer(bench, "first", gate="upstream:shop")
-    assert submit(bench, "second") == handed(bench)
+    assert submit(bench, "second") == dispatched(bench)
 
 
 @pytest.mark.parametrize("name", ["write", "once"])
 def test_a_call_that_could_not_be_run_again_always_takes_the_queue(bench, name):
     offer(bench, name)
     submit(bench, name)
-    assert (handed(bench), bench.redis.llen(f"reach.{name}")) == ([], 1)
+    assert (dispatched(bench), bench.redis.llen(f"reach.{name}")) == ([], 1)
 
 
 def test_no_call_overtakes_one_on_the_queue(bench):
     submit(bench, "second")
     offer(bench, "first", gate="upstream:shop")
     submit(bench, "second")
-    assert (handed(bench), bench.redis.llen("reach.second")) == ([], 2)
+    assert (dispatched(bench), bench.redis.llen("reach.second")) == ([], 2)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_calls_that_a_join_puts_back_are_not_also_heard_of(bench):
     bench.redis.publish(
         "reach:worker:w", msgspec.msgpack.encode(["0", [["{}", 1, 1, 1, 0]]])
     )  # an earlier epoch
-    assert handed(bench) == []
+    assert dispatched(bench) == []
 
     submit(bench, "read")
     bench.join("w")

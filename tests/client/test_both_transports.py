@@ -16,13 +16,13 @@ from tests.support.fleet import eventually
 
 
 @pytest.fixture(params=["redis", "http"])
-def door(request, bank):
+def target(request, bank):
     return bank.fleet if request.param == "redis" else bank
 
 
 @pytest.fixture
-def reach(door):
-    with door.client() as client:
+def reach(target):
+    with target.client() as client:
         yield client
 
 
@@ -196,7 +196,7 @@ def test_threads_and_a_forked_child_each_get_their_own_results(reach):
     assert echo("parent") == "parent"
 
 
-async def test_the_async_client_serves_many_tasks(door):
-    async with door.async_client() as reach:
+async def test_the_async_client_serves_many_tasks(target):
+    async with target.async_client() as reach:
         results = await asyncio.gather(*(reach.call("py.echo", {"value": value}) for value in range(200)))
     assert [result.data for result in results] == list(range(200))

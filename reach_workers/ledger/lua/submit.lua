@@ -1,20 +1,11 @@
--- Accepts or refuses a batch of calls; safe to repeat.
--- Input: calls, catalog (the version that admitted them, if it must be the current one).
--- With move ({mark, from, to}), the calls are taken only by whoever moves that mark, and only if all fit.
--- Reply: false for another catalog or an unmoved mark; else per call '' when it is on its way, or an envelope.
--- Besides the fields in calls.lua, a call may have: waiter, refusal (a verdict), ask, lifetime, parent,
--- parent_fence, write and key.
-if input.catalog and input.catalog ~= command('GET', 'reach:catalog') then return false end
+-- Accepting calls. A check that may refuse a new call belongs in `submit`, after the look for an earlier copy of it.
 
-local OVERHEAD = 1000
-local headroom, spent = kept.headroom(), 0
+local RECORD_OVERHEAD = 1000
+local headroom -- the bytes that this operation may still admit
 
-if input.move then
-  local mark, from, to = unpack(input.move)
-  local needed = 0
-  for _, call in ipairs(input.calls) do needed = needed + 2 * #call.request + OVERHEAD end
-  if (command('HGET', 'reach:marks', mark) or '') ~= from or needed > math.max(headroom, 0) then return false end
-  if to == '' then command('HDEL', 'reach:marks', mark) else command('HSET', 'reach:marks', mark, to) end
+-- The request is stored twice: in the call's record and in its audit event.
+local function bytes_needed(call)
+  return 2 * #call.request + RECORD_OVERHEAD
 end
 
 local function refuse(call, verdict)
@@ -45,14 +36,16 @@ local function repeat_of_req_id(call, waiter)
   return join(id, waiter)
 end
 
+-- An agent's run that resumes makes its earlier calls again, under the same keys.
 local function repeat_of_key(call, waiter)
   local id, envelope = runs.earlier(call)
   return envelope or id and join(id, waiter)
 end
 
+-- For a call that a running call makes. Returns an envelope only if the new call must not go on.
 local function nest(call, waiter)
   if not nesting.adopt(call) then return refuse(call, results.verdict('Cancelled', 'The calling tool has ended.')) end
-  if call.key then return runs.note(call) end
+  if call.key then return runs.record_call(call) end
   if not call.write then return nil end
   local earlier = nesting.earlier_write(call)
   if earlier == nil then return nil end
@@ -66,10 +59,11 @@ local function overloaded(call, waiter)
   call.request = '{"call_id":"' .. call.id .. '","tool_name":' .. cjson.encode(call.tool) .. ',"arguments":null'
     .. (call.agent ~= '' and ',"agent_id":' .. cjson.encode(call.agent) or '')
     .. (call.user and ',"user_id":' .. cjson.encode(call.user) or '') .. ',"digest":"' .. call.digest .. '"}'
-  if results.is_celery(waiter) or not kept.is_full() then return refuse(call, verdict) end
+  if results.is_celery(waiter) or not retention.is_full() then return refuse(call, verdict) end
   return results.open(call, verdict) .. '}'
 end
 
+-- Returns the call's envelope, or '' when it is on its way to a worker.
 local function submit(call)
   local waiter, refusal, ask = call.waiter, call.refusal, call.ask
   if records.get(call.id) or command('EXISTS', 'reach:done:' .. call.id) == 1 then return join(call.id, waiter) end
@@ -80,9 +74,8 @@ local function submit(call)
 
   local answer = call.req and repeat_of_req_id(call, waiter) or call.key and repeat_of_key(call, waiter)
   if answer then return answer end
-  local cost = 2 * #call.request + OVERHEAD
-  if spent + cost > headroom then return overloaded(call, waiter) end
-  spent = spent + cost
+  if bytes_needed(call) > headroom then return overloaded(call, waiter) end
+  headroom = headroom - bytes_needed(call)
   if refusal then return refuse(call, refusal) end
   if results.is_celery(waiter) and command('DEL', 'reach:revoked:' .. call.id) == 1 then
     return refuse(call, results.verdict('Cancelled', 'The task was revoked.'))
@@ -96,8 +89,26 @@ local function submit(call)
   return (call.state == 'running' or call.state == 'released' or call.state == 'waiting') and '' or calls.look(call.id)
 end
 
-local reply = {}
-for i, call in ipairs(input.calls) do reply[i] = submit(call) end
-kept.set_headroom(headroom - spent)
-commit()
-return reply
+-- A mark says how far a schedule or the triggers have got. Of several keepers, only one can move it.
+local function move_mark(mark, from, to)
+  local needed = 0
+  for _, call in ipairs(input.calls) do needed = needed + bytes_needed(call) end
+  if (command('HGET', 'reach:marks', mark) or '') ~= from or needed > math.max(headroom, 0) then return false end
+  if to == '' then command('HDEL', 'reach:marks', mark) else command('HSET', 'reach:marks', mark, to) end
+  return true
+end
+
+-- Accepts or refuses a batch of calls; safe to repeat.
+-- Input: calls (see `Submission` in encoding.py), catalog (the version that admitted them), and perhaps
+-- move ({mark, from, to}), with which the calls are taken only if that mark moves and all of them fit.
+-- Reply: false for an outdated catalog or an unmoved mark; else what `submit` returns for each call.
+register('submit', function()
+  if input.catalog and input.catalog ~= command('GET', 'reach:catalog') then return false end
+  headroom = retention.headroom()
+  if input.move and not move_mark(unpack(input.move)) then return false end
+  local reply = {}
+  for i, call in ipairs(input.calls) do reply[i] = submit(call) end
+  retention.set_headroom(headroom)
+  commit()
+  return reply
+end)

@@ -1,3 +1,0 @@
--- A worker that has drained signs off. Input: worker.
-workers.remove(input.worker)
-commit()

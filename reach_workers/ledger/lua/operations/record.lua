@@ -1,3 +1,0 @@
--- Appends an event that is not about a call. Input: event, fields.
-audit.add(input.event, input.fields)
-commit()
