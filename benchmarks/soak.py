@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks.chaos.traffic import REGISTRY, run_errand
+from benchmarks.chaos.traffic import REGISTRY, run_job
 from benchmarks.measure import open_loop
 from tests.fleet.support import pointed_at
 from tests.support.fleet import Fleet
@@ -56,9 +56,9 @@ async def soak(fleet, gateway, api, processes, rate, seconds):
         if callers.locked():
             return
         async with callers:
-            errand = await run_errand(0, number, [direct, over_http], api, REQ_ID_SHARE)
-        endings.update(each.error.message[:30] if each.error else each.status for each in errand.results)
-        api.script.pop(errand.tag, None)
+            job = await run_job(0, number, [direct, over_http], api, REQ_ID_SHARE)
+        endings.update(each.error.message[:30] if each.error else each.status for each in job.results)
+        api.script.pop(job.tag, None)
         api.log.clear()
 
     async with fleet.async_client() as direct, gateway.async_client() as over_http:

@@ -191,8 +191,8 @@ class Outcome(Struct, omit_defaults=True):
 
 
 def failure(kind: ErrorType, message: str, executed: Executed, *, transient: bool = False) -> Outcome:
-    retryable = transient and executed == "no"
-    return Outcome(error=CallError(kind, message, retryable), executed=executed, transient=transient)
+    """The worker works out `retryable` from `executed` and `transient`; see `Attempt.conclude`."""
+    return Outcome(error=CallError(kind, message, False), executed=executed, transient=transient)
 
 
 def _json_text(value: Any) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from benchmarks.chaos.checks import Evidence
 from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.site import running_site
-from benchmarks.chaos.traffic import Errand, run_errand
+from benchmarks.chaos.traffic import Job, run_job
 from reach_workers.store import AuditStore
 from tests.fleet.support import PATIENCE, outcome
 from tests.support.fleet import eventually
@@ -28,7 +28,7 @@ class Findings:
 
     @property
     def endings(self):
-        return Counter(outcome(result) for errand in self.evidence.errands for result in errand.results)
+        return Counter(outcome(result) for job in self.evidence.jobs for result in job.results)
 
 
 def run_chaos(folder, seed, calls, faults):
@@ -38,12 +38,12 @@ def run_chaos(folder, seed, calls, faults):
         # A long collection would stall the upstream, which shares this process, and bunch its log.
         gc.disable()
         try:
-            errands = asyncio.run(_Load(site, seed, calls, inflicted).run())
+            jobs = asyncio.run(_Load(site, seed, calls, inflicted).run())
         finally:
             gc.enable()
         seconds, leftovers = time.monotonic() - began, _settle(site.fleet)
         with AuditStore.open(site.fleet.settings) as store:
-            evidence, chain = Evidence(errands, site.api.log, store.export()), store.verify()
+            evidence, chain = Evidence(jobs, site.api.log, store.export()), store.verify()
         survivors = [*site.workers, *site.keepers, site.gateway.process]
         breaches = evidence.breaches() | {
             "left_in_the_ledger": leftovers,
@@ -63,29 +63,29 @@ class _Load:
     def __init__(self, site, seed, calls, faults):
         self._site, self._seed, self._calls, self._faults = site, seed, calls, faults
         self._begun = 0
-        self._errands = []
+        self._jobs = []
         self._calm = False
 
     async def run(self):
-        doors = self._site.doors()
-        async with doors[0], doors[1]:
-            await asyncio.gather(self._inflict(), *(self._call(doors) for _ in range(CALLERS)))
-        return self._errands
+        clients = self._site.clients()
+        async with clients[0], clients[1]:
+            await asyncio.gather(self._inflict(), *(self._call(clients) for _ in range(CALLERS)))
+        return self._jobs
 
-    async def _call(self, doors):
+    async def _call(self, clients):
         while self._begun < self._calls or not self._calm:
             self._begun = number = self._begun + 1
             try:
                 async with asyncio.timeout(2 * PATIENCE):
-                    self._errands.append(await run_errand(self._seed, number, doors, self._site.api))
+                    self._jobs.append(await run_job(self._seed, number, clients, self._site.api))
             except TimeoutError:
-                self._errands.append(Errand(str(number), "a call"))
+                self._jobs.append(Job(str(number), "a call"))
 
     async def _inflict(self):
         count, under_way = len(self._faults.plan), []
         with ThreadPoolExecutor(count or 1) as threads:
             for number in range(count):
-                while len(self._errands) < self._calls * (number + 1) / (count + 1):
+                while len(self._jobs) < self._calls * (number + 1) / (count + 1):
                     await asyncio.sleep(0.01)
                 under_way.append(asyncio.wrap_future(threads.submit(self._faults.inflict, number)))
             try:

@@ -25,7 +25,7 @@ class Site:
         self.gateway = Gateway(fleet)
         self.gateway_proxy = Proxy(self.gateway.url + "/")
 
-    def doors(self):
+    def clients(self):
         over_http = AsyncReach(self.gateway_proxy.url, key=self.gateway.key())
         return [AsyncReach(self.redis_proxy.url, agent="bot"), over_http]
 

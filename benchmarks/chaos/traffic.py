@@ -1,4 +1,4 @@
-"""Every kind of tool, called through both doors. A call's tag finds it again in the upstream's log."""
+"""Every kind of tool, called through both clients. A call's tag finds it again in the upstream's log."""
 
 import random
 from dataclasses import dataclass, field
@@ -68,7 +68,7 @@ REGISTRY = registry(
 
 
 @dataclass(slots=True)
-class Errand:
+class Job:
     """One thing that a caller wants done, and every answer that it got."""
 
     tag: str
@@ -76,18 +76,18 @@ class Errand:
     results: list = field(default_factory=list)
 
 
-async def run_errand(seed, number, doors, api, req_id_share=0.3):
+async def run_job(seed, number, clients, api, req_id_share=0.3):
     choose = random.Random(f"{seed}/{number}")
-    errand = Errand(str(number), choose.choices(list(_SHARES), list(_SHARES.values()))[0])
-    arguments = {"tag": errand.tag, "sleep": 0.2 if choose.random() < 0.02 else 0}
-    req_id = errand.tag if choose.random() < req_id_share else None
+    job = Job(str(number), choose.choices(list(_SHARES), list(_SHARES.values()))[0])
+    arguments = {"tag": job.tag, "sleep": 0.2 if choose.random() < 0.02 else 0}
+    req_id = job.tag if choose.random() < req_id_share else None
     user, sends = choose.choice(_USERS), 2 if req_id and choose.random() < 0.2 else 1
     if choose.random() < 0.01:
-        api.script[errand.tag] = [(choose.choice([503, 0]), {})]
-    # Only a req_id makes it safe to send a write again, also through the other door.
-    while len(errand.results) < sends:
-        result = await choose.choice(doors).call(errand.tool, arguments, user=user, req_id=req_id)
-        errand.results.append(result)
+        api.script[job.tag] = [(choose.choice([503, 0]), {})]
+    # Only a req_id makes it safe to send a write again, also through the other client.
+    while len(job.results) < sends:
+        result = await choose.choice(clients).call(job.tool, arguments, user=user, req_id=req_id)
+        job.results.append(result)
         if req_id and sends < 4 and result.error and result.error.type in ("Unavailable", "WorkerLost"):
             sends += 1
-    return errand
+    return job

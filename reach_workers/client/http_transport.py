@@ -57,7 +57,7 @@ class GatewayResponse(NamedTuple):
         return kind(self.value.error.message if self.value.error else f"Status {self.status}.")
 
 
-class GatewayConnection:
+class _HttpSender:
     """Sends single requests. aiohttp's errors are translated here, once."""
 
     def __init__(self, url: str, key: str) -> None:
@@ -176,7 +176,7 @@ class _Tools(msgspec.Struct):
 
 class HttpTransport:
     def __init__(self, url: str, key: str, agent: str | None) -> None:
-        self._http = GatewayConnection(url, key)
+        self._http = _HttpSender(url, key)
         self._key = key
         self._agent = agent
 

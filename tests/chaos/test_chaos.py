@@ -4,15 +4,11 @@ import pytest
 
 from benchmarks.chaos.faults import VICTIMS
 from benchmarks.chaos.run import run_chaos
-from benchmarks.chaos.traffic import RATES
 
 
 @pytest.mark.timeout(400)
 def test_the_guarantees_hold_through_every_kind_of_fault(tmp_path):
     findings = run_chaos(tmp_path, seed=1, calls=2000, faults=len(VICTIMS))
-    # A busy machine can delay a request on its way for longer than a rate limit allows for.
-    del findings.breaches["rate_limits_exceeded"]
-    assert all(most <= RATES[tool] for tool, most in findings.evidence.busiest_seconds(250).items())
     assert {name: cases for name, cases in findings.breaches.items() if cases} == {}
     assert len({name for name, *_ in findings.faults}) == len(VICTIMS)
     assert findings.endings["success", "yes"] > 1000

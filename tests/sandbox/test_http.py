@@ -140,7 +140,7 @@ def test_a_refused_connection_provably_sent_nothing(start):
     box = start(SandboxSpec(name="t", kind="http", config=config, network=(address,)), secrets={"KEY": KEY})
     with unused:
         got = box.define(config={"method": "POST", "url": f"http://{address}/"}).run()
-    assert (got.executed, got.transient, got.error.retryable, got.upstream_ok) == ("no", True, True, False)
+    assert (got.executed, got.transient, got.upstream_ok) == ("no", True, False)
     assert "s3cret" not in repr(got) + box.output
 
 
