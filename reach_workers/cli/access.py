@@ -211,7 +211,7 @@ def console() -> None:
 
 
 def sign_in_link(settings: Settings) -> str:
-    from reach_workers.client.transport import local_gateway_file
+    from reach_workers.client.reach import local_gateway_file
     from reach_workers.gateway.signing import SignInLinks
 
     redis_url, local = settings.redis_url, local_gateway_file(settings)

@@ -88,7 +88,7 @@ def mcp(
     """
     import asyncio
 
-    from reach_workers.client.transport import gateway_url, transport_factory
+    from reach_workers.client.reach import gateway_url, transport_factory
     from reach_workers.gateway.mcp.protocol import PATH, USER_HEADER
 
     settings = Settings.load()

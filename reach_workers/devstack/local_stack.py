@@ -11,7 +11,7 @@ from typing import IO, Self, TypeVar
 import msgspec
 import psutil
 
-from reach_workers.client.transport import local_gateway_file
+from reach_workers.client.reach import local_gateway_file
 from reach_workers.devstack.processes import GRACE_SECONDS, Child, ChildContext, Guardian, OnLine, StopOrder
 from reach_workers.devstack.redis_server import LocalRedis
 from reach_workers.devstack.system import (
