@@ -169,6 +169,8 @@ BINARY = {"uri": "reach://blob", "mimeType": "application/octet-stream", "blob":
         (reply(b"plain words", kind="text/plain"), "plain words"),
         (reply(b"123", kind="text/plain"), "123"),
         (reply(b"OK"), "OK"),
+        (reply({"mean": float("nan")}), {"mean": "NaN"}),
+        (reply([1], Content_Encoding="aws-chunked"), [1]),
         (reply("物流".encode("gbk"), kind="text/plain; charset=gbk"), "物流"),
         (reply(XML.encode("gbk"), kind="text/xml"), XML),
         (reply(HTML.encode("gbk"), kind="text/html"), HTML),

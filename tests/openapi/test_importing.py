@@ -122,7 +122,8 @@ def test_check_names_what_is_not_imported_and_the_rest_loads(tmp_path):
     }
     Api(tmp_path, document(paths, {"Circle": ref("Circle")}), overrides={"zzz*": {"level": "L1"}})
     report = check_registry(Settings(tmp_path, {}))
-    assert list(report.catalog.tools) == ["api.fine"]
+    assert list(report.catalog.tools) == ["api.fine", "api.half"]
+    assert report.catalog.tools["api.half"].description == "\ufffd"
     reasons = {
         "api.lost (POST /lost)": "points at nothing",
         "api.remote": "is not fetched",
@@ -131,7 +132,6 @@ def test_check_names_what_is_not_imported_and_the_rest_loads(tmp_path):
         "api.nameless": "needs a `name`",
         "api.circle": "in a circle",
         "api.up": "dot segment",
-        "api.half": "surrogate",
         "zzz*": "matches no tool",
     }
     for name, reason in reasons.items():

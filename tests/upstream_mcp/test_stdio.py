@@ -6,12 +6,14 @@ import venv
 
 import pytest
 
-from reach_workers.sandbox.confinement import in_force
 from tests.support.fleet import Fleet, eventually
+from tests.support.kernel import needs_landlock
 from tests.upstream_mcp.support import ACCESS, HERE, data, descendants, is_gone, kill, served
 
 TOKEN = "s3cret-of-the-old-server"
 REGISTRY = """
+agents:
+  careful: {scopes: ['*']}
 upstreams:
   old:
     mcp:
@@ -113,6 +115,10 @@ def test_a_schema_that_cannot_be_checked_in_full_is_loosened(reach):
 def test_a_default_of_the_servers_schema_is_shown_and_not_sent(fleet, reach):
     assert fleet.ledger("catalog").tools["old.defaults"].input_schema == DEFAULTS
     assert data(reach.call("old.defaults", {"state": "ACTIVE"})) == {"state": "ACTIVE"}
+    waiting = fleet.client("careful").call("old.defaults", {"state": "ACTIVE"})
+    assert waiting.status == "need_approval"
+    assert [each.call.arguments for each in fleet.ledger("parked_page", 0)] == [{"state": "ACTIVE"}]
+    fleet.client("careful").cancel(waiting.call_id)
 
 
 def test_text_beside_structured_content_arrives_too(reach):
@@ -136,7 +142,7 @@ def test_the_server_gets_only_its_own_variables(reach):
     assert names.isdisjoint({"OTHER_TOKEN", "OLD_TOKEN"})
 
 
-@pytest.mark.skipif("files" not in in_force(), reason="this kernel lacks Landlock")
+@needs_landlock()
 @pytest.mark.parametrize("path", [".env", ".reach/redis-url", "servers/customers.csv", "registry/old.yaml"])
 def test_the_server_reads_no_file_that_is_not_declared(reach, path):
     assert data(reach.call("old.open", {"path": path})) == ["Permission denied"]

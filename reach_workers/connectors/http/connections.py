@@ -46,6 +46,8 @@ Content = bytes | AsyncIterable[bytes] | None
 
 _ERRORS = (ClientError, HttpProcessingError, OSError)
 _HEADERS = {"User-Agent": "reach-workers", "Accept-Encoding": "gzip, deflate"}
+# Servers also put other words into Content-Encoding, such as "utf-8" or "aws-chunked". Those change nothing.
+_COMPRESSION = re.compile(r"gzip|deflate|compress|zstd|\bbr\b", re.IGNORECASE)
 _NOT_HTTP = "it is not an http or https address"
 _ORIGIN_AND_TARGET = re.compile(r"([^/?#]*//[^/?#]*)/?([^#]*)")
 # aiohttp's 8 KiB is less than some sites' Content-Security-Policy.
@@ -123,10 +125,10 @@ class ResponseStream:
             chunks.append(await self.read_some())
             size += len(chunks[-1])
         body, encoding = b"".join(chunks), self.headers.get("Content-Encoding")
+        if not encoding or size > limit or not _COMPRESSION.search(encoding):
+            return body
         try:
-            # Some servers name a character set here.
-            is_packed = encoding and size <= limit and encoding.lower() not in ("utf-8", "utf8", "none")
-            return decompress(body, encoding, limit) if encoding and is_packed else body
+            return decompress(body, encoding, limit)
         except ValueError as error:
             raise TransportError(str(error), sent=True) from None
 

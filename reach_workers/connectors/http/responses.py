@@ -1,5 +1,6 @@
 """From an HTTP response to an outcome: the data, or an error that says whether the request took effect."""
 
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -77,6 +78,9 @@ class ResponseReader:
         if (looks_like_json := _JSON_START.match(text)) or "json" in media_type:
             with suppress(ValueError):
                 return await shaper.shape_json(text.encode(), call_id)
+        if looks_like_json and ("NaN" in text or "Infinity" in text):  # not JSON, but Python servers write it
+            with suppress(ValueError, RecursionError):
+                return await shaper.shape(json.loads(text), call_id)
         if looks_like_json and media_type.endswith(("/json", "+json")):
             raise Failed(failure("UpstreamError", "The upstream's answer is not valid JSON.", "yes"))
         if name := masked_field_in(text, self._mask):

@@ -1,4 +1,8 @@
-"""A tool's arguments, and where in the request each one goes."""
+"""The arguments of an operation's tool, and where in the request each one goes.
+
+Each parameter is an argument. So is each field of a body that is a plain object; any other body is one
+argument as a whole.
+"""
 
 import re
 from collections.abc import Collection, Iterator
@@ -42,8 +46,8 @@ _STYLES = {
 class ArgumentCollector:
     """Collects the arguments of one operation."""
 
-    def __init__(self, document: ApiDocument, outlines: SchemaResolver, bound: Collection[str]) -> None:
-        self.document, self.outlines, self.bound = document, outlines, bound
+    def __init__(self, document: ApiDocument, resolver: SchemaResolver, bound: Collection[str]) -> None:
+        self.document, self.resolver, self.bound = document, resolver, bound
         self.named: dict[str, SchemaNode] = {}
         self.declared: set[str] = set()  # parameters keep these names before a respelled one may have them
         self.defaults: Json = {}  # what the upstream assumes
@@ -51,10 +55,10 @@ class ArgumentCollector:
         self._required: list[str] = []
         self._needs: dict[str, list[str]] = {}
 
-    def add(self, name: str, place: str, outline: SchemaNode, *, required: bool, note: str = "") -> str:
+    def add(self, name: str, place: str, node: SchemaNode, *, required: bool, note: str = "") -> str:
         """Returns the argument's name."""
         argument = self._free_name(name, place)
-        keywords, notes = dict(outline.keywords), [outline.description, note]
+        keywords, notes = dict(node.keywords), [node.description, note]
         if argument != name:
             notes.insert(0, f"`{name}` in the {place}.")
         self.defaults[argument] = keywords.get("default")
@@ -62,9 +66,9 @@ class ArgumentCollector:
         if "default" in keywords and not required:
             notes.append(f"Default: {as_json(keywords.pop('default'))}.")
         description = reduce(sentences, filter(None, notes), "")
-        if (keywords, description) != (outline.keywords, outline.description):
-            outline = replace(outline, keywords=keywords, description=description)
-        self.named.setdefault(argument, outline)
+        if (keywords, description) != (node.keywords, node.description):
+            node = replace(node, keywords=keywords, description=description)
+        self.named.setdefault(argument, node)
         if required and argument not in self._required:
             self._required.append(argument)
         return argument
@@ -74,25 +78,28 @@ class ArgumentCollector:
         if place in ("header", "cookie") and not re.fullmatch(HEADER_NAME, name):
             raise UnusableOperation(f"{name!r} is not a valid name for a {place}")
         media_type, media = next(iter(mapping(raw.get("content")).items()), (None, raw))
-        outline = self.outlines.of(self.document.follow(media).get("schema"))
-        keywords = outline.keywords | own_keywords({"example": raw.get("example")})
+        node = self.resolver.of(self.document.follow(media).get("schema"))
+        keywords = node.keywords | own_keywords({"example": raw.get("example")})
         # OpenAPI allows no empty query value unasked, and leaving it out could widen a filter to everything.
         if place == "query" and not media_type and not is_set(raw.get("allowEmptyValue")):
             keywords = _never_empty(keywords)
         if (required := is_set(raw.get("required"))) and not media_type:
             keywords = never_absent(keywords)
-        description = prose(raw.get("description")) or outline.description
-        outline = replace(outline, keywords=keywords, description=description)
-        argument = self.add(name, place, outline, required=required)
+        description = prose(raw.get("description")) or node.description
+        node = replace(node, keywords=keywords, description=description)
+        argument = self.add(name, place, node, required=required)
         how = {"media_type": media_type} if media_type else style_of(raw, place)
         return ApiInput(argument=argument, name=name, place=place, **how)
 
     def require_together(self, needed: list[str], members: list[str]) -> None:
-        """Any of `members` requires all that are `needed`. Going through the first keeps the schema small."""
+        """For an optional body: giving any of its `members` requires all that are `needed`.
+
+        Each member requires the first needed one, and that requires the others, which keeps the schema small.
+        """
         self._needs = dict.fromkeys(members, needed[:1]) | {needed[0]: needed[1:]}
 
     def schema(self) -> Json:
-        schema = bounded_schema(self.named, self.others, self.outlines)
+        schema = bounded_schema(self.named, self.others, self.resolver)
         needs = {name: others for name, others in self._needs.items() if others}
         extras = {"required": self._required, "dependentRequired": needs}
         return schema | {key: value for key, value in extras.items() if value}
@@ -160,13 +167,15 @@ def _encoding(media_type: str) -> Encoding:
 
 
 class _BodyImporter:
+    """Adds the arguments for one media type of a request body."""
+
     def __init__(self, raw: Json, media_type: str, media: Json, arguments: ArgumentCollector) -> None:
-        self._arguments, self._outlines = arguments, arguments.outlines
-        self._outline = self._outlines.of(media.get("schema"))
+        self._arguments, self._resolver = arguments, arguments.resolver
+        self._node = self._resolver.of(media.get("schema"))
         self._encodings = mapping(media.get("encoding"))
         self._required = is_set(raw.get("required"))
-        self._description = prose(raw.get("description")) or self._outline.description
-        self._encoding = "raw" if self._outline.binary else _encoding(media_type)
+        self._description = prose(raw.get("description")) or self._node.description
+        self._encoding = "raw" if self._node.binary else _encoding(media_type)
         usual = "application/json" if self._encoding == "json" else "application/octet-stream"
         self._media_type = usual if "*" in media_type else media_type
 
@@ -180,50 +189,48 @@ class _BodyImporter:
         )
 
     def _is_plain_object(self) -> bool:
-        outline = self._outline
-        varies = outline.choices or outline.patterns or outline.extensible
-        return outline.allows("object") and not varies and 0 < len(outline.properties) <= _MOST_FIELDS
+        node = self._node
+        varies = node.choices or node.patterns or node.extensible
+        return node.allows("object") and not varies and 0 < len(node.properties) <= _MOST_FIELDS
 
     def _raw(self) -> Json:
-        is_text = _TEXT_TYPE.match(self._media_type) and not self._outline.binary
-        outline = self._outlines.of(_TEXT if is_text else _FILE)
-        if is_text and self._outline.keywords.get("type") == "string":
-            outline = self._outline
-        fields = ", ".join(self._outlines.writable(self._outline)[0])
+        is_text = _TEXT_TYPE.match(self._media_type) and not self._node.binary
+        node = self._resolver.of(_TEXT if is_text else _FILE)
+        if is_text and self._node.keywords.get("type") == "string":
+            node = self._node
+        fields = ", ".join(self._resolver.writable(self._node)[0])
         note = f"Sent as {self._media_type}." + (f" Its fields: {fields}." if fields else "")
-        return {"argument": self._add_whole(_described(outline, self._description), note)}
+        return {"argument": self._add_whole(_described(node, self._description), note)}
 
     def _spread(self, withheld: ReservedParameters) -> Json:
-        properties, required = self._outlines.writable(self._outline)
+        properties, required = self._resolver.writable(self._node)
         fields, needed = [], []
-        for name, outline in (
-            properties | {n: SchemaNode() for n in required if n not in properties}
-        ).items():
-            if self._encoding != "json" and withheld.covers("body", name, outline.description):
+        for name, node in (properties | {n: SchemaNode() for n in required if n not in properties}).items():
+            if self._encoding != "json" and withheld.covers("body", name, node.description):
                 continue
             must = name in required
             if must and self._encoding != "json":
-                outline = replace(outline, keywords=never_absent(outline.keywords))
+                node = replace(node, keywords=never_absent(node.keywords))
             note = "Required whenever a body is sent." if must and not self._required else ""
             argument = self._arguments.add(
-                name, "body", self._shown(name, outline), required=must and self._required, note=note
+                name, "body", self._shown(name, node), required=must and self._required, note=note
             )
-            fields.append(self._field(argument, name, outline))
+            fields.append(self._field(argument, name, node))
             needed += [argument] if note and argument not in self._arguments.bound else []
         if needed:
             self._arguments.require_together(needed, [each.argument for each in fields])
-        self._arguments.others = self._outline.others or False
-        return {"fields": tuple(fields), "open": bool(self._outline.others)}
+        self._arguments.others = self._node.others or False
+        return {"fields": tuple(fields), "open": bool(self._node.others)}
 
     def _whole(self) -> Json:
-        outline = replace(self._outline, description=self._description)
-        members = dict(self._members(outline))
+        node = replace(self._node, description=self._description)
+        members = dict(self._members(node))
         if self._encoding != "json":
             files = {
                 name: _FILE for name, each in members.items() if each.binary and self._is_file(name, each)
             }
-            outline = replace(
-                outline, keywords=outline.keywords | {"type": "object"}, properties=outline.properties | files
+            node = replace(
+                node, keywords=node.keywords | {"type": "object"}, properties=node.properties | files
             )
         bound = self._arguments.bound
         fields = [
@@ -231,49 +238,47 @@ class _BodyImporter:
             for name, each in members.items()
             if name in bound or name in self._encodings or self._is_file(name, each)
         ]
-        return {"argument": self._add_whole(outline), "fields": tuple(fields)}
+        return {"argument": self._add_whole(node), "fields": tuple(fields)}
 
-    def _members(self, outline: SchemaNode) -> Iterator[tuple[str, SchemaNode]]:
+    def _members(self, node: SchemaNode) -> Iterator[tuple[str, SchemaNode]]:
         """The properties of the object and of its alternatives, where any may need special handling."""
-        pending = [outline] if self._encoding != "json" or self._arguments.bound else []
+        pending = [node] if self._encoding != "json" or self._arguments.bound else []
         seen = set(pending)
         for each in pending:
-            yield from self._outlines.writable(each)[0].items()
-            branches = dict.fromkeys(self._outlines.of(raw) for choice in each.choices for raw in choice)
+            yield from self._resolver.writable(each)[0].items()
+            branches = dict.fromkeys(self._resolver.of(raw) for choice in each.choices for raw in choice)
             pending += [branch for branch in branches if branch not in seen]
             seen.update(branches)
 
-    def _add_whole(self, outline: SchemaNode, note: str = "") -> str:
-        return self._arguments.add("body", "request", outline, required=self._required, note=note)
+    def _add_whole(self, node: SchemaNode, note: str = "") -> str:
+        return self._arguments.add("body", "request", node, required=self._required, note=note)
 
-    def _field(self, argument: str, name: str, outline: SchemaNode) -> ApiInput:
+    def _field(self, argument: str, name: str, node: SchemaNode) -> ApiInput:
         declared = mapping(self._encodings.get(name))
-        how: dict[str, Any] = {"file": self._is_file(name, outline)}
+        how: dict[str, Any] = {"file": self._is_file(name, node)}
         if declared.keys() & {"style", "explode", "allowReserved"}:
             how |= style_of(declared, "body")
         if (kind := prose(declared.get("contentType")).partition(",")[0]) and "*" not in kind:
             how["media_type"] = kind
         return ApiInput(argument=argument, name=name, place="body", **how)
 
-    def _is_file(self, name: str, outline: SchemaNode) -> bool:
+    def _is_file(self, name: str, node: SchemaNode) -> bool:
         if self._encoding != "multipart":
             return False
-        inner = [outline.items, *(each for choice in outline.choices for each in choice)]
+        inner = [node.items, *(each for choice in node.choices for each in choice)]
         # From 3.1 on, a file is a part with a media type and no JSON type.
-        untyped = (
-            outline.is_leaf and not outline.keywords and "contentType" in mapping(self._encodings.get(name))
-        )
-        return outline.binary or untyped or any(self._outlines.of(each).binary for each in inner)
+        untyped = node.is_leaf and not node.keywords and "contentType" in mapping(self._encodings.get(name))
+        return node.binary or untyped or any(self._resolver.of(each).binary for each in inner)
 
-    def _shown(self, name: str, outline: SchemaNode) -> SchemaNode:
-        if not self._is_file(name, outline):
-            return outline
-        if outline.items:
-            return replace(outline, items=_FILE)
-        return _described(self._outlines.of(_FILE), outline.description)
+    def _shown(self, name: str, node: SchemaNode) -> SchemaNode:
+        if not self._is_file(name, node):
+            return node
+        if node.items:
+            return replace(node, items=_FILE)
+        return _described(self._resolver.of(_FILE), node.description)
 
 
-def _described(outline: SchemaNode, text: str) -> SchemaNode:
-    if text == outline.description:
-        return outline
-    return replace(outline, description=f"{outline.description} {text}".strip())
+def _described(node: SchemaNode, text: str) -> SchemaNode:
+    if text == node.description:
+        return node
+    return replace(node, description=f"{node.description} {text}".strip())

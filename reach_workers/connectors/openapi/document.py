@@ -13,6 +13,7 @@ from reach_workers.registry.documents import read_documents
 from reach_workers.registry.files import regular
 from reach_workers.registry.nodes import Node, Problems
 from reach_workers.registry.scalars import Scalars, typed_value
+from reach_workers.results.encoding import repair_surrogates
 
 Json = dict[str, Any]
 
@@ -78,7 +79,7 @@ class ApiDocument:
         try:
             content = regular(path).read_bytes()
             if path.suffix.lower() == ".json":
-                return json.loads(content, object_pairs_hook=_without_lost_operations)
+                return json.loads(repair_surrogates(content), object_pairs_hook=_without_lost_operations)
             return _from_yaml(content, file)
         except json.JSONDecodeError as error:
             raise RegistryError([f"{file}:{error.lineno}: not valid JSON: {json_fault(error)}"]) from None

@@ -1,4 +1,7 @@
-"""The operations of a document, in one form for all versions of OpenAPI."""
+"""The operations of an OpenAPI document: their parameters, bodies and URLs.
+
+Swagger 2.0 is translated here, so that the rest of the importer sees only the forms of OpenAPI 3.
+"""
 
 import re
 from collections.abc import Iterator
@@ -172,7 +175,7 @@ def swagger_servers(root: Json) -> list[Json]:
 
 
 def swagger_parameter(old: Json) -> Json:
-    """Also for a later document, where a parameter with its type beside its name is a common leftover."""
+    """Moves a type beside the name into `schema`. OpenAPI 3 documents often have that slip too."""
     if "schema" in old or "content" in old:
         return old
     return {
@@ -223,6 +226,8 @@ _CREDENTIAL_TEXT = re.compile(
 
 
 class ReservedParameters:
+    """The parameters that are not a model's to fill: credentials, and what the request itself decides."""
+
     def __init__(self, document: ApiDocument, server: Server) -> None:
         self._signs_in = server.auth is not None
         self._names = api_keys(document) | {("header", name.lower()) for name in (*_HEADERS, *server.headers)}

@@ -1,6 +1,11 @@
-"""The keywords of a schema that hold no other schema, mended into JSON Schema 2020-12.
+"""From the schemas of an OpenAPI document to a tool's JSON Schema 2020-12, in three steps.
 
-Whatever cannot be mended is dropped: the upstream still checks it, and nothing valid is refused.
+1. `own_keywords` reads the keywords that hold no other schema. It corrects common slips and drops the rest.
+2. `SchemaResolver` works `$ref` and `allOf` into one level of a schema, which gives a `SchemaNode`.
+3. `bounded_schema` writes the nodes out, level by level, until the schema is as large as a model can use.
+
+Whatever is dropped or does not fit is left for the upstream to check. So a tool's schema may accept more than
+the document's, but never less.
 """
 
 import re
@@ -131,6 +136,12 @@ _LISTED_OF_A_LONG_ENUM = 10
 
 @dataclass(eq=False)
 class SchemaNode:
+    """One level of a schema.
+
+    The schemas inside it stay as the document wrote them until they are asked for. A recursive or vast one
+    therefore costs only as much as is shown of it.
+    """
+
     keywords: Json = field(default_factory=dict)
     description: str = ""
     name: str = ""  # as the document calls it
@@ -173,8 +184,8 @@ class SchemaNode:
     def allows(self, kind: str) -> bool:
         return kind in listed(self.keywords.get("type", kind))
 
-    def absorb(self, other: "SchemaNode") -> None:
-        """Where both state a keyword, the later one counts, which is never stricter than both together."""
+    def merge(self, other: "SchemaNode") -> None:
+        """For `allOf`. Where both state a keyword, `other` wins, which is never stricter than both."""
         self.keywords = self.keywords | other.keywords
         self.description = other.description or self.description
         self.titles = self.titles | other.titles
@@ -193,9 +204,11 @@ class SchemaNode:
 
 
 class SchemaResolver:
+    """Makes the `SchemaNode` of each schema in one document, once."""
+
     def __init__(self, document: ApiDocument) -> None:
         self._document = document
-        # By identity. The schema is kept so that its id is not used again.
+        # Keyed by id(schema). The schema is kept too, so that Python does not give its id to another.
         self._known: dict[int, tuple[Any, SchemaNode]] = {}
         self._writable: dict[SchemaNode, tuple[dict[str, SchemaNode], list[str]]] = {}
 
@@ -203,71 +216,71 @@ class SchemaResolver:
         """Raises `Unusable`."""
         if known := self._known.get(id(raw)):
             return known[1]
-        self._known[id(raw)] = raw, SchemaNode()  # what a schema that includes itself finds
+        self._known[id(raw)] = raw, SchemaNode()  # ends the recursion of a schema that includes itself
         try:
-            outline = self._outline(mapping(raw))
+            node = self._resolve(mapping(raw))
         finally:
             del self._known[id(raw)]
-        self._known[id(raw)] = raw, outline
-        return outline
+        self._known[id(raw)] = raw, node
+        return node
 
-    def writable(self, outline: SchemaNode) -> tuple[dict[str, SchemaNode], list[str]]:
+    def writable(self, node: SchemaNode) -> tuple[dict[str, SchemaNode], list[str]]:
         """The properties that a request may have, and the names that it must have."""
-        if outline not in self._writable:
-            every = {name: self.of(raw) for name, raw in outline.properties.items()}
+        if node not in self._writable:
+            every = {name: self.of(raw) for name, raw in node.properties.items()}
             kept = {name: each for name, each in every.items() if not each.read_only}
-            required = [name for name in outline.required if name in kept or name not in every]
-            self._writable[outline] = kept, required
-        return self._writable[outline]
+            required = [name for name in node.required if name in kept or name not in every]
+            self._writable[node] = kept, required
+        return self._writable[node]
 
-    def _outline(self, raw: Json) -> SchemaNode:
+    def _resolve(self, raw: Json) -> SchemaNode:
         parts = [self._referred(raw["$ref"])] if isinstance(raw.get("$ref"), str) else []
         if parts and len(raw) == 1:
             return parts[0]
         parts += map(self.of, listed(raw.get("allOf")))
-        outline = self._own(raw)
+        node = self._own(raw)
         # "This or null" is the commonest choice, and needs no level of its own.
-        optional = next(filter(None, map(_beside_null, outline.choices)), None)
-        if optional and len(outline.choices) == 1:
+        optional = next(filter(None, map(_beside_null, node.choices)), None)
+        if optional and len(node.choices) == 1:
             parts.append(self.of(optional))
-            outline.choices = []
+            node.choices = []
         if parts:
-            parts.append(outline)
-            outline = SchemaNode()
+            parts.append(node)
+            node = SchemaNode()
             for part in parts:
-                outline.absorb(part)
+                node.merge(part)
             # A parent that lists its children says nothing new about one of them.
-            outline.choices = [each for each in outline.choices if not self._lists(each, raw)]
+            node.choices = [each for each in node.choices if not self._lists(each, raw)]
         if optional or is_set(raw.get("nullable")) or is_set(raw.get("x-nullable")):
-            outline.keywords = with_null(outline.keywords)
-            outline.choices = [[*each, {"type": "null"}] for each in outline.choices]
-        return outline
+            node.keywords = with_null(node.keywords)
+            node.choices = [[*each, {"type": "null"}] for each in node.choices]
+        return node
 
     def _referred(self, reference: str) -> SchemaNode:
-        outline = self.of(self._document.target(reference))
-        outline.name = reference.rpartition("/")[2]
-        return outline
+        node = self.of(self._document.target(reference))
+        node.name = reference.rpartition("/")[2]
+        return node
 
     def _lists(self, branches: list[Any], raw: Json) -> bool:
         references = (mapping(each).get("$ref") for each in branches)
         return any(isinstance(each, str) and self._document.target(each) is raw for each in references)
 
     def _own(self, raw: Json) -> SchemaNode:
-        outline = SchemaNode(
+        node = SchemaNode(
             own_keywords(raw),
             prose(raw.get("description")),
             read_only=is_set(raw.get("readOnly")),
             binary=_is_binary(raw),
             extensible="discriminator" in raw,
         )
-        _add_members(outline, raw)
+        _add_members(node, raw)
         # `oneOf` becomes `anyOf`: its branches often overlap, and always may once they are shortened.
         for branches in filter(None, (listed(raw.get("anyOf")), listed(raw.get("oneOf")))):
             if all("const" in mapping(each) for each in branches):
-                _add_constants(outline, branches)
+                _add_constants(node, branches)
             else:
-                outline.choices.append(branches)
-        return outline
+                node.choices.append(branches)
+        return node
 
 
 def _beside_null(branches: list[Any]) -> Any:
@@ -275,29 +288,29 @@ def _beside_null(branches: list[Any]) -> Any:
     return others[0] if len(branches) == 2 and len(others) == 1 else None
 
 
-def _add_members(outline: SchemaNode, raw: Json) -> None:
-    outline.properties = dict(mapping(raw.get("properties")))
+def _add_members(node: SchemaNode, raw: Json) -> None:
+    node.properties = dict(mapping(raw.get("properties")))
     if isinstance(raw.get("required"), list):
-        outline.required = list(dict.fromkeys(map(str, raw["required"])))
+        node.required = list(dict.fromkeys(map(str, raw["required"])))
     patterns = mapping(raw.get("patternProperties"))
     if all(map(is_usable_pattern, patterns)):
-        outline.patterns = dict(patterns)
+        node.patterns = dict(patterns)
         if isinstance(others := raw.get("additionalProperties"), dict | bool):
-            outline.others = others == {} or others
+            node.others = others == {} or others
     else:
-        outline.others = True
+        node.others = True
     if isinstance(items := raw.get("items"), list):
         # One schema in a list is a common slip for "every item".
-        outline.items, outline.first_items = (items[0], []) if len(items) == 1 else (None, items)
+        node.items, node.first_items = (items[0], []) if len(items) == 1 else (None, items)
     else:
-        outline.items, outline.first_items = mapping(items) or None, listed(raw.get("prefixItems"))
+        node.items, node.first_items = mapping(items) or None, listed(raw.get("prefixItems"))
 
 
-def _add_constants(outline: SchemaNode, branches: list[Json]) -> None:
+def _add_constants(node: SchemaNode, branches: list[Json]) -> None:
     """A list of titled constants is an `enum` at a fifth of the size."""
-    outline.keywords["enum"] = [each["const"] for each in branches]
+    node.keywords["enum"] = [each["const"] for each in branches]
     titled = (each for each in branches if each.get("title") and not isinstance(each["const"], str))
-    outline.titles = {as_json(each["const"]): prose(each["title"]) for each in titled}
+    node.titles = {as_json(each["const"]): prose(each["title"]) for each in titled}
 
 
 def _is_binary(raw: Json) -> bool:
@@ -321,82 +334,84 @@ _WORTH_SHARING = 200  # characters
 _PLACE_CHARS = 24  # the punctuation and type of one nested schema
 
 
-def bounded_schema(arguments: dict[str, SchemaNode], others: Any, outlines: SchemaResolver) -> Json:
+def bounded_schema(arguments: dict[str, SchemaNode], others: Any, resolver: SchemaResolver) -> Json:
     """An object with all these properties, whatever their number. Raises `Unusable`."""
-    fitter = _SchemaWriter(outlines)
+    writer = _SchemaWriter(resolver)
     schema: Json = {
         "type": "object",
-        "properties": {name: fitter.place(each, 0, name) for name, each in arguments.items()},
-        "additionalProperties": fitter.inner(others, 0) if isinstance(others, dict) else bool(others),
+        "properties": {name: writer.place(each, 0, name) for name, each in arguments.items()},
+        "additionalProperties": writer.inner(others, 0) if isinstance(others, dict) else bool(others),
     }
-    definitions = fitter.finish()
+    definitions = writer.finish()
     return schema | {"$defs": definitions} if definitions else schema
 
 
 class _SchemaWriter:
-    def __init__(self, outlines: SchemaResolver) -> None:
-        self._outlines = outlines
+    """Writes nodes breadth first, and counts the characters that they take."""
+
+    def __init__(self, resolver: SchemaResolver) -> None:
+        self._resolver = resolver
         self._used = 0
         self._pending: deque[tuple[SchemaNode, Json, int]] = deque()
-        self._places: dict[SchemaNode, list[Json]] = {}  # only the first of each is written out
+        self._places: dict[SchemaNode, list[Json]] = {}  # every use of a node; only the first is written out
         self._described: list[tuple[Json, str]] = []
 
-    def place(self, outline: SchemaNode, depth: int, name: str = "", *, branch: bool = False) -> Json:
-        """A schema that holds the type now, and the rest when its turn comes."""
-        schema = {"type": outline.keywords["type"]} if "type" in outline.keywords else {}
+    def place(self, node: SchemaNode, depth: int, name: str = "", *, branch: bool = False) -> Json:
+        """The schema for one use of a node. It has only the type at first; `finish` adds what fits."""
+        schema = {"type": node.keywords["type"]} if "type" in node.keywords else {}
         self._used += _PLACE_CHARS + len(name)
-        is_small = outline.is_leaf and outline.size <= _WORTH_SHARING
+        is_small = node.is_leaf and node.size <= _WORTH_SHARING
         # Choices within choices are never shared, or a `$ref` could lead to itself on the same value.
-        if not (branch and outline.choices) and not is_small:
-            places = self._places.setdefault(outline, [])
+        if not (branch and node.choices) and not is_small:
+            places = self._places.setdefault(node, [])
             places.append(schema)
             if len(places) > 1:
-                self._used += len(outline.name)
+                self._used += len(node.name)
                 return schema
-        if is_small:  # at once, so that an object is shown with its fields' choices and bounds, or not at all
-            self._write(outline, schema, depth)
+        if is_small:  # written now, so that a field never appears without its enum and bounds
+            self._write(node, schema, depth)
         else:
-            self._pending.append((outline, schema, depth))
-        if outline.explanation:
-            self._described.append((schema, outline.explanation))
+            self._pending.append((node, schema, depth))
+        if node.explanation:
+            self._described.append((schema, node.explanation))
         return schema
 
     def inner(self, raw: Any, depth: int, *, branch: bool = False) -> Json:
-        return self.place(self._outlines.of(raw), depth, branch=branch)
+        return self.place(self._resolver.of(raw), depth, branch=branch)
 
     def finish(self) -> Json:
         """Completes every place, and returns the definitions that several of them share."""
         while self._pending:
-            outline, schema, depth = self._pending.popleft()
+            node, schema, depth = self._pending.popleft()
             # An argument keeps its own small constraints even when the room is gone.
             if depth < _DEEPEST and (
-                self._used + outline.size < _STRUCTURE_CHARS or (not depth and outline.size < _WORTH_SHARING)
+                self._used + node.size < _STRUCTURE_CHARS or (not depth and node.size < _WORTH_SHARING)
             ):
-                self._write(outline, schema, depth + 1)
+                self._write(node, schema, depth + 1)
         self._describe()
         return self._share()
 
-    def _write(self, outline: SchemaNode, schema: Json, depth: int) -> None:
-        schema.update(outline.shown)
-        self._used += outline.size - (_PLACE_CHARS - 8 if "type" in schema else 0)
-        if outline.properties or outline.required or outline.patterns or outline.others is not None:
-            self._write_members(outline, schema, depth)
-        if outline.first_items and self._has_room(len(outline.first_items)):
-            schema["prefixItems"] = [self.inner(each, depth) for each in outline.first_items]
-        if outline.items and bool(outline.first_items) == ("prefixItems" in schema):
-            schema["items"] = self.inner(outline.items, depth)
-        for branches in outline.choices:
+    def _write(self, node: SchemaNode, schema: Json, depth: int) -> None:
+        schema.update(node.shown)
+        self._used += node.size - (_PLACE_CHARS - 8 if "type" in schema else 0)
+        if node.properties or node.required or node.patterns or node.others is not None:
+            self._write_members(node, schema, depth)
+        if node.first_items and self._has_room(len(node.first_items)):
+            schema["prefixItems"] = [self.inner(each, depth) for each in node.first_items]
+        if node.items and bool(node.first_items) == ("prefixItems" in schema):
+            schema["items"] = self.inner(node.items, depth)
+        for branches in node.choices:
             if self._has_room(len(branches)):
                 choice = [self.inner(each, depth, branch=True) for each in branches]
                 if schema.setdefault("anyOf", choice) is not choice:
                     schema.setdefault("allOf", []).append({"anyOf": choice})
 
-    def _write_members(self, outline: SchemaNode, schema: Json, depth: int) -> None:
-        properties, required = self._outlines.writable(outline)
+    def _write_members(self, node: SchemaNode, schema: Json, depth: int) -> None:
+        properties, required = self._resolver.writable(node)
         if required and self._has_room(len(required)):
             schema["required"] = list(required)
             self._used += sum(map(len, required)) + 3 * len(required) + 12
-        whole = self._has_room(len(properties) + len(outline.patterns))
+        whole = self._has_room(len(properties) + len(node.patterns))
         shown = {}
         for name in properties if whole else [*filter(properties.__contains__, required), *properties]:
             if not self._has_room(1):
@@ -407,17 +422,17 @@ class _SchemaWriter:
             schema["properties"] = shown
             self._used += 16
         if whole and len(shown) == len(properties):
-            self._write_others(outline, schema, depth)
+            self._write_others(node, schema, depth)
 
-    def _write_others(self, outline: SchemaNode, schema: Json, depth: int) -> None:
-        if outline.patterns:
-            patterns = outline.patterns.items()
+    def _write_others(self, node: SchemaNode, schema: Json, depth: int) -> None:
+        if node.patterns:
+            patterns = node.patterns.items()
             schema["patternProperties"] = {
-                key: self.place(self._outlines.of(raw), depth, key) for key, raw in patterns
+                key: self.place(self._resolver.of(raw), depth, key) for key, raw in patterns
             }
-        if isinstance(outline.others, dict):
-            schema["additionalProperties"] = self.inner(outline.others, depth)
-        elif outline.others is False and not (outline.extensible or outline.choices):
+        if isinstance(node.others, dict):
+            schema["additionalProperties"] = self.inner(node.others, depth)
+        elif node.others is False and not (node.extensible or node.choices):
             schema["additionalProperties"] = False
         self._used += 28 if "additionalProperties" in schema else 0
 
@@ -436,9 +451,9 @@ class _SchemaWriter:
 
     def _share(self) -> Json:
         definitions: Json = {}
-        for outline, places in self._places.items():
+        for node, places in self._places.items():
             if len(places) > 1 and places[0].keys() - {"type"}:
-                name = re.sub(r"\W", "_", outline.name[:60], flags=re.ASCII) or "shape"
+                name = re.sub(r"\W", "_", node.name[:60], flags=re.ASCII) or "shape"
                 while name in definitions:
                     name += f"_{len(definitions)}"
                 definitions[name] = dict(places[0])

@@ -46,7 +46,7 @@ class Pagination(Definition, frozen=True, kw_only=True):
 
 
 class ApiEndpoint(Definition, frozen=True, kw_only=True):
-    """`Operation.config` of the openapi kind. `SandboxSpec.config` is a `catalog.http.Server`."""
+    """`Operation.config` of the openapi kind. `SandboxSpec.config` is a `http.spec.Server`."""
 
     method: str
     url: str  # whole, with {placeholders}
