@@ -107,7 +107,8 @@ def requests_of(reach, server, tool):
         arguments = data.draw(strategy)
         result = reach.call(tool.name, arguments)
         if result.error:
-            assert "part of the address" in result.error.message or "sent as a header" in result.error.message
+            unsendable = ("part of the address", "sent as a header", "cannot express", "would be split")
+            assert any(words in result.error.message for words in unsendable)
         else:
             found.append((arguments, parsed(server, server.seen[-1])))
 
