@@ -1,4 +1,7 @@
-"""`python -I -m reach_workers.sandbox FD`, where FD is a socket that speaks `protocol`."""
+"""The start of a sandbox: it reads its `Setup`, confines itself, and only then loads any tool.
+
+A worker runs `python -I -m reach_workers.sandbox FD`, where FD is a socket that speaks `protocol`.
+"""
 
 import io
 import os
@@ -8,39 +11,37 @@ import threading
 
 import msgspec
 
-from reach_workers.sandbox import lifetime
 from reach_workers.sandbox.confinement import confine
 from reach_workers.sandbox.connector import Sandbox, runtime_for
-from reach_workers.sandbox.failures import Explainer
-from reach_workers.sandbox.jobs import Jobs
-from reach_workers.sandbox.loop import Loop
+from reach_workers.sandbox.failures import ErrorReporter
+from reach_workers.sandbox.jobs import JobServer, SandboxLoop, exit_sandbox, tie_to_worker
 from reach_workers.sandbox.protocol import Setup
 
 
 def main(descriptor: int) -> None:
-    lifetime.tie_to_worker()
+    tie_to_worker()
     _unbuffer_output()
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     channel.setblocking(True)
     sandbox = Sandbox(_read_setup(channel))
     try:
-        kind = runtime_for(sandbox.spec.kind)
-        sandbox.spec = sandbox.setup.spec = kind.grant(sandbox.setup)
-        confine(sandbox.setup)
+        runtime_class = runtime_for(sandbox.spec.kind)
+        sandbox.spec = sandbox.setup.spec = runtime_class.grant(sandbox.setup)
+        confine(sandbox.setup, runtime_class)
         os.chdir(sandbox.setup.root)
-        connector = kind(sandbox)
-    except BaseException as error:
-        frame = msgspec.msgpack.encode(Explainer(sandbox).broken(error))
+        runtime = runtime_class(sandbox)
+    except BaseException as error:  # a tool's file may raise anything as it is imported, even SystemExit
+        frame = msgspec.msgpack.encode(ErrorReporter(sandbox).setup_failed(error))
         channel.sendall(len(frame).to_bytes(4) + frame)
-        _receive(channel, sys.maxsize)
+        _receive(channel, sys.maxsize)  # the worker reads the message, then ends this process
         return
-    serving = Jobs(sandbox, connector).serve(channel)
-    if connector.main_thread:
-        threading.Thread(target=Loop.serve, args=[serving], daemon=True).start()
-        connector.main_thread()
+    serving = JobServer(sandbox, runtime).serve(channel)
+    if runtime.main_thread:
+        threading.Thread(target=SandboxLoop.serve, args=[serving], daemon=True).start()
+        runtime.main_thread()
     else:
-        Loop.serve(serving)
+        SandboxLoop.serve(serving)
 
 
 def _unbuffer_output() -> None:
@@ -59,7 +60,7 @@ def _receive(channel: socket.socket, size: int) -> bytearray:
     """Exactly `size` bytes. The sandbox ends if the worker hangs up first."""
     received = bytearray()
     while len(received) < size:
-        received += channel.recv(min(size - len(received), 1 << 16)) or lifetime.end()
+        received += channel.recv(min(size - len(received), 1 << 16)) or exit_sandbox()
     return received
 
 

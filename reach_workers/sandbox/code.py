@@ -1,4 +1,8 @@
-"""Imports a registry's Python files from their checked texts, as if from their folder."""
+"""Importing the registry's Python files inside a sandbox.
+
+They are imported from the texts that passed the registry's checks, not from disk, so a half-saved edit breaks
+nothing. To the code itself it looks like an ordinary import from the registry folder.
+"""
 
 import linecache
 import sys
@@ -17,7 +21,9 @@ from reach_workers.errors import ConfigError
 _PACKAGE = "reach_registry"
 
 
-class Modules(Loader):
+class RegistryModules(Loader):
+    """Loads tool files on request, and serves their own `import` statements through a path hook."""
+
     def __init__(self, code: Code, root: str) -> None:
         self._folder = Path(code.folder)
         self._texts = {self._folder / name: text.removeprefix("\ufeff") for name, text in code.files.items()}
@@ -86,14 +92,14 @@ class Modules(Loader):
             spec.submodule_search_locations = [str(path.parent)]
         return spec
 
-    def _finder_for(self, entry: str) -> "_Finder":
+    def _finder_for(self, entry: str) -> "_FolderFinder":
         if Path(entry) not in self._folders:
             raise ImportError(entry)
-        return _Finder(self, Path(entry))
+        return _FolderFinder(self, Path(entry))
 
 
-class _Finder:
-    def __init__(self, modules: Modules, folder: Path) -> None:
+class _FolderFinder:
+    def __init__(self, modules: RegistryModules, folder: Path) -> None:
         self._modules = modules
         self._folder = folder
 

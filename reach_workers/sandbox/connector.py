@@ -18,9 +18,17 @@ from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.errors import ConfigError
 from reach_workers.results.masking import Scrubber
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.code import Modules
+from reach_workers.sandbox.code import RegistryModules
 from reach_workers.sandbox.confinement import require_confinement
-from reach_workers.sandbox.protocol import Ask, ChildCall, Job, Learned, Message, Report, Setup
+from reach_workers.sandbox.protocol import (
+    ChildCall,
+    HostCall,
+    Job,
+    NewSecret,
+    ProgressUpdate,
+    SandboxMessage,
+    Setup,
+)
 
 Plan = TypeVar("Plan")
 
@@ -42,7 +50,7 @@ class Outgrown(Exception):
 class Sandbox:
     """What a connector has to work with. Use its methods on the event loop only."""
 
-    send: Callable[[Message], None]  # from `start()` on
+    send: Callable[[SandboxMessage], None]  # from `start()` on
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -53,21 +61,21 @@ class Sandbox:
         self._numbers = count()
 
     @cached_property
-    def modules(self) -> Modules:
+    def modules(self) -> RegistryModules:
         """The registry's Python files."""
         if self.spec.code is None:
             raise ConfigError(f"{self.spec.name} was given no code to run.")
         require_confinement(self.setup)
-        return Modules(self.spec.code, self.setup.root)
+        return RegistryModules(self.spec.code, self.setup.root)
 
     def learn(self, secret: str) -> None:
         """Mask this value from now on, here and in the worker."""
         self.scrubber.add(secret)
-        self.send(Learned(secret))
+        self.send(NewSecret(secret))
 
     def report(self, job: Job, progress: float, total: float | None, message: str | None) -> None:
         text = message and self.scrubber.text(message)[:_MAX_PROGRESS_CHARS]
-        self.send(Report(job.id, Progress(job.call_id, progress, total, text)))
+        self.send(ProgressUpdate(job.id, Progress(job.call_id, progress, total, text)))
 
     async def call(self, job: Job, tool: str, arguments: bytes) -> Result:
         """A nested call, which the worker admits like any other."""
@@ -75,9 +83,9 @@ class Sandbox:
         return msgspec.json.decode(await self._reply(ChildCall(job.id, number, tool, arguments)), type=Result)
 
     async def ask(self, job: Job, errand: bytes) -> bytes:
-        return await self._reply(Ask(job.id, next(self._numbers), errand))
+        return await self._reply(HostCall(job.id, next(self._numbers), errand))
 
-    async def _reply(self, message: ChildCall | Ask) -> bytes:
+    async def _reply(self, message: ChildCall | HostCall) -> bytes:
         self.send(message)
         self.children[message.number] = asyncio.get_running_loop().create_future()
         try:
@@ -92,8 +100,18 @@ class Runtime(ABC, Generic[Plan]):
     # If set, this gets the main thread for good, and the event loop runs in another.
     main_thread: Callable[[], None] | None = None
 
+    # True if it refuses .env files itself, so that confinement need not search its folders for them.
+    hides_env_files = False
+    # True if a cancelled job may leave threads or programs behind. The worker then replaces the process.
+    replace_after_cancel = False
+
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
+
+    @staticmethod
+    def program_paths(setup: Setup) -> set[str]:
+        """The code of a program that it starts, which the sandbox may then read and execute."""
+        return set()
 
     @staticmethod
     def grant(setup: Setup) -> SandboxSpec:

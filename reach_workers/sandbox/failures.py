@@ -1,8 +1,14 @@
-"""From an exception to words that are masked, bounded and say what to do."""
+"""From an exception in a sandbox to an outcome, with a message that is masked, short and says what to do.
+
+If confinement caused the exception, the message names the line to add to the tool.
+"""
 
 import contextlib
+import errno
+import os
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 
@@ -11,10 +17,16 @@ from msgspec.structs import replace
 from reach_workers.calls import Outcome, failure
 from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.masking import mask_tokens
-from reach_workers.sandbox.blocked import advice, causes
-from reach_workers.sandbox.confinement import NotConfined
+from reach_workers.sandbox.confinement import (
+    NetworkRules,
+    NotConfined,
+    is_env_file,
+    network_advice,
+    private_paths,
+    within,
+)
 from reach_workers.sandbox.connector import Failed, Sandbox
-from reach_workers.sandbox.protocol import Broken
+from reach_workers.sandbox.protocol import Setup, SetupFailed
 
 _MAX_MESSAGE_CHARS = 2000
 _BLOCKED_ON_IMPORT = (
@@ -29,20 +41,23 @@ _TRANSPORT_ERRORS = {
     "socket": ("gaierror",),
     "builtins": ("ConnectionRefusedError", "ConnectionResetError", "ConnectionAbortedError"),
 }
+_ADD_PATH = "To allow it, add to the tool: paths: {{{access}: [{path}]}}"
 
 
-class Explainer:
+class ErrorReporter:
+    """Words the exceptions of one sandbox, and prints their tracebacks for the worker's log."""
+
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
 
     def outcome(self, error: BaseException) -> Outcome:
         """For an exception that escaped a tool's code."""
-        error = _sole(error)
+        error = _unwrap_group(error)
         if isinstance(error, ToolError):
             return failure("ToolError", self._with_advice(_text(error) or "The tool failed.", error), "yes")
         self.print_traceback(error)
         message = self._with_advice(self._headline(error), error)
-        if advice(error, self._sandbox.setup):
+        if confinement_advice(error, self._sandbox.setup):
             return failure("ToolError", message, "yes")
         if _is_transport_error(error):
             return replace(failure("UpstreamError", message, "unknown", transient=True), upstream_ok=False)
@@ -58,22 +73,22 @@ class Explainer:
             return failure("ToolError", message, "yes")
         return failure("InternalError", message, "unknown")  # no tool code runs here, so the fault is ours
 
-    def broken(self, error: BaseException) -> Broken:
-        return Broken(self.for_author(error), not_confined=isinstance(error, NotConfined))
+    def setup_failed(self, error: BaseException) -> SetupFailed:
+        return SetupFailed(self.for_author(error), not_confined=isinstance(error, NotConfined))
 
     def for_author(self, error: BaseException) -> str:
         """For a failure to load or describe: it starts with the registry's file and line."""
         if isinstance(error, ReachError | Failed):
-            return self._with_advice(self._place(error) + _text(error), error)
+            return self._with_advice(self._file_and_line(error) + _text(error), error)
         self.print_traceback(error)
-        place, headline = self._place(error), self._headline(error)
-        if place and advice(error, self._sandbox.setup):
-            return self._bounded(f"{place}{headline}\n{_BLOCKED_ON_IMPORT}")
+        place, headline = self._file_and_line(error), self._headline(error)
+        if place and confinement_advice(error, self._sandbox.setup):
+            return self._masked_and_cut(f"{place}{headline}\n{_BLOCKED_ON_IMPORT}")
         return self._with_advice(place + headline, error)
 
     def masked(self, outcome: Outcome) -> Outcome:
         if outcome.error:
-            outcome.error = replace(outcome.error, message=self._bounded(outcome.error.message))
+            outcome.error = replace(outcome.error, message=self._masked_and_cut(outcome.error.message))
         return outcome
 
     def _headline(self, error: BaseException) -> str:
@@ -84,16 +99,16 @@ class Explainer:
         return f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
 
     def _with_advice(self, text: str, error: BaseException) -> str:
-        hint = advice(error, self._sandbox.setup)
-        return self._bounded(f"{text}\n{hint}" if hint else text)
+        hint = confinement_advice(error, self._sandbox.setup)
+        return self._masked_and_cut(f"{text}\n{hint}" if hint else text)
 
-    def _bounded(self, text: str) -> str:
+    def _masked_and_cut(self, text: str) -> str:
         # Masked first: a secret that is cut in two would no longer be recognised.
         text = mask_tokens(self._sandbox.scrubber.text(text.encode(errors="backslashreplace").decode()))
         half = _MAX_MESSAGE_CHARS // 2
         return text if len(text) <= _MAX_MESSAGE_CHARS else f"{text[:half]} […] {text[-half:]}"
 
-    def _place(self, error: BaseException) -> str:
+    def _file_and_line(self, error: BaseException) -> str:
         code = self._sandbox.spec.code
         places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         if isinstance(error, SyntaxError):
@@ -107,13 +122,13 @@ class Explainer:
 
     def print_traceback(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):  # the tool may have closed the stream, or used up the memory
-            lines = traceback.format_exception(type(error), error, _past_our_frames(error.__traceback__))
+            lines = traceback.format_exception(type(error), error, _without_our_frames(error.__traceback__))
             sys.stderr.write(self._sandbox.scrubber.text("".join(lines)))
         traceback.clear_frames(error.__traceback__)
 
 
-def _past_our_frames(whole: TracebackType | None) -> TracebackType | None:
-    """From the tool's own code on; all of it if the fault is ours."""
+def _without_our_frames(whole: TracebackType | None) -> TracebackType | None:
+    """The traceback from the tool's first frame on, or all of it if the fault is in our code."""
     rest = whole
     while rest and rest.tb_frame.f_globals.get("__name__", "").startswith("reach_workers."):
         rest = rest.tb_next
@@ -123,11 +138,11 @@ def _past_our_frames(whole: TracebackType | None) -> TracebackType | None:
 def _text(error: BaseException) -> str:
     try:
         return str(error.msg if isinstance(error, SyntaxError) else error)
-    except Exception:
+    except Exception:  # a tool's exception may have a faulty __str__
         return ""
 
 
-def _sole(error: BaseException) -> BaseException:
+def _unwrap_group(error: BaseException) -> BaseException:
     """A task group wraps even one exception, and its own message says nothing."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -145,6 +160,83 @@ def _is_transport_error(error: BaseException) -> bool:
 
 
 def _http_status(error: BaseException) -> int | None:
-    """Of `response.raise_for_status()`."""
+    """The status in an error that `raise_for_status()` raised."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     return status if isinstance(status, int) else None
+
+
+def causes(error: BaseException, *, explicit: bool = False) -> Iterator[BaseException]:
+    """The error and all that it wraps, outermost first. `explicit` skips what was only being handled."""
+    found = [error]
+    for each in found:
+        yield each
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else each.args
+        for inner in (each.__cause__, None if explicit else each.__context__, *members):
+            if isinstance(inner, BaseException) and not any(inner is seen for seen in found):
+                found.append(inner)
+
+
+def confinement_advice(error: BaseException, setup: Setup) -> str | None:
+    """What to add to the tool, if the error came from its confinement."""
+    chain = list(causes(error))
+    denials = [each for each in chain if isinstance(each, OSError) and each.errno == errno.EACCES]
+    for denial in denials:
+        if isinstance(denial.filename, str | bytes | os.PathLike):
+            return _path_advice(os.path.realpath(os.fsdecode(denial.filename2 or denial.filename)), setup)
+    if denials and (address := _address(chain)):
+        return None if NetworkRules(setup.spec.network).allows(*address) else network_advice(*address)
+    if denials or any(_mentions_denial(each) for each in chain):
+        return (
+            "The sandbox may have blocked this. A tool reaches only what it declares: "
+            'network: ["HOST:PORT"], paths: {read: [PATH], write: [PATH]}'
+        )
+    return None
+
+
+def _path_advice(path: str, setup: Setup) -> str:
+    if is_env_file(Path(path).name) or within(path, private_paths(setup)):
+        return f"{path} is closed to every tool. Name what the tool needs in `secrets`, and use ctx.secrets."
+    folder = str(Path(path).parent)
+    granted = (*setup.spec.read, *setup.spec.write)
+    if os.path.lexists(path) and within(path, map(os.path.realpath, granted)) and not _is_readable(path):
+        return (
+            f"{path} is in `paths`, so either this user may not read it, or it appeared or was replaced "
+            "after the sandbox started. For such a file, name a folder of its own in `paths`."
+        )
+    if within(path, map(os.path.realpath, setup.spec.write)):
+        return (
+            f"{folder} is in `paths`, but no file can be added to a folder that holds a .env file or Reach's "
+            "state. Write to a sub-folder, and name that in `paths`."
+        )
+    if not os.path.lexists(path):
+        return f"The tool may not write in {folder}. " + _ADD_PATH.format(access="write", path=f'"{folder}"')
+    if _is_readable(path):
+        return f"The tool may not change {path}. " + _ADD_PATH.format(access="write", path=f'"{path}"')
+    line = _ADD_PATH.format(access="read", path=f'"{path}"')
+    return f"The tool may not open {path}. {line} (or `write`, to change it)"
+
+
+def _is_readable(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _address(chain: list[BaseException]) -> tuple[str, int] | None:
+    """A refused `connect` does not say where to, but the frames that called it still hold the address."""
+    frames = [frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__)]
+    for frame in reversed(frames):
+        names = frame.f_locals
+        for found in ((names.get("host"), names.get("port")), names.get("address")):
+            if isinstance(found, tuple) and [type(part) for part in found[:2]] == [str, int]:
+                return found[0], found[1]
+    return None
+
+
+def _mentions_denial(error: BaseException) -> bool:
+    """C libraries, such as database drivers, report a denial only in the text of their error."""
+    words = [text for text in error.args if isinstance(text, str)]
+    phrases = ("failed: Permission denied", "[Errno 13]", "unable to open database file")
+    return any(phrase in text for text in words for phrase in phrases)

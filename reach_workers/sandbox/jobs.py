@@ -1,34 +1,54 @@
-"""The sandbox's side of the pipe: every job ends in exactly one `Done` or `Late`."""
+"""Running jobs inside a sandbox: the server that answers the worker, its event loop, and the process's end.
+
+A job is one attempt of a call. Every job gets exactly one answer, `Done` or `Declined`.
+"""
 
 import asyncio
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
 import socket
+import sys
+from collections.abc import Coroutine
+from contextvars import ContextVar
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
+import uvloop
 
 from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.definitions import Operation
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox import lifetime, protocol
+from reach_workers.sandbox import protocol
 from reach_workers.sandbox.connector import Failed, Outgrown, Runtime, Sandbox
-from reach_workers.sandbox.failures import Explainer
-from reach_workers.sandbox.protocol import Described, Done, Job, Late, Pipe, Ready, ToSandbox
+from reach_workers.sandbox.failures import ErrorReporter
+from reach_workers.sandbox.protocol import Declined, Described, Done, Job, MessagePipe, Ready, ToSandbox
+
+_PR_SET_PDEATHSIG = 1
 
 
-class Jobs:
-    def __init__(self, sandbox: Sandbox, connector: Runtime[Any]) -> None:
+class JobServer:
+    """Receives the worker's messages, and runs each job as a task.
+
+    Tool code may raise anything, even SystemExit. Hence the `except BaseException` clauses, each of which
+    prints the traceback and tells the worker.
+    """
+
+    def __init__(self, sandbox: Sandbox, runtime: Runtime[Any]) -> None:
         self._sandbox = sandbox
-        self._connector = connector
-        self._explainer = Explainer(sandbox)
-        self._tools: dict[str, tuple[Any, Shaper] | Outcome] = {}
+        self._runtime = runtime
+        self._errors = ErrorReporter(sandbox)
+        self._tools: dict[str, tuple[Any, Shaper] | Outcome] = {}  # a plan and shaper, or the failure
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._begun: set[int] = set()
         self._cancelled: set[int] = set()
 
     async def serve(self, channel: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
-        self._pipe = Pipe(ToSandbox, self._receive, lifetime.end)
+        self._pipe = MessagePipe(ToSandbox, self._receive, exit_sandbox)
         self._sandbox.send = self._send = self._pipe.send
         self._starting = self._loop.create_task(self._start(channel))
         await asyncio.Event().wait()
@@ -36,10 +56,10 @@ class Jobs:
     async def _start(self, channel: socket.socket) -> None:
         await self._loop.create_unix_connection(lambda: self._pipe, sock=channel)
         try:
-            await self._connector.start()
-            self._send(Ready())
+            await self._runtime.start()
+            self._send(Ready(self._runtime.replace_after_cancel))
         except BaseException as error:
-            self._send(self._explainer.broken(error))
+            self._send(self._errors.setup_failed(error))
 
     def _receive(self, message: ToSandbox) -> None:
         match message:
@@ -47,12 +67,12 @@ class Jobs:
                 self._tasks[message.id] = self._loop.create_task(self._answer(message))
             case protocol.Cancel():
                 self._cancel(message.id)
-            case protocol.ChildResult():
+            case protocol.CallReply():
                 if (reply := self._sandbox.children.get(message.number)) and not reply.done():
                     reply.set_result(message.result)
             case protocol.Define():
                 self._define(msgspec.json.decode(message.operation, type=Operation))
-            case protocol.Secrets():
+            case protocol.RotateSecrets():
                 # The old values stay masked: running jobs hold them, and they may still be valid.
                 self._sandbox.scrubber.add(*message.values.values())
                 self._sandbox.secrets = self._sandbox.secrets | message.values
@@ -62,10 +82,10 @@ class Jobs:
     async def _describe(self) -> None:
         try:
             await self._starting
-            description = msgspec.json.encode(await self._connector.describe())
+            description = msgspec.json.encode(await self._runtime.describe())
             self._send(Described(self._sandbox.scrubber.json(description)))
         except BaseException as error:
-            self._send(self._explainer.broken(error))
+            self._send(self._errors.setup_failed(error))
 
     def _define(self, operation: Operation) -> None:
         tool, sandbox = operation.tool, self._sandbox
@@ -73,10 +93,10 @@ class Jobs:
             file, _, name = (operation.shaping.summary_function or "").rpartition(":")
             summarise = sandbox.modules.function(file, name) if name else None
             shaper = Shaper(operation.shaping, tool.max_chars, sandbox.scrubber, summarise)
-            self._tools[tool.name] = self._connector.prepare(operation), shaper
+            self._tools[tool.name] = self._runtime.prepare(operation), shaper
         except BaseException as error:
             # Only this tool fails: others may share the sandbox.
-            problem = f"{tool.name} cannot run: {self._explainer.for_author(error)}"
+            problem = f"{tool.name} cannot run: {self._errors.for_author(error)}"
             self._tools[tool.name] = failure("ToolError", problem, "no")
 
     def _cancel(self, job_id: int) -> None:
@@ -91,15 +111,15 @@ class Jobs:
         if job.id in self._cancelled:
             self._send(Done(job.id, failure("Cancelled", "The call was cancelled before it began.", "no")))
         elif monotonic() > job.start_by:
-            self._send(Late(job.id))
+            self._send(Declined(job.id))
         else:
             self._begun.add(job.id)
             try:
                 self._send(Done(job.id, await self._attempt(job)))
             except Outgrown:
-                self._send(Late(job.id, outgrown=True))
+                self._send(Declined(job.id, outgrown=True))
             except BaseException as error:  # such as no memory left to explain or send the outcome
-                self._explainer.print_traceback(error)
+                self._errors.print_traceback(error)
                 problem = f"The tool ran, but its outcome could not be reported ({type(error).__name__})."
                 self._send(Done(job.id, failure("ToolError", problem, "unknown")))
             self._begun.remove(job.id)
@@ -111,12 +131,109 @@ class Jobs:
         if isinstance(tool, Outcome):
             return tool
         try:
-            return await self._connector.run(job, *tool)
+            return await self._runtime.run(job, *tool)
         except Outgrown:
             raise
         except Failed as failed:
-            return self._explainer.masked(failed.outcome)
+            return self._errors.masked(failed.outcome)
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and job.id in self._cancelled:
                 return failure("Cancelled", "The call was cancelled while it ran.", "unknown")
-            return self._explainer.outcome(error)
+            return self._errors.outcome(error)
+
+
+class BackgroundWork:
+    """The threads and programs that one job started. Cancelling its task does not stop them."""
+
+    __slots__ = ("programs", "threads")
+
+    def __init__(self) -> None:
+        self.threads: set[asyncio.Future[Any]] = set()
+        self.programs: list[asyncio.SubprocessTransport] = []
+
+    async def end(self) -> None:
+        for program in self.programs:
+            with contextlib.suppress(ProcessLookupError):
+                program.kill()
+        # A thread cannot be stopped. If it goes on for too long, the worker kills the sandbox.
+        while self.threads:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait(self.threads)
+
+
+background_work: ContextVar[BackgroundWork | None] = ContextVar("background_work", default=None)
+
+
+class SandboxLoop(uvloop.Loop):
+    """An event loop that records each job's threads and programs in its `BackgroundWork`."""
+
+    @classmethod
+    def serve(cls, main: Coroutine[Any, Any, None]) -> None:
+        loop = cls()
+        asyncio.set_event_loop(loop)
+        task = loop.create_task(main)
+        while not task.done():
+            # asyncio lets these two out of the loop from any task, and a tool may have started that task.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                loop.run_until_complete(asyncio.wait([task]))
+        if not task.cancelled() and task.exception():
+            task.print_stack()
+        exit_sandbox()
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        future: Any = super().run_in_executor(executor, func, *args)
+        if (job := background_work.get()) is None:
+            return future
+        job.threads.add(future)
+        future.add_done_callback(job.threads.discard)
+        return asyncio.shield(future)
+
+    async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
+        return _track_program(await super().subprocess_exec(*args, **kwargs))
+
+    async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
+        return _track_program(await super().subprocess_shell(*args, **kwargs))
+
+
+def _track_program(started: tuple[Any, Any]) -> tuple[Any, Any]:
+    if job := background_work.get():
+        job.programs.append(started[0])
+    return started
+
+
+def tie_to_worker() -> None:
+    """Has the kernel kill this process when its worker dies, and its programs when it dies itself.
+
+    Watching the socket is not enough: a tool in a busy loop or a C call never sees it close.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if _leads_group():
+            _kill_group_on_exit()
+
+
+def exit_sandbox() -> NoReturn:
+    """Ends this process and the programs that it started."""
+    if _leads_group():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
+
+
+def _leads_group() -> bool:
+    return os.getpgrp() == os.getpid()
+
+
+def _kill_group_on_exit() -> None:
+    # When one end of a pipe closes, the kernel signals the owner of the other end. Only this process holds
+    # the two, so however it dies, its group gets SIGKILL.
+    ends = list(os.pipe())
+    for each in ends:
+        fcntl.fcntl(each, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(each, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(each, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close_in_child() -> None:
+        while ends:
+            os.close(ends.pop())
+
+    os.register_at_fork(after_in_child=close_in_child)

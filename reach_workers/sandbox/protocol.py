@@ -1,6 +1,6 @@
 """What a worker and its sandbox say to each other, over a socket pair.
 
-The worker sends `Setup` and waits for `Ready` or `Broken`; after `Ready`, messages flow both ways.
+The worker sends `Setup` and waits for `Ready` or `SetupFailed`; after `Ready`, messages flow both ways.
 """
 
 import asyncio
@@ -14,11 +14,13 @@ from reach_workers.calls import MAX_RESULT_BYTES, Outcome, Progress
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 
 
-class Message(Struct, tag=True, array_like=True):
+class SandboxMessage(Struct, tag=True, array_like=True):
     pass
 
 
-class Setup(Message):
+class Setup(SandboxMessage):
+    """The first message: what the sandbox runs, and all that it may reach."""
+
     spec: SandboxSpec
     secrets: dict[str, str]
     root: str  # the project folder, whose Python code a tool may import
@@ -27,23 +29,25 @@ class Setup(Message):
     unconfined: bool = False  # tool code may run even if the kernel cannot confine it
 
 
-class Secrets(Message):
+class RotateSecrets(SandboxMessage):
     """New values, for the jobs that follow."""
 
     values: dict[str, str]
 
 
-class Describe(Message):
-    pass
+class Describe(SandboxMessage):
+    """Asks for the tools on offer. The answer is `Described` or `SetupFailed`."""
 
 
-class Define(Message):
+class Define(SandboxMessage):
     """Sent once, before a tool's first job, so that a sandbox for 1,000 tools still starts quickly."""
 
     operation: bytes  # an `Operation` as JSON, which keeps large integers
 
 
-class Job(Message):
+class Job(SandboxMessage):
+    """One attempt of a call."""
+
     id: int  # unique within the worker
     tool: str
     arguments: bytes  # JSON
@@ -55,50 +59,50 @@ class Job(Message):
     traceparent: str | None = None  # names this attempt's span, for upstreams
 
 
-class Cancel(Message):
+class Cancel(SandboxMessage):
     """Stop the job. The sandbox answers with `Done` once the work has really ended."""
 
     id: int
 
 
-class ChildResult(Message):
+class CallReply(SandboxMessage):
     number: int
-    result: bytes  # JSON: a `Result`, or the answer to an `Ask`
+    result: bytes  # JSON: a `Result`, or the answer to an `HostCall`
 
 
-class Ready(Message):
-    pass
+class Ready(SandboxMessage):
+    replace_after_cancel: bool = False  # see `Runtime`
 
 
-class Broken(Message):
+class SetupFailed(SandboxMessage):
     """`Setup` or `Describe` failed; the message is for the tool's author."""
 
     message: str
     not_confined: bool = False  # the kernel is at fault, not the tool
 
 
-class Described(Message):
+class Described(SandboxMessage):
     description: bytes  # JSON, as the connector's `describe()` gave it
 
 
-class Done(Message):
+class Done(SandboxMessage):
     id: int
     outcome: Outcome
 
 
-class Late(Message):
+class Declined(SandboxMessage):
     """The job missed `start_by`, or needs a new sandbox, and has done nothing."""
 
     id: int
     outgrown: bool = False  # this sandbox should get no more jobs
 
 
-class Report(Message):
+class ProgressUpdate(SandboxMessage):
     id: int
     progress: Progress
 
 
-class ChildCall(Message):
+class ChildCall(SandboxMessage):
     """`ctx.call`. The worker, not the sandbox, says who is calling."""
 
     id: int
@@ -107,22 +111,24 @@ class ChildCall(Message):
     arguments: bytes  # JSON
 
 
-class Ask(Message):
-    """One of `agent.errands`, answered with a `ChildResult`. Only an agent's job may send it."""
+class HostCall(SandboxMessage):
+    """An agent's request to its worker, such as to save a step. The answer is a `CallReply`."""
 
     id: int
     number: int
-    errand: bytes  # JSON
+    request: bytes  # JSON
 
 
-class Learned(Message):
+class NewSecret(SandboxMessage):
     """A secret that the sandbox obtained itself, such as an access token: mask it in its output too."""
 
     value: str
 
 
-ToSandbox = Setup | Secrets | Describe | Define | Job | Cancel | ChildResult
-ToWorker = Ready | Broken | Described | Done | Late | Report | ChildCall | Ask | Learned
+ToSandbox = Setup | RotateSecrets | Describe | Define | Job | Cancel | CallReply
+ToWorker = (
+    Ready | SetupFailed | Described | Done | Declined | ProgressUpdate | ChildCall | HostCall | NewSecret
+)
 
 # Room for the largest result, and for the description of a large API.
 _MAX_FRAME = 4 * MAX_RESULT_BYTES
@@ -133,7 +139,7 @@ def define(operation: Operation) -> Define:
     return Define(msgspec.json.encode(operation))
 
 
-class Pipe(asyncio.Protocol):
+class MessagePipe(asyncio.Protocol):
     """Length-prefixed messages. All that are sent in one loop turn leave in one write."""
 
     def __init__(
@@ -152,7 +158,7 @@ class Pipe(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_close()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: SandboxMessage) -> None:
         frame = _encode(message)
         if not self._unsent:
             self._loop.call_soon(self.flush)

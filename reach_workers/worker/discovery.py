@@ -22,8 +22,8 @@ from reach_workers.sandbox.confinement import NotConfined, confines_files
 from reach_workers.sandbox.protocol import Describe, Described
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.builtins import BUILTINS
-from reach_workers.worker.process import ConfinementMissing, Process, SandboxFailed
-from reach_workers.worker.secrets import MissingSecret, Secrets
+from reach_workers.worker.process import ConfinementMissing, SandboxFailed, SandboxProcess
+from reach_workers.worker.secrets import MissingSecret, SecretReader
 from reach_workers.worker.shaping_checks import check_shapings
 from reach_workers.worker.stamps import Stamp, files_in, stamp_of
 from reach_workers.worker.start_checks import check_starts
@@ -241,7 +241,7 @@ class Discovery:
     async def _describe(self, spec: SandboxSpec, registry: Registry) -> Any:
         scrubber, secrets = Scrubber(), self._secrets(registry)
         values = await secrets.values(spec.secrets, scrubber)
-        process = Process(spec, scrubber)
+        process = SandboxProcess(spec, scrubber)
         try:
             await process.start(self._settings, values, secrets.files)
             answer = await process.ask(Describe())
@@ -254,8 +254,8 @@ class Discovery:
         except (ValueError, RecursionError) as error:
             raise SandboxFailed(f"Its description cannot be read: {error}") from None
 
-    def _secrets(self, registry: Registry) -> Secrets:
-        secrets = Secrets(Settings.load(self._settings.root))
+    def _secrets(self, registry: Registry) -> SecretReader:
+        secrets = SecretReader(Settings.load(self._settings.root))
         secrets.sources = registry.secrets
         return secrets
 

@@ -22,10 +22,10 @@ from reach_workers.worker.attempts import Attempt, Listener, timed_out
 from reach_workers.worker.builtins import Builtins
 from reach_workers.worker.discovery import Loaded
 from reach_workers.worker.memory import MemoryTools
+from reach_workers.worker.process import remove_abandoned_folders
 from reach_workers.worker.runs import RunHost
-from reach_workers.worker.sandboxes import Sandboxes
-from reach_workers.worker.secrets import Secrets
-from reach_workers.worker.temp_folders import remove_abandoned
+from reach_workers.worker.sandboxes import SandboxPool
+from reach_workers.worker.secrets import SecretReader
 
 _UNSENT_PROGRESS = 1000
 
@@ -185,18 +185,18 @@ class Dispatcher:
         self._settings = settings
         self._me = me
         self._listener = listener
-        self._secrets = Secrets(settings)
+        self._secrets = SecretReader(settings)
         memory = MemoryTools(settings, client.ledger, lambda: self.admission.catalog)
         self._builtins = Builtins(client, listener, memory)
-        self._served: dict[str, tuple[Binding, Sandboxes]] = {}
+        self._served: dict[str, tuple[Binding, SandboxPool]] = {}
         self._offered_for: dict[str, str] = {}
-        self._groups: list[Sandboxes] = []  # those of earlier registries too, while they still run calls
+        self._groups: list[SandboxPool] = []  # those of earlier registries too, while they still run calls
 
     def serve(self, loaded: Loaded) -> None:
         self.admission = Admission(Catalog(list(loaded.sources.values())))
         self._secrets.sources = loaded.registry.secrets
         before = {group for _, group in self._served.values()}
-        by_name: dict[str, list[Sandboxes]] = {}
+        by_name: dict[str, list[SandboxPool]] = {}
         for group in before:
             by_name.setdefault(group.spec.name, []).append(group)
         self._served = {
@@ -237,7 +237,7 @@ class Dispatcher:
             self._listener.declined(attempt)
 
     async def maintain(self) -> None:
-        await asyncio.to_thread(remove_abandoned)
+        await asyncio.to_thread(remove_abandoned_folders)
         while True:
             await asyncio.sleep(_MAINTAIN_SECONDS)
             for group in self._groups:
@@ -250,7 +250,7 @@ class Dispatcher:
     def _gates_to_offer(self) -> dict[str, str]:
         """Room for one tool is room for its whole upstream, if one sandbox here runs all of that at once."""
         tools = [tool for tool in self.admission.catalog.tools.values() if tool.idempotent]
-        runs_in: dict[str | None, set[Sandboxes | None]] = defaultdict(set)
+        runs_in: dict[str | None, set[SandboxPool | None]] = defaultdict(set)
         for tool in tools:
             served = self._served.get(tool.name)
             runs_in[tool.upstream].add(served[1] if served and not tool.per_worker else None)
@@ -261,9 +261,9 @@ class Dispatcher:
             if tool.name in self._served
         }
 
-    def _group_for(self, binding: Binding, candidates: list[Sandboxes]) -> Sandboxes:
+    def _group_for(self, binding: Binding, candidates: list[SandboxPool]) -> SandboxPool:
         for group in candidates:
             if group.spec == binding.sandbox:
                 return group
-        candidates.append(Sandboxes(binding.sandbox, self._settings, self._secrets, self._listener))
+        candidates.append(SandboxPool(binding.sandbox, self._settings, self._secrets, self._listener))
         return candidates[-1]

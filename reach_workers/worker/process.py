@@ -1,25 +1,46 @@
-"""One sandbox process, from the worker's side."""
+"""One sandbox process as its worker sees it: its start and end, its output and its temporary folder."""
 
 import asyncio
+import fcntl
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.errors import ReachError
-from reach_workers.results.masking import Scrubber
-from reach_workers.sandbox.protocol import Broken, Described, Learned, Message, Pipe, Ready, Setup, ToWorker
+from reach_workers.logs import log, warn
+from reach_workers.results.audit import SensitiveValues, Spellings
+from reach_workers.results.masking import Scrubber, mask_tokens
+from reach_workers.sandbox.protocol import (
+    Described,
+    MessagePipe,
+    NewSecret,
+    Ready,
+    SandboxMessage,
+    Setup,
+    SetupFailed,
+    ToWorker,
+)
 from reach_workers.settings import Settings
 from reach_workers.tls import certificate_variables
-from reach_workers.worker.output import Output
-from reach_workers.worker.temp_folders import TempFolder
 
 ANSWER_SECONDS = 60
-_INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
+_INHERITED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
+_LONGEST_LINE = 64_000
+_SHOWN_CHARS = 4000
+_LINES_PER_SECOND = 500
+# Output comes through a pipe of its own, so it can arrive after its call's outcome.
+_LINGER_SECONDS = 5
+_TEMP_PREFIX = "reach-sandbox-"
+_UNLOCKED_SECONDS = 60  # far longer than a new folder is without its lock
 
 
 class SandboxFailed(ReachError):
@@ -30,42 +51,46 @@ class ConfinementMissing(SandboxFailed):
     """The sandbox would not run tool code, because the kernel cannot confine it."""
 
 
-class Process:
-    _temp: TempFolder  # once it has been started
+class SandboxProcess:
+    """Starts `python -m reach_workers.sandbox` with a clean environment, and exchanges messages with it."""
 
     def __init__(
         self,
         spec: SandboxSpec,
         scrubber: Scrubber,
-        on_message: Callable[[Message], None] = lambda _: None,
+        on_message: Callable[[SandboxMessage], None] = lambda _: None,
         on_exit: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`on_exit` is told how the process ended, once it and its descendants are certainly dead."""
         self._spec = spec
         self._scrubber = scrubber
         scrubber.add(*spec.masked)
-        self.output = Output(spec.name, scrubber)
+        self.output = OutputLog(spec.name, scrubber)
         self._on_message = on_message
         self._on_exit = on_exit
-        self._answer: asyncio.Future[Message] | None = None
+        self._answer: asyncio.Future[SandboxMessage] | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._reaper: asyncio.Task[None] | None = None
-        self._pipe = Pipe(ToWorker, self._receive, self.kill)
+        self._temp: TempFolder | None = None
+        self._pipe = MessagePipe(ToWorker, self._receive, self.kill)
         self.send = self._pipe.send
 
-    async def start(self, settings: Settings, secrets: dict[str, str], secret_files: list[str]) -> None:
+    async def start(self, settings: Settings, secrets: dict[str, str], secret_files: list[str]) -> Ready:
+        """Raises `SandboxFailed`."""
         private = [str(settings.env_file), str(settings.home), *secret_files]
         try:
-            await self._spawn(certificate_variables(settings.env, settings.root))
+            self._temp = TempFolder()
+            await self._spawn(self._temp.path, certificate_variables(settings.env, settings.root))
         except OSError as error:
-            if hasattr(self, "_temp") and not self._child:
+            if self._temp and not self._child:
                 self._temp.remove()
             raise SandboxFailed(f"No process could be started: {error}") from error
-        await self.ask(
+        answer = await self.ask(
             Setup(self._spec, secrets, str(settings.root), private, self._temp.path, settings.unconfined)
         )
+        return answer if isinstance(answer, Ready) else Ready()
 
-    async def ask(self, question: Message) -> Message:
+    async def ask(self, question: SandboxMessage) -> SandboxMessage:
         """For `Setup` and `Describe`, which have one answer each."""
         if self._reaper:
             raise SandboxFailed("Its process has ended.")
@@ -75,7 +100,7 @@ class Process:
             answer = await asyncio.wait_for(self._answer, ANSWER_SECONDS)
         except TimeoutError:
             raise SandboxFailed(f"It did not answer within {ANSWER_SECONDS} s.") from None
-        if isinstance(answer, Broken):
+        if isinstance(answer, SetupFailed):
             kind = ConfinementMissing if answer.not_confined else SandboxFailed
             raise kind(self._scrubber.text(answer.message)[:2000])
         return answer
@@ -96,16 +121,15 @@ class Process:
         if self._reaper:
             await asyncio.shield(self._reaper)
 
-    async def _spawn(self, certificates: dict[str, str]) -> None:
+    async def _spawn(self, temp: str, certificates: dict[str, str]) -> None:
         loop = asyncio.get_running_loop()
-        self._temp = TempFolder()
-        env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | certificates
+        env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | certificates
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(  # noqa: ASYNC220 (the parent-death signal follows this thread)
                 [sys.executable, "-I", "-m", "reach_workers.sandbox", str(theirs.fileno())],
-                env=env | {"HOME": self._temp.path, "TMPDIR": self._temp.path},
-                cwd=self._temp.path,
+                env=env | {"HOME": temp, "TMPDIR": temp},
+                cwd=temp,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -115,10 +139,10 @@ class Process:
         await loop.create_unix_connection(lambda: self._pipe, sock=ours)
         await loop.connect_read_pipe(lambda: self.output, self._child.stdout)
 
-    def _receive(self, message: Message) -> None:
-        if isinstance(message, Learned):
+    def _receive(self, message: SandboxMessage) -> None:
+        if isinstance(message, NewSecret):
             self._scrubber.add(message.value)
-        elif not isinstance(message, Ready | Broken | Described):
+        elif not isinstance(message, Ready | SetupFailed | Described):
             self._on_message(message)
         elif self._answer and not self._answer.done():
             self._answer.set_result(message)
@@ -130,6 +154,89 @@ class Process:
             self._pipe.close()
         status = child.returncode
         how = f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
-        self._receive(Broken(f"Its process {how}; the worker's log has its output."))
+        self._receive(SetupFailed(f"Its process {how}; the worker's log has its output."))
         self._on_exit(how)
-        await asyncio.to_thread(self._temp.remove)
+        if self._temp:
+            await asyncio.to_thread(self._temp.remove)
+
+
+class OutputLog(asyncio.Protocol):
+    """Copies what a sandbox prints to the worker's log, without secrets or sensitive arguments."""
+
+    def __init__(self, sandbox: str, scrubber: Scrubber) -> None:
+        self._sandbox = sandbox
+        self._scrubber = scrubber
+        self._partial = b""
+        self._second = 0
+        self._count = 0
+        self.sensitive = SensitiveValues()
+
+    def release(self, forms: Spellings) -> None:
+        """The call with these sensitive values has ended."""
+        asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._forget, forms)
+
+    def _forget(self, forms: Spellings) -> None:
+        if self._partial:
+            self._partial = self._masked(self._partial).encode()
+        self.sensitive.remove(forms)
+
+    def _masked(self, line: bytes) -> str:
+        text = mask_tokens(self._scrubber.text(line.decode(errors="replace")))
+        return self.sensitive.hidden_in(text[:_SHOWN_CHARS])
+
+    def data_received(self, data: bytes) -> None:
+        # Far more of a line is kept than is shown, since masking would miss a secret that is cut in two.
+        *lines, partial = (self._partial + data).split(b"\n")
+        self._partial = partial[:_LONGEST_LINE]
+        for line in lines:
+            if not self._show(line[:_LONGEST_LINE]):
+                break
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._partial:
+            self._show(self._partial)
+
+    def _show(self, line: bytes) -> bool:
+        """False while the tool prints so much that logging it would starve the worker's other calls."""
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._count = second, 0
+        self._count += 1
+        if self._count <= _LINES_PER_SECOND:
+            text = self._masked(line)[:_SHOWN_CHARS]
+            log("tool_output", f"[{self._sandbox}] {text}", sandbox=self._sandbox)
+        elif self._count == _LINES_PER_SECOND + 1:
+            warn("tool_output_dropped", f"[{self._sandbox}] prints too much; lines are left out")
+        return self._count <= _LINES_PER_SECOND + 1
+
+
+class TempFolder:
+    """A sandbox's private folder. It is locked for as long as its worker lives."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix=_TEMP_PREFIX)
+        self._lock = _locked(self.path)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._lock)
+
+
+def remove_abandoned_folders() -> None:
+    """A killed worker cannot remove its sandboxes' folders, so the next one does."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_TEMP_PREFIX}*"):
+        with suppress(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _UNLOCKED_SECONDS:
+                os.close(_locked(folder))
+                shutil.rmtree(folder)
+
+
+def _locked(folder: str | Path) -> int:
+    """The lock ends with this process. Raises `OSError` if another holds it."""
+    descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

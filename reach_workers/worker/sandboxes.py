@@ -1,39 +1,200 @@
-"""The sandboxes of one spec: started on demand, kept in step with their secrets, stopped when idle."""
+"""The pool of sandboxes that a worker keeps for each tool or upstream, and the attempts that run in them.
+
+Sandboxes start on demand, get new values of their secrets, and stop when idle. Tool code shares a sandbox's
+process, so whatever one says is checked and masked again here.
+"""
 
 import asyncio
 import time
 from collections.abc import Coroutine
+from math import isfinite
 from typing import Any
 
-from reach_workers.calls import CallError
+import msgspec
+
+from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress, failure
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.logs import log_bug, warn
+from reach_workers.results.audit import Spellings
 from reach_workers.results.masking import Scrubber
 from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
-from reach_workers.worker.attempts import Attempt, Listener
-from reach_workers.worker.process import SandboxFailed
-from reach_workers.worker.sandbox import Sandbox
-from reach_workers.worker.secrets import MissingSecret, Secrets
+from reach_workers.worker.attempts import Attempt, Listener, lost
+from reach_workers.worker.process import SandboxFailed, SandboxProcess
+from reach_workers.worker.secrets import MissingSecret, SecretReader
 
 IDLE_SECONDS = 300
 # After a failed start, calls get its error for this long before another start is tried.
-_BROKEN_SECONDS = 1
+_RETRY_START_SECONDS = 1
+# How long a cancelled job gets to end before its process is killed.
+_STOP_SECONDS = 1
+_MAX_MESSAGE_CHARS = 4000
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-class Sandboxes:
-    def __init__(self, spec: SandboxSpec, settings: Settings, secrets: Secrets, listener: Listener) -> None:
+class PooledSandbox:
+    """One sandbox of a pool, with the attempts that it is running."""
+
+    def __init__(self, spec: SandboxSpec, scrubber: Scrubber, listener: Listener) -> None:
+        self.process = SandboxProcess(spec, scrubber, self._receive, self._on_exit)
+        self.attempts: dict[int, Attempt] = {}
+        self.ready = False
+        self.retired = False  # takes no new attempts, and ends with its last one
+        self.replace_after_cancel = False
+        self.idle_since = time.monotonic()
+        self._spec = spec
+        self._scrubber = scrubber
+        self._listener = listener
+        self._defined: dict[str, Operation] = {}
+        self._sensitive: dict[int, Spellings] = {}  # by attempt
+        self._requests: set[asyncio.Task[None]] = set()
+
+    @property
+    def takes_work(self) -> bool:
+        """A call sent to a process that is known to be dead would end as unknown without having run."""
+        return not (self.retired or self.process.dying or (self._spec.exclusive and self.attempts))
+
+    def run(self, attempt: Attempt, operation: Operation) -> None:
+        call = attempt.call
+        if self._defined.get(call.tool_name) is not operation:
+            self._defined[call.tool_name] = operation
+            self.process.send(protocol.define(operation))
+        if (scrubbed := self._scrubber.json(attempt.arguments)) is not attempt.arguments:
+            attempt.hide_arguments(scrubbed)
+        if call.sensitive:
+            self._sensitive[attempt.id] = self.process.output.sensitive.add(call)
+        self.attempts[attempt.id] = attempt
+        attempt.stop = self._stop
+        self.process.send(
+            protocol.Job(
+                attempt.id,
+                call.tool_name,
+                attempt.arguments,
+                call.call_id,
+                call.trace_id or call.call_id,
+                call.agent_id or "",
+                call.user_id,
+                attempt.start_by,
+                attempt.traceparent,
+            )
+        )
+
+    def retire(self) -> None:
+        self.retired = True
+        if not self.attempts:
+            self.process.kill()
+
+    def _stop(self, attempt: Attempt) -> None:
+        if self._spec.exclusive:
+            self.retired = True
+            return self.process.kill()
+        if self.replace_after_cancel:
+            self.retire()
+        self.process.send(protocol.Cancel(attempt.id))
+        asyncio.get_running_loop().call_later(_STOP_SECONDS, self._kill_if_running, attempt)
+        return None
+
+    def _kill_if_running(self, attempt: Attempt) -> None:
+        if attempt.id in self.attempts:
+            self.retired = True
+            self.process.kill()
+
+    def _receive(self, message: protocol.SandboxMessage) -> None:
+        if (attempt := self.attempts.get(getattr(message, "id", -1))) is None:
+            return
+        if isinstance(message, protocol.Done):
+            self._forget(attempt)
+            # Work that ended in success just before it could be stopped is a success.
+            stopped = message.outcome.error and attempt.interruption
+            self._listener.finished(attempt, stopped or self._checked(message.outcome, attempt))
+        elif isinstance(message, protocol.Declined):
+            self.retired |= message.outgrown
+            self._forget(attempt)
+            self._listener.declined(attempt)
+        elif isinstance(message, protocol.ProgressUpdate):
+            self._listener.progressed(attempt, self._checked_progress(message.progress, attempt))
+        elif isinstance(message, protocol.ChildCall):
+            self._in_background(self._call_child(attempt, message))
+        elif isinstance(message, protocol.HostCall) and attempt.tool.agent:
+            self._in_background(self._answer_agent(attempt, message))
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self.attempts[attempt.id]
+        if attempt.id in self._sensitive:
+            self.process.output.release(self._sensitive.pop(attempt.id))
+        if not self.attempts:
+            self.idle_since = attempt.began
+            if self.retired:
+                self.process.kill()
+
+    def _checked(self, outcome: Outcome, attempt: Attempt) -> Outcome:
+        outcome.hold_seconds = min(outcome.hold_seconds, 3600) if outcome.hold_seconds > 0 else 0
+        if error := outcome.error:
+            message = self._scrubber.text(error.message)[:_MAX_MESSAGE_CHARS]
+            outcome.error = CallError(error.type, message, error.retryable, outcome.hold_seconds or None)
+            return outcome
+        if len(outcome.data) > MAX_RESULT_BYTES:
+            return failure("TooLarge", f"The result is larger than {MAX_RESULT_BYTES >> 20} MiB.", "yes")
+        try:
+            _check_json(outcome.data if outcome.data.isascii() else outcome.data.decode())
+            outcome.data = self._scrubber.json(outcome.data)
+        except (ValueError, RecursionError):
+            return failure("ToolError", "The tool's result is not valid JSON.", "yes")
+        if outcome.summary is not None:
+            outcome.summary = self._scrubber.text(outcome.summary)[: attempt.tool.max_chars]
+        return outcome
+
+    def _checked_progress(self, sent: Progress, attempt: Attempt) -> Progress:
+        """JSON has no NaN or infinity, and a report that a client cannot read would cut off its replies."""
+        done = sent.progress if isfinite(sent.progress) else 0
+        total = sent.total if isfinite(sent.total or 0) else None
+        text = sent.message and self._scrubber.text(sent.message)[:_MAX_MESSAGE_CHARS]
+        return Progress(attempt.call.call_id, done, total, text, sent.kind)
+
+    async def _call_child(self, parent: Attempt, message: protocol.ChildCall) -> None:
+        # The child's sandbox must not be handed this one's secrets.
+        tool, arguments = self._scrubber.text(message.tool), self._scrubber.json(message.arguments)
+        result = await self._listener.call_child(parent, tool, arguments)
+        self.process.send(protocol.CallReply(message.number, msgspec.json.encode(result)))
+
+    async def _answer_agent(self, attempt: Attempt, message: protocol.HostCall) -> None:
+        answer = await self._listener.run_errand(attempt, self._scrubber.json(message.request))
+        self.process.send(protocol.CallReply(message.number, answer))
+
+    def _on_exit(self, how: str) -> None:
+        if not self.retired and self.ready:
+            warn("sandbox_died", f"The sandbox of {self._spec.name} {how}", sandbox=self._spec.name)
+        self.retired = True
+        attempts, self.attempts = self.attempts, {}
+        for attempt in attempts.values():
+            self._listener.finished(attempt, attempt.interruption or lost(f"The tool's process {how}"))
+        for task in self._requests:
+            task.cancel()
+        self._listener.room_changed()
+
+
+class SandboxPool:
+    """The sandboxes of one `SandboxSpec`: one for all calls, or one for each if the spec is `exclusive`."""
+
+    def __init__(
+        self, spec: SandboxSpec, settings: Settings, secrets: SecretReader, listener: Listener
+    ) -> None:
         self.spec = spec
         self._settings = settings
         self._secrets = secrets
         self._listener = listener
         self._scrubber = Scrubber()
         self._values: dict[str, str] = {}
-        self._members: list[Sandbox] = []
+        self._sandboxes: list[PooledSandbox] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._rotating: asyncio.Task[None] | None = None
-        self._broken: CallError | None = None
-        self._broken_until = 0.0
+        self._start_error: CallError | None = None
+        self._retry_at = 0.0
         self._first_failure: float | None = None  # since the last good start
 
     def room(self, allowed: int, demand: int) -> int:
@@ -41,9 +202,9 @@ class Sandboxes:
 
         A call is taken only for a warm process, so that it begins when the ledger says that it does.
         """
-        usable = [each for each in self._members if each.takes_work]
+        usable = [each for each in self._sandboxes if each.takes_work]
         ready = sum(each.ready for each in usable)
-        if not ready and self._broken and time.monotonic() < self._broken_until:
+        if not ready and self._start_error and time.monotonic() < self._retry_at:
             return allowed
         wanted = min(allowed, demand, allowed if self.spec.exclusive else 1)
         for _ in range(wanted - len(usable)):
@@ -51,52 +212,53 @@ class Sandboxes:
         return min(allowed, ready) if self.spec.exclusive or not ready else allowed
 
     def run(self, attempt: Attempt, operation: Operation) -> None:
-        for each in self._members:
+        for each in self._sandboxes:
             if each.ready and each.takes_work:
                 return each.run(attempt, operation)
-        return self._listener.declined(attempt, self._broken)
+        return self._listener.declined(attempt, self._start_error)
 
     def maintain(self) -> None:
+        """Stops idle sandboxes, and looks for new values of the secrets."""
         now = time.monotonic()
-        for each in self._members:
+        for each in self._sandboxes:
             if each.ready and not each.attempts and now - each.idle_since > IDLE_SECONDS:
                 each.retire()
-        self._members = [each for each in self._members if each.attempts or not each.retired]
+        self._sandboxes = [each for each in self._sandboxes if each.attempts or not each.retired]
         # In a task of its own, or a Vault that hangs would hold up the secrets of every other sandbox.
-        if self._members and self.spec.secrets and (not self._rotating or self._rotating.done()):
-            self._rotating = self._keep(self._rotate())
+        if self._sandboxes and self.spec.secrets and (not self._rotating or self._rotating.done()):
+            self._rotating = self._in_background(self._rotate())
 
     def retire(self) -> None:
         """Running attempts end as they began; new ones go elsewhere."""
-        for each in self._members:
+        for each in self._sandboxes:
             each.retire()
 
     @property
     def in_use(self) -> bool:
-        return bool(self._members)
+        return bool(self._sandboxes)
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         self.retire()
-        await asyncio.gather(*(each.process.close() for each in self._members))
+        await asyncio.gather(*(each.process.close() for each in self._sandboxes))
 
     def _start(self) -> None:
-        sandbox = Sandbox(self.spec, self._scrubber, self._listener)
-        self._members.append(sandbox)
-        self._keep(self._warm(sandbox))
+        sandbox = PooledSandbox(self.spec, self._scrubber, self._listener)
+        self._sandboxes.append(sandbox)
+        self._in_background(self._start_process(sandbox))
 
-    def _keep(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _warm(self, sandbox: Sandbox) -> None:
+    async def _start_process(self, sandbox: PooledSandbox) -> None:
         began = time.monotonic()
         try:
             values = await self._secrets.values(self.spec.secrets, self._scrubber)
-            self._share(values)
-            await sandbox.process.start(self._settings, values, self._secrets.files)
+            self._send_secrets(values)
+            ready = await sandbox.process.start(self._settings, values, self._secrets.files)
         except Exception as error:  # whatever the cause, calls must not wait for a start that has ended
             if not isinstance(error, MissingSecret | SandboxFailed):
                 log_bug(f"The sandbox of {self.spec.name} could not be started")
@@ -104,12 +266,12 @@ class Sandboxes:
             sandbox.retire()
             self._note_failure(error, began)
         else:
-            sandbox.ready, sandbox.idle_since, self._broken = True, time.monotonic(), None
-            self._first_failure = None
+            sandbox.ready, sandbox.idle_since, self._start_error = True, time.monotonic(), None
+            sandbox.replace_after_cancel, self._first_failure = ready.replace_after_cancel, None
             if sandbox.retired:
                 sandbox.process.kill()
             elif values != self._values:
-                sandbox.process.send(protocol.Secrets(self._values))
+                sandbox.process.send(protocol.RotateSecrets(self._values))
         self._listener.room_changed()
 
     def _note_failure(self, cause: Exception, began: float) -> None:
@@ -118,20 +280,20 @@ class Sandboxes:
         if began < self._first_failure:
             return
         error = CallError("Unavailable", f"{self.spec.name} cannot start. {cause}", True)
-        if error != self._broken:
+        if error != self._start_error:
             warn("sandbox_failed", error.message, sandbox=self.spec.name)
-        self._broken, self._broken_until = error, time.monotonic() + _BROKEN_SECONDS
+        self._start_error, self._retry_at = error, time.monotonic() + _RETRY_START_SECONDS
 
     async def _rotate(self) -> None:
         try:
-            self._share(await self._secrets.values(self.spec.secrets, self._scrubber))
+            self._send_secrets(await self._secrets.values(self.spec.secrets, self._scrubber))
         except MissingSecret:
             # A secret that was withdrawn must not live on in a warm process.
             self.retire()
 
-    def _share(self, values: dict[str, str]) -> None:
+    def _send_secrets(self, values: dict[str, str]) -> None:
         if values != self._values:
             self._values = values
-            for each in self._members:
+            for each in self._sandboxes:
                 if each.ready:
-                    each.process.send(protocol.Secrets(values))
+                    each.process.send(protocol.RotateSecrets(values))

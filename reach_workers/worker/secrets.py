@@ -15,7 +15,7 @@ class MissingSecret(ReachError):
     """The message names the alias and where its value belongs."""
 
 
-class Secrets:
+class SecretReader:
     """Reads each value afresh when asked, so that rotation needs no restart."""
 
     def __init__(self, settings: Settings) -> None:

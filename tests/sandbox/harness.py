@@ -53,13 +53,13 @@ class Box:
         size = int.from_bytes(self._incoming.read(4))
         assert size, f"the sandbox ended:\n{self.output}"
         message = msgspec.msgpack.decode(self._incoming.read(size), type=protocol.ToWorker)
-        if not isinstance(message, protocol.Learned):
+        if not isinstance(message, protocol.NewSecret):
             return message
         self.learned.append(message.value)
         return self.receive()
 
     def define(self, name="t", config=None, shaping=None, **fields):
-        assert self.greeting == protocol.Ready(), self.output
+        assert isinstance(self.greeting, protocol.Ready), self.output
         tool = Tool(**{"name": name, "input_schema": {}, "level": "L1", "scope": name, **fields})
         self.send(protocol.define(Operation(tool=tool, config=config or {}, shaping=shaping or Shaping())))
         return self
@@ -84,12 +84,12 @@ class Box:
         return json.loads(outcome.data)
 
     def describe(self):
-        """The description, or the message of `Broken`."""
+        """The description, or the message of `SetupFailed`."""
         answer = self.greeting
-        if answer == protocol.Ready():
+        if isinstance(answer, protocol.Ready):
             self.send(protocol.Describe())
             answer = self.receive()
-        return answer.message if isinstance(answer, protocol.Broken) else json.loads(answer.description)
+        return answer.message if isinstance(answer, protocol.SetupFailed) else json.loads(answer.description)
 
     def hang_up(self):
         self._incoming.close()

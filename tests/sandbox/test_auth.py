@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from reach_workers.sandbox.protocol import Cancel, Secrets
+from reach_workers.sandbox.protocol import Cancel, RotateSecrets
 from tests.sandbox.harness import eventually, http_spec, python_spec
 from tests.sandbox.upstream import Upstream, reply
 
@@ -79,7 +79,7 @@ def test_a_missing_secret_fails_clearly_until_it_arrives(signed_in, upstream):
     outcome = box.run()
     assert (outcome.error.message, outcome.executed) == ("The secret KEY is not set.", "no")
     for value in ("added-1-x", "rotated-2-x"):
-        box.send(Secrets({"KEY": value}))
+        box.send(RotateSecrets({"KEY": value}))
         box.data()
     assert tokens(upstream) == ["1", "2"]
 
@@ -110,7 +110,7 @@ def test_a_rotated_secret_causes_one_fetch_that_outlives_a_cancelled_call(signed
     answer = issuer.answer
     issuer.answer = lambda seen: time.sleep(0.3) or answer(seen)
     jobs = [box.job() for _ in range(20)]
-    box.send(Secrets({"KEY": "second-secret"}), *jobs)
+    box.send(RotateSecrets({"KEY": "second-secret"}), *jobs)
     eventually(lambda: len(issuer.seen) == 2)
     box.send(Cancel(jobs[0].id))
     assert sum(box.outcome().error is None for _ in jobs) == 19

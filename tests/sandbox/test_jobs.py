@@ -124,7 +124,7 @@ def test_secrets_are_masked_on_every_outlet_and_rotate(python_tool):
     box.send(box.job({"how": "raise"}), box.job({"how": "return"}))
     said = repr([box.receive() for _ in range(4)]) + box.output
     assert "ValueError" in said and "hunter2" not in said and "aHVudGVy" not in said
-    box.send(protocol.Secrets({"KEY": "rotated-value"}))
+    box.send(protocol.RotateSecrets({"KEY": "rotated-value"}))
     length, masked, *_ = box.data(how="return")
     assert length == len("rotated-value") and "rotated" not in masked
 
@@ -138,7 +138,7 @@ def test_a_late_job_is_not_begun_even_when_another_held_it_up(python_tool):
     held_up = box.job({"name": "second"}, start_within=0.2)
     box.send(box.job({"name": "first"}), held_up)
     assert isinstance(box.receive(), protocol.Done)
-    assert box.receive() == protocol.Late(held_up.id)
+    assert box.receive() == protocol.Declined(held_up.id)
     assert box.output == "first"
 
 
@@ -187,11 +187,11 @@ def test_progress_and_nested_calls_go_through_the_worker(python_tool, define, wa
     """)
     box.send(job := box.job())
     said = {type(message): message for message in (box.receive(), box.receive())}
-    assert said[protocol.Report].progress == Progress("call-1", 1, 2, "half")
+    assert said[protocol.ProgressUpdate].progress == Progress("call-1", 1, 2, "half")
     child = said[protocol.ChildCall]
     assert (child.id, child.tool, json.loads(child.arguments)) == (job.id, "orders.get", {"id": 7})
     result = Result(call_id="child", status="success", data="shipped")
-    box.send(protocol.ChildResult(child.number, msgspec.json.encode(result)))
+    box.send(protocol.CallReply(child.number, msgspec.json.encode(result)))
     assert box.outcome().data == b'"shipped"'
 
     box.send(waiting := box.job())

@@ -23,7 +23,7 @@ from reach_workers.errors import Unavailable
 from reach_workers.events import Note
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
-from reach_workers.sandbox.protocol import Job, Report
+from reach_workers.sandbox.protocol import Job, ProgressUpdate
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class PipeHost:
         await self._ask(SaveRun(msgspec.Raw(run.checkpoint), notes, exchange), type(None))
 
     def report(self, progress: Progress) -> None:
-        self._sandbox.send(Report(self._job.id, progress))
+        self._sandbox.send(ProgressUpdate(self._job.id, progress))
 
     async def _ask(self, request: HostRequest, kind: type[T]) -> T:
         reply = await self._sandbox.ask(self._job, msgspec.json.encode(request))

@@ -1,4 +1,4 @@
-"""The one folder that the tools may reach. This holds on any system; Landlock enforces it a second time."""
+"""The one folder that a `files` upstream may reach. These checks hold even without Landlock."""
 
 import os
 import stat
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from reach_workers.errors import ConfigError, ToolError
-from reach_workers.sandbox.grants import is_env_file, within
+from reach_workers.sandbox.confinement import is_env_file, within
 
-_STEP = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Folder:
@@ -38,25 +38,26 @@ class Folder:
         return any(is_env_file(name.lower()) for name in names) or within(str(real), self._private)
 
     def shown(self, real: Path) -> str:
+        """The path as a caller sees it."""
         return os.fsencode(real.relative_to(self.top)).decode(errors="replace")
 
     @contextmanager
     def entered(self, real: Path, *, create: bool = False) -> Iterator[int]:
-        """A descriptor of a located folder. It follows no link, in case one was put there since."""
-        descriptor = os.open(self.top, _STEP)
+        """Opens a folder that `locate` returned. No link is followed, in case one was put there since."""
+        descriptor = os.open(self.top, _OPEN_FOLDER)
         try:
             for name in real.relative_to(self.top).parts:
                 if create:
                     with suppress(FileExistsError):
                         os.mkdir(name, dir_fd=descriptor)
-                above, descriptor = descriptor, os.open(name, _STEP, dir_fd=descriptor)
+                above, descriptor = descriptor, os.open(name, _OPEN_FOLDER, dir_fd=descriptor)
                 os.close(above)
             yield descriptor
         finally:
             os.close(descriptor)
 
     def open(self, real: Path) -> BinaryIO:
-        """A located file. Looked at first, since merely opening a FIFO disturbs whoever writes to it."""
+        """Opens a file that `locate` returned. Its type is checked first: opening a FIFO wakes its writer."""
         self.require_file(real, real.lstat())
         with self.entered(real.parent) as parent:
             descriptor = os.open(real.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)

@@ -14,8 +14,8 @@ from reach_workers.connectors.http.requests import HttpRequest, RequestBuilder, 
 from reach_workers.connectors.http.responses import MAX_ERROR_BYTES, HttpResponse, ResponseReader
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.confinement import NetworkRules
 from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
-from reach_workers.sandbox.network import Network
 from reach_workers.sandbox.protocol import Job
 
 _READS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -57,7 +57,7 @@ class Sender:
     def __init__(self, sandbox: Sandbox) -> None:
         self.server = msgspec.convert(sandbox.spec.config, Server)
         self.credentials = Credentials(self.server, sandbox)
-        self._allows = lru_cache(256)(Network(sandbox.spec.network).allows)
+        self._allows = lru_cache(256)(NetworkRules(sandbox.spec.network).allows)
         self._pool = ConnectionPool()
 
     async def send(self, tool: HttpTool, request: HttpRequest, job: Job) -> HttpResponse:

@@ -9,6 +9,7 @@ import msgspec
 from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.definitions import Operation, Shaping
 from reach_workers.connectors.http.responses import masked_field_in
+from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.session import McpSession, McpTransport, NotDelivered
 from reach_workers.connectors.mcp.transports import RemoteTransport, StdioTransport
 from reach_workers.results import fields
@@ -16,7 +17,7 @@ from reach_workers.results.encoding import decode_json
 from reach_workers.results.masking import MASK
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
-from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.protocol import Job, Setup
 
 Block = dict[str, Any]  # one item of a result's `content`
 
@@ -28,6 +29,11 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class McpRuntime(Runtime["McpTool"]):
+    @staticmethod
+    def program_paths(setup: Setup) -> set[str]:
+        command = setup.spec.config.get("command")
+        return Program(command, setup.root).needs() if command else set()
+
     async def start(self) -> None:
         """A server that is down does not fail the start: each call then reports it, and tries again."""
         is_program = "command" in self.sandbox.spec.config

@@ -23,8 +23,8 @@ from reach_workers.connectors.http.network import (
 from reach_workers.connectors.http.responses import is_utf8
 from reach_workers.connectors.http.spec import Server
 from reach_workers.errors import ToolError
+from reach_workers.sandbox.confinement import NetworkRules, network_advice
 from reach_workers.sandbox.connector import Sandbox
-from reach_workers.sandbox.network import Network, line_to_add
 
 if TYPE_CHECKING:
     from reach_workers.connectors.http.connections import Content, ResponseStream
@@ -44,7 +44,7 @@ class Clients:
 
     def __init__(self, sandbox: Sandbox, *, blocking: bool) -> None:
         self._server = msgspec.convert(sandbox.spec.config.get("server") or {}, Server)
-        self._allows = lru_cache(256)(Network(sandbox.spec.network).allows)
+        self._allows = lru_cache(256)(NetworkRules(sandbox.spec.network).allows)
         # httpx would append each path to the query of a base URL, so `for_upstream` adds that query.
         base_url, _, query = (self._server.base_url or "").partition("?")
         base, self._base_query = httpx.URL(base_url), httpx.QueryParams(query)
@@ -72,7 +72,7 @@ class Clients:
         if scheme not in _DEFAULT_PORTS:
             raise httpx.UnsupportedProtocol("Give a whole http(s) URL, or give the tool an `upstream`.")
         if not self._allows(host, port):
-            raise ToolError(line_to_add(host, port))
+            raise ToolError(network_advice(host, port))
         _check_head(request)
         return origin == self._home
 

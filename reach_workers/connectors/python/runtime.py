@@ -1,24 +1,40 @@
-"""Python tools. `config` has `file`, and `function` to run it or `functions` to describe it."""
+"""Runs a Python tool inside its sandbox, and gives it the `ctx` that `reach_workers.tool.Context` describes.
+
+The sandbox's `config` names a `file`, with either the `function` to run or the `functions` to describe.
+"""
 
 import asyncio
+import concurrent.futures
 import inspect
 import sys
-from typing import Any
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from functools import cached_property
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import msgspec
 
-from reach_workers.calls import Outcome
+from reach_workers.calls import MAX_ARGUMENT_BYTES, Outcome, Result
 from reach_workers.catalog.definitions import Operation
-from reach_workers.connectors.python.blocking import MainThread
-from reach_workers.connectors.python.context import AsyncContext, BlockingContext, Shared
-from reach_workers.connectors.python.signature import Signature
+from reach_workers.connectors.python.signature import Signature, describe
+from reach_workers.errors import ToolError
+from reach_workers.results.encoding import encode
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.connector import Runtime, Sandbox
-from reach_workers.sandbox.loop import Offshoots, offshoots
+from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
 
+if TYPE_CHECKING:
+    from reach_workers.connectors.python.clients import Clients
 
-class Python(Runtime[None]):
+Value = TypeVar("Value")
+_Completion = asyncio.Future[tuple[Any, BaseException | None]]
+
+
+class PythonRuntime(Runtime[None]):
+    replace_after_cancel = True
+
     def __init__(self, sandbox: Sandbox) -> None:
         super().__init__(sandbox)
         self._file = sandbox.spec.config["file"]
@@ -33,18 +49,17 @@ class Python(Runtime[None]):
                 self.main_thread = self._thread.serve
 
     async def start(self) -> None:
-        self._shared = Shared(self.sandbox, blocking=bool(self.main_thread))
+        self._resources = ToolResources(self.sandbox, blocking=bool(self.main_thread))
         if self._signature and self._signature.context and self._expects_http():
-            await self._shared.http.credentials.warm()
+            await self._resources.http.credentials.warm()
 
     def _expects_http(self) -> bool:
+        """A guess, which only decides whether httpx is imported now or during the first call."""
         spec = self.sandbox.spec
         mentioned = bool(spec.network and spec.code and ".http" in spec.code.files[self._file])
         return mentioned or bool(spec.config.get("server"))
 
     async def describe(self) -> list[dict[str, Any]]:
-        from reach_workers.connectors.python.description import describe
-
         return describe(self.sandbox.modules, self._file, self.sandbox.spec.config.get("functions", ()))
 
     def prepare(self, operation: Operation) -> None:
@@ -59,8 +74,8 @@ class Python(Runtime[None]):
 
     async def _run_async(self, signature: Signature, arguments: dict[str, Any], job: Job) -> Any:
         if signature.context:
-            arguments[signature.context] = AsyncContext(self._shared, job)
-        offshoots.set(started := Offshoots())
+            arguments[signature.context] = AsyncContext(self._resources, job)
+        background_work.set(started := BackgroundWork())
         try:
             return await signature.function(**arguments)
         finally:
@@ -68,11 +83,143 @@ class Python(Runtime[None]):
                 await started.end()
 
     async def _run_blocking(self, signature: Signature, arguments: dict[str, Any], job: Job) -> Any:
-        context = BlockingContext(self._shared, job)
+        context = BlockingContext(self._resources, job)
         if signature.context:
             arguments[signature.context] = context
         value = await self._thread.run(lambda: signature.function(**arguments), on_cancel=context.cancel)
         return await value if inspect.isawaitable(value) else value
 
 
-CONNECTOR = Python
+class MainThread:
+    """Runs `def` tools on the thread that imported them, as SQLite connections and `signal` require."""
+
+    def __init__(self) -> None:
+        self._work: SimpleQueue[tuple[Callable[[], Any], _Completion]] = SimpleQueue()
+
+    def serve(self) -> None:
+        while True:
+            self._execute(*self._work.get())
+
+    async def run(self, function: Callable[[], Any], on_cancel: Callable[[], None]) -> Any:
+        """Returns only once the function has, even when cancelled: a thread cannot be stopped."""
+        completion: _Completion = asyncio.get_running_loop().create_future()
+        self._work.put((function, completion))
+        while not completion.done():
+            try:
+                await asyncio.shield(completion)
+            except asyncio.CancelledError:
+                on_cancel()
+        value, error = completion.result()
+        if error is not None:
+            # Python turns a StopIteration that leaves a coroutine into a RuntimeError that hides it.
+            raise RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
+        return value
+
+    @staticmethod
+    def _execute(function: Callable[[], Any], completion: _Completion) -> None:
+        result: tuple[Any, BaseException | None]
+        try:
+            result = function(), None
+        except BaseException as error:
+            result = None, error
+        completion.get_loop().call_soon_threadsafe(completion.set_result, result)
+
+
+class ToolResources:
+    """What the calls of one tool have in common."""
+
+    def __init__(self, sandbox: Sandbox, *, blocking: bool) -> None:
+        self.sandbox = sandbox
+        self.loop = asyncio.get_running_loop()
+        self.loop_thread = threading.get_ident()
+        self._blocking = blocking
+
+    @cached_property
+    def http(self) -> "Clients":
+        from reach_workers.connectors.python.clients import Clients
+
+        return Clients(self.sandbox, blocking=self._blocking)
+
+
+class _DeclaredSecrets(dict[str, str]):
+    def __missing__(self, alias: str) -> NoReturn:
+        raise KeyError(f'{alias} is not among this tool\'s secrets. Add to the tool: secrets: ["{alias}"]')
+
+    def __repr__(self) -> str:
+        return f"<secrets {', '.join(self)}>"
+
+
+class _ToolContext:
+    def __init__(self, resources: ToolResources, job: Job) -> None:
+        self._resources = resources
+        self._job = job
+        self.agent_id = job.agent_id
+        self.user_id = job.user_id
+        self.call_id = self.idempotency_key = job.call_id
+        self.trace_id = job.trace_id
+        self.secrets: Mapping[str, str] = _DeclaredSecrets(resources.sandbox.secrets)
+
+    def progress(self, progress: float, total: float | None = None, message: str | None = None) -> None:
+        # Checked here, where the tool sees the error: the worker hangs up on a malformed message.
+        text = None if message is None else str(message).encode(errors="replace").decode()
+        report = float(progress), None if total is None else float(total), text
+        if threading.get_ident() == self._resources.loop_thread:
+            self._resources.sandbox.report(self._job, *report)  # or it could follow the result
+        else:
+            self._resources.loop.call_soon_threadsafe(self._resources.sandbox.report, self._job, *report)
+
+    def _traced(self, client: Any) -> Any:
+        if self._job.traceparent:
+            client.headers["traceparent"] = self._job.traceparent
+        return client
+
+    def _call(self, tool_name: str, arguments: Mapping[str, Any] | None) -> Coroutine[Any, Any, Result]:
+        encoded = encode(dict(arguments or {}))
+        if len(encoded) > MAX_ARGUMENT_BYTES:
+            raise ToolError(f"The arguments for {tool_name} are over {MAX_ARGUMENT_BYTES >> 20} MiB.")
+        return self._resources.sandbox.call(self._job, msgspec.convert(tool_name, str), encoded)
+
+
+class AsyncContext(_ToolContext):
+    @cached_property
+    def http(self) -> Any:
+        return self._traced(self._resources.http.for_async_call())
+
+    async def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Result:
+        return await self._call(tool_name, arguments)
+
+
+class BlockingContext(_ToolContext):
+    def __init__(self, resources: ToolResources, job: Job) -> None:
+        super().__init__(resources, job)
+        self._cancelled: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    @cached_property
+    def http(self) -> Any:
+        return self._traced(self._resources.http.for_blocking_call(self._wait, self._check))
+
+    def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Result:
+        return self._wait(self._call(tool_name, arguments))
+
+    def cancel(self) -> None:
+        """From now on, `call` and `http` raise `CancelledError`."""
+        if not self._cancelled.done():
+            self._cancelled.set_result(None)
+
+    def _check(self) -> None:
+        if self._cancelled.done():
+            raise asyncio.CancelledError
+
+    def _wait(self, work: Coroutine[Any, Any, Value]) -> Value:
+        if self._cancelled.done():
+            work.close()
+            raise asyncio.CancelledError
+        future = asyncio.run_coroutine_threadsafe(work, self._resources.loop)
+        either: list[concurrent.futures.Future[Any]] = [future, self._cancelled]
+        concurrent.futures.wait(either, return_when="FIRST_COMPLETED")
+        if future.cancel():
+            raise asyncio.CancelledError
+        return future.result()
+
+
+CONNECTOR = PythonRuntime

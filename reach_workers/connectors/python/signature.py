@@ -1,24 +1,40 @@
-"""A function's parameters, and the conversion of JSON arguments to what they are annotated as."""
+"""A function as a tool: the schema and description that a model sees, and the conversion of its arguments.
+
+Pydantic is imported only for a signature that needs it, since it would slow the start of every sandbox.
+"""
 
 import base64
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from inspect import Parameter
 from itertools import chain, repeat
 from types import NoneType, SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+import msgspec
+
 from reach_workers.calls import failure
 from reach_workers.errors import ConfigError
+from reach_workers.results.encoding import encode
+from reach_workers.sandbox.code import RegistryModules
 from reach_workers.sandbox.connector import Failed
-from reach_workers.tool import Context
+from reach_workers.tool import Context, options_of
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 _JSON_TYPES = (str, int, float, bool, NoneType, list, dict, Any, object)
 _TO_STANDARD_BASE64 = str.maketrans("-_", "+/", "\r\n")
+_TITLES = "(?:Args|Arguments|Parameters|Params|Returns|Raises|Yields)"
+# What is cut from a description. docstring-parser would also cut a closing note such as "Never call twice".
+_SIGNATURE_SECTIONS = (
+    r"(?m)"
+    rf"^{_TITLES}: *\n(?:\n* +.*\n)+"  # Google
+    rf"|^{_TITLES}\n-+\n(?:.+\n|\n+(?= ))+"  # NumPy
+    r"|^:(?:param|type|returns?|rtype|raises)\b.*\n(?: +.*\n)*"  # Sphinx
+)
 
 
 class SignatureError(SyntaxError, ConfigError):
@@ -26,17 +42,19 @@ class SignatureError(SyntaxError, ConfigError):
 
     def __init__(self, function: Callable[..., Any], problem: str) -> None:
         super().__init__(f"{getattr(function, '__name__', 'The function')}: {problem}")
-        self.filename, self.lineno = place_of(function)
+        self.filename, self.lineno = _place_of(function)
 
 
 class Signature:
+    """The parameters of a tool's function."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         inner = inspect.unwrap(function)
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
         self.context: str | None = None  # the parameter that takes it
         self.parameters: dict[str, Parameter] = {}
-        self.open_ended = False
+        self.takes_any_keyword = False  # it has **kwargs
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise SignatureError(function, "a tool returns one result; report with ctx.progress, not yield")
         for parameter in inspect.signature(function).parameters.values():
@@ -44,7 +62,7 @@ class Signature:
         self._numbers = {n: p.annotation for n, p in self.parameters.items() if p.annotation in (int, float)}
         self._model = None if all(map(_takes_json, self.parameters.values())) else self.model
         takes_bytes = self._model and any(
-            node.get("type") == "bytes" for node in objects_in(self._model.__pydantic_core_schema__)
+            node.get("type") == "bytes" for node in _objects_in(self._model.__pydantic_core_schema__)
         )
         self._bytes = _Base64Arguments(self.schema()) if takes_bytes else None
 
@@ -54,7 +72,7 @@ class Signature:
                 self.function, f"arguments come by name, so remove the / after {parameter.name}"
             )
         if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-            self.open_ended |= parameter.kind is Parameter.VAR_KEYWORD
+            self.takes_any_keyword |= parameter.kind is Parameter.VAR_KEYWORD
             return
         annotation = Context if parameter.name == "ctx" else self._resolve(parameter, names)
         if Context in (annotation, *get_args(annotation)):
@@ -105,7 +123,7 @@ class Signature:
             raise SignatureError(self.function, f"a parameter has no JSON Schema: {error.message}") from None
         for each in (schema, *schema.get("$defs", {}).values()):
             each.pop("title", None)
-        for node in objects_in(schema):
+        for node in _objects_in(schema):
             if node.get("type") == "string" and node.get("format") == "binary":
                 # Lengths count bytes, not base64 characters, so they are left to pydantic.
                 for key in ("format", "minLength", "maxLength"):
@@ -114,10 +132,10 @@ class Signature:
         return schema
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments have passed the schema already."""
+        """From JSON values, which have passed the schema, to the annotated types."""
         if self._model:
             arguments = self.with_bytes(arguments)
-            return (arguments if self.open_ended else {}) | self._validated(self._model, arguments)
+            return (arguments if self.takes_any_keyword else {}) | self._validated(self._model, arguments)
         for name, kind in self._numbers.items():
             # To JSON, 5 and 5.0 are one number.
             value: Any = arguments.get(name)
@@ -137,6 +155,24 @@ class Signature:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise Failed(failure("ValidationError", "; ".join(problems), "no")) from None
         return dict(zip(self.parameters, values, strict=True))
+
+
+def _takes_json(parameter: Parameter) -> bool:
+    return _is_json(parameter.annotation) and not type(parameter.default).__module__.startswith("pydantic")
+
+
+def _is_json(annotation: Any) -> bool:
+    """Whether a decoded argument is of this type already, which spares the sandbox pydantic."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _is_json(parts[0]) and all(isinstance(note, str) for note in parts[1:])
+    if origin is Literal:
+        return all(type(part) in _JSON_TYPES for part in parts)
+    if origin is dict and parts and parts[0] not in (str, Any):
+        return False
+    if origin in (list, dict, Union, UnionType):
+        return all(map(_is_json, parts))
+    return annotation in _JSON_TYPES
 
 
 class _Base64Arguments:
@@ -161,7 +197,7 @@ class _Base64Arguments:
             )
         if branches := schema.get("anyOf") or schema.get("oneOf"):
             # Text that `str | bytes` receives stays text.
-            fitting = (each for each in sorted(branches, key=is_base64) if self._fits(value, each))
+            fitting = (each for each in sorted(branches, key=_is_base64) if self._fits(value, each))
             return self._decoded(value, next(fitting, None), path)
         if isinstance(value, dict):
             fields = schema.get("properties", {})
@@ -174,7 +210,7 @@ class _Base64Arguments:
         if isinstance(value, list):
             schemas = chain(schema.get("prefixItems", ()), repeat(schema.get("items")))
             return [self._decoded(item, next(schemas), (*path, at)) for at, item in enumerate(value)]
-        return _from_base64(value, path) if is_base64(schema) else value
+        return _from_base64(value, path) if _is_base64(schema) else value
 
     def _fits(self, value: Any, branch: dict[str, Any]) -> bool:
         if id(branch) not in self._checks:
@@ -186,7 +222,7 @@ class _Base64Arguments:
         return self._checks[id(branch)](value)
 
 
-def is_base64(schema: dict[str, Any]) -> bool:
+def _is_base64(schema: dict[str, Any]) -> bool:
     return schema.get("contentEncoding") == "base64" and schema.get("type") == "string"
 
 
@@ -199,33 +235,92 @@ def _from_base64(text: str, path: tuple[Any, ...]) -> bytes:
         raise Failed(failure("ValidationError", problem, "no")) from None
 
 
-def objects_in(value: Any) -> Iterator[dict[str, Any]]:
+def describe(modules: RegistryModules, file: str, named: Iterable[str]) -> list[dict[str, Any]]:
+    """The file's `@tool` functions, and the `named` ones that YAML tools have as their `handler`."""
+    module = modules.load(file)
+    marked = {
+        id(value): name  # one entry for a function that has two names
+        for name, value in reversed(vars(module).items())
+        if options_of(value) is not None and value.__module__ == module.__name__
+    }
+    names = dict.fromkeys([*reversed(marked.values()), *named])
+    return [_describe(modules, name, modules.function(file, name)) for name in names]
+
+
+def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
     """Every dict at any depth of a schema."""
     if isinstance(value, dict):
         yield value
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from objects_in(item)
+            yield from _objects_in(item)
 
 
-def place_of(function: Callable[..., Any]) -> tuple[str, int]:
+def _place_of(function: Callable[..., Any]) -> tuple[str, int]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else ("", 1)
 
 
-def _takes_json(parameter: Parameter) -> bool:
-    return _is_json(parameter.annotation) and not type(parameter.default).__module__.startswith("pydantic")
+def _describe(modules: RegistryModules, name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    import docstring_parser
+
+    signature, options = Signature(function), options_of(function)
+    docstring = inspect.getdoc(function) or ""
+    notes = {each.arg_name: each.description for each in docstring_parser.parse(docstring).params}
+    return {
+        "function": name,
+        "line": _place_of(function)[1],
+        "decorated": options is not None,
+        "options": {key: _option(modules, function, key, value) for key, value in (options or {}).items()},
+        "description": re.sub(r"\n{3,}", "\n\n", re.sub(_SIGNATURE_SECTIONS, "", f"{docstring}\n")).strip(),
+        "input_schema": _schema(signature, notes),
+        "is_async": signature.is_async,
+    }
 
 
-def _is_json(annotation: Any) -> bool:
-    """Whether a decoded argument is of this type already, which spares the sandbox pydantic."""
-    origin, parts = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return _is_json(parts[0]) and all(isinstance(note, str) for note in parts[1:])
-    if origin is Literal:
-        return all(type(part) in _JSON_TYPES for part in parts)
-    if origin is dict and parts and parts[0] not in (str, Any):
+def _option(modules: RegistryModules, function: Callable[..., Any], key: str, value: Any) -> Any:
+    if key == "summary" and callable(value):
+        file, name = modules.file_of(value.__module__), getattr(value, "__qualname__", "")
+        if not file or not name.isidentifier():
+            raise SignatureError(function, "summary must be a template, or a top-level def in the registry")
+        return {"function": f"{file}:{name}"}
+    try:
+        return msgspec.Raw(encode(value))
+    except (TypeError, ValueError) as error:
+        raise SignatureError(function, f"{key} is not JSON: {error}") from None
+
+
+def _schema(signature: Signature, notes: dict[str, str | None]) -> dict[str, Any]:
+    schema = signature.schema()
+    for name, parameter in signature.parameters.items():
+        field = schema["properties"].get(name, {})
+        if note := _annotated_note(parameter.annotation) or notes.get(name):
+            field.setdefault("description", " ".join(note.split()))
+        if "default" in field and not _default_survives_json(signature, parameter, field["default"]):
+            del field["default"]
+    for node in _objects_in(schema):
+        if _is_base64(node):  # in words too, since some providers drop `contentEncoding`
+            node["description"] = f"{node.get('description', '')} Bytes, in base64.".strip()
+    return schema | {"additionalProperties": signature.takes_any_keyword}
+
+
+def _default_survives_json(signature: Signature, parameter: inspect.Parameter, written: Any) -> bool:
+    """Admission fills in the schema's default. Infinity would then arrive as None, and a secret as stars."""
+    from pydantic import TypeAdapter
+    from pydantic.fields import FieldInfo
+
+    own = parameter.default.default if isinstance(parameter.default, FieldInfo) else parameter.default
+    sent = msgspec.json.decode(msgspec.json.encode(written))
+    if own is parameter.empty or own == sent:
+        return True
+    try:
+        sent = signature.with_bytes({parameter.name: sent})[parameter.name]
+        arrived = TypeAdapter(parameter.annotation).validate_python(sent)
+    except (ValueError, Failed):
         return False
-    if origin in (list, dict, Union, UnionType):
-        return all(map(_is_json, parts))
-    return annotation in _JSON_TYPES
+    return bool(arrived == own or (isinstance(own, tuple) and arrived == list(own)))
+
+
+def _annotated_note(annotation: Any) -> str | None:
+    notes = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+    return next((note for note in notes if isinstance(note, str)), None)

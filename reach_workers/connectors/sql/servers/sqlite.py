@@ -21,8 +21,8 @@ from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.schema import Column, Table
 from reach_workers.connectors.sql.servers import Connection, Server
 from reach_workers.connectors.sql.spec import Database
+from reach_workers.sandbox.confinement import is_env_file
 from reach_workers.sandbox.connector import Failed
-from reach_workers.sandbox.grants import is_env_file
 
 _STEPS_BETWEEN_LOOKS = 20_000
 _UNUSABLE = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
