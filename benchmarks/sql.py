@@ -20,10 +20,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reach_workers.connectors.sql.database import Rows, driver_for
 from reach_workers.connectors.sql.guard import check
-from reach_workers.connectors.sql.rows import Rows
 from reach_workers.connectors.sql.runtime import read_schema
-from reach_workers.connectors.sql.servers import server_for
 from reach_workers.connectors.sql.spec import DEFAULT_ROWS, Database, quote
 from reach_workers.sandbox.connector import Failed
 
@@ -95,7 +94,7 @@ def compare(query, direct, connection, schema, tally):
         checked = check(query, schema, DEFAULT_ROWS + 1)
         tally.seconds.append(time.perf_counter() - began)
         tally.passed += 1
-        with connection.translating():
+        with connection.translated_errors():
             connection.read(checked.statement, (), rows)
     except Failed as error:
         if re.search(r"(?i)select\s+(distinct\s+)?\*|[.,]\s*\*", query) and "SELECT *" in str(error):
@@ -118,7 +117,7 @@ def measure(folder):
         own = [(name, line["sql"]) for name, line in queries if line["db"] == described["db"]]
         with tempfile.TemporaryDirectory() as temp:
             generate(Path(temp, "data.db"), described, "\n".join(query for _, query in own))
-            server = server_for("sqlite:///data.db", Database(credential_env="URL", tables=("*",)), temp)
+            server = driver_for("sqlite:///data.db", Database(credential_env="URL", tables=("*",)), temp)
             with (
                 closing(sqlite3.connect(Path(temp, "data.db"))) as direct,
                 closing(server.connect()) as guarded,

@@ -5,9 +5,8 @@ from contextlib import closing, contextmanager
 
 import psycopg
 
-from reach_workers.connectors.sql.rows import Rows
+from reach_workers.connectors.sql.database import Rows, driver_for
 from reach_workers.connectors.sql.runtime import read_schema
-from reach_workers.connectors.sql.servers import server_for
 from reach_workers.connectors.sql.spec import Database
 
 DIALECTS = ("postgres", "mysql", "sqlite")
@@ -79,11 +78,11 @@ class Company:
 
     def server(self, url=None, **settings):
         usual = {"tables": ("employees", "teams", "numbers"), "mask": ("employees.phone",)}
-        return server_for(url or self.url, Database(credential_env="URL", **usual | settings), "/")
+        return driver_for(url or self.url, Database(credential_env="URL", **usual | settings), "/")
 
     @contextmanager
     def connection(self, **settings):
-        with closing(self.server(**settings).connect()) as connection, connection.translating():
+        with closing(self.server(**settings).connect()) as connection, connection.translated_errors():
             connection.begin()
             yield connection
 

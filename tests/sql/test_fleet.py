@@ -41,9 +41,8 @@ def set_urls(fleet, **urls):
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, companies):
     files = {f"{name}.yaml": UPSTREAM.replace("NAME", name) for name in NAMES}
-    with Fleet(
-        tmp_path_factory.mktemp("fleet"), files | {"doc.yaml": example("yaml"), "a.yaml": ACCESS}
-    ) as fleet:
+    documented = {f"doc{n}.yaml": text for n, text in enumerate(manual.examples("how-to/sql.md", "yaml"))}
+    with Fleet(tmp_path_factory.mktemp("fleet"), files | documented | {"a.yaml": ACCESS}) as fleet:
         urls = {dialect: company.url for dialect, company in companies.items()}
         set_urls(
             fleet, **urls, WAREHOUSE=urls["postgres"], beside="sqlite:///beside.db", logged="sqlite:///log.db"
@@ -68,6 +67,7 @@ def test_the_example_in_the_docs(reach):
     )
     described = reach.call("warehouse.schema", {"tables": ["teams"]}).data
     assert [table["name"] for table in described["tables"]] == ["teams"]
+    assert reach.call("employees.find", {"ids": [1, 2], "name": "Bo"}).data["rows"] == [[2, "Bo"]]
     assert reach.call("employees.move", {"id": 1, "team": 2}, user="dana").status == "need_approval"
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.sql import measure
-from reach_workers.connectors.sql.errors import Refused
+from reach_workers.connectors.sql.database import QueryRefused
 from reach_workers.connectors.sql.guard import check
 from reach_workers.sandbox.connector import Failed
 from tests.sql.databases import DIALECTS, PHONE
@@ -191,13 +191,13 @@ OTHER_TABLES = cases(
 
 @pytest.mark.parametrize(("dialect", "query", "why"), NOT_A_READ, ids=lambda value: value[:60])
 def test_anything_but_one_plain_read_is_refused_with_its_reason(schemas, dialect, query, why):
-    with pytest.raises(Refused, match=why):
+    with pytest.raises(QueryRefused, match=why):
         check(query, schemas[dialect], 101)
 
 
 @pytest.mark.parametrize(("dialect", "query"), OTHER_TABLES)
 def test_only_listed_tables_can_be_read(schemas, dialect, query):
-    with pytest.raises(Refused):
+    with pytest.raises(QueryRefused):
         check(query, schemas[dialect], 101)
 
 
@@ -210,7 +210,7 @@ def test_only_listed_tables_can_be_read(schemas, dialect, query):
     ),
 )
 def test_a_star_or_whole_row_is_refused_with_the_columns_to_choose_from(schemas, dialect, query):
-    with pytest.raises(Refused, match="The columns of employees are: id, name, phone, team_id"):
+    with pytest.raises(QueryRefused, match="The columns of employees are: id, name, phone, team_id"):
         check(query, schemas[dialect], 101)
 
 
@@ -277,7 +277,7 @@ GUESSES = cases(
 
 @pytest.mark.parametrize(("dialect", "query"), GUESSES)
 def test_a_query_that_depends_on_masked_values_is_refused(schemas, dialect, query):
-    with pytest.raises(Refused, match="is masked"):
+    with pytest.raises(QueryRefused, match="is masked"):
         check(query, schemas[dialect], 101)
 
 
@@ -305,7 +305,7 @@ def test_an_operator_can_allow_a_function(schemas):
 
 def test_a_query_that_makes_the_parser_backtrack_ends(schemas):
     for query in ("SELECT 1 FROM teams" + " JOIN teams" * 40, "SELECT " + "ARRAY[" * 30 + "1" + "]" * 30):
-        with pytest.raises(Refused):
+        with pytest.raises(QueryRefused):
             check(f"{query} WHERE", schemas["postgres"], 101)
 
 
@@ -332,7 +332,7 @@ def test_a_table_in_another_schema_is_told_from_its_namesake(new_company):
     company.admin("CREATE SCHEMA hr", 'CREATE TABLE hr.teams AS SELECT 7 AS "Size"')
     schema = company.schema(tables=("hr.*",), mask=())
     assert company.unguarded(check('SELECT "Size" FROM HR.teams', schema, 9).statement).rows == [[7]]
-    with pytest.raises(Refused, match=r"Use: hr\.teams"):
+    with pytest.raises(QueryRefused, match=r"Use: hr\.teams"):
         check("SELECT id FROM teams", schema, 9)
 
 

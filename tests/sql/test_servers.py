@@ -11,12 +11,16 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from reach_workers.connectors.sql.errors import Rejected, Stopped, Unreachable
-from reach_workers.connectors.sql.pool import Pool
-from reach_workers.connectors.sql.rows import MAX_BYTES
-from reach_workers.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.database import (
+    MAX_BYTES,
+    DatabaseUnreachable,
+    StatementFailed,
+    StatementTimeout,
+    TransactionPool,
+    driver_for,
+)
 from reach_workers.connectors.sql.spec import Database, Task
-from reach_workers.connectors.sql.statements import Statement
+from reach_workers.connectors.sql.statements import FixedStatement
 from reach_workers.errors import ConfigError
 from reach_workers.results.encoding import encode
 from reach_workers.sandbox.connector import Failed
@@ -43,14 +47,14 @@ WIPE = {
 
 
 async def run(server, statement, pool=None, mask=(), **arguments):
-    fixed = Statement(Task(action="statement", statement=statement, mask=mask), server, {})
-    return await (pool or Pool(server)).run(lambda transaction: fixed.run(transaction, arguments))
+    fixed = FixedStatement(Task(action="statement", statement=statement, mask=mask), server, {})
+    return await (pool or TransactionPool(server)).run(lambda transaction: fixed.run(transaction, arguments))
 
 
 def test_the_connection_is_read_only(company):
     company.admin(WIPE[company.dialect])
     for statement in WRITES:
-        with pytest.raises(Rejected):
+        with pytest.raises(StatementFailed):
             company.unguarded(statement)
     assert company.admin("SELECT amount FROM salaries") == [[987654]]
 
@@ -58,7 +62,7 @@ def test_the_connection_is_read_only(company):
 async def test_the_server_stops_a_statement_after_three_seconds(companies):
     def seconds_until_stopped(company):
         began = time.monotonic()
-        with pytest.raises(Stopped, match="after 3 s") as stopped:
+        with pytest.raises(StatementTimeout, match="after 3 s") as stopped:
             company.unguarded(SLOW)
         assert stopped.value.outcome.upstream_ok is None
         return time.monotonic() - began
@@ -73,14 +77,14 @@ async def test_cancelling_stops_the_statement_on_the_server(company):
     while company.dialect != "sqlite" and not company.is_busy():
         await asyncio.sleep(0.02)
     task.cancel()
-    with pytest.raises(Stopped):
+    with pytest.raises(StatementTimeout):
         await asyncio.wait_for(task, 30)
     assert company.dialect == "sqlite" or not company.is_busy()
 
 
 async def test_an_endless_result_is_cut_while_it_is_read(company):
     server = company.server(timeout_seconds=600)
-    pool = Pool(server)
+    pool = TransactionPool(server)
     rows = await run(server, "SELECT a.n FROM numbers a, numbers b, numbers c, numbers d, numbers e", pool)
     assert (len(rows.rows), rows.has_more) == (100, True)
     rows = await run(server, "SELECT n FROM numbers WHERE n <= 100", pool)
@@ -91,7 +95,7 @@ def test_a_result_is_bounded_in_bytes(company):
     text = "printf('%.*c', {}, 'x')" if company.dialect == "sqlite" else "repeat('x', {})"
     rows = company.unguarded(f"SELECT {text.format(MAX_BYTES // 4)} FROM numbers LIMIT 5")
     assert (len(rows.rows), rows.has_more) == (3, True)
-    with pytest.raises(Rejected, match="too large"):
+    with pytest.raises(StatementFailed, match="too large"):
         company.unguarded(f"SELECT {text.format(MAX_BYTES)}")
 
 
@@ -173,8 +177,22 @@ async def test_masks_apply_to_fixed_statements(company):
         "SELECT * FROM (SELECT name, phone AS p FROM employees) x",
         "WITH x(a, b) AS (SELECT name, phone FROM employees) SELECT a, lower(b) AS c FROM x",
         "SELECT name FROM teams UNION SELECT phone FROM employees",
-        *["SELECT to_json(e), to_json(e.*) FROM employees e"] * (company.dialect == "postgres"),
+        "SELECT 1 AS a, 'x' AS b, 'y' AS c, 2 AS d UNION ALL SELECT * FROM employees",
+        "WITH x(a, b, c, d) AS (SELECT * FROM employees) SELECT c FROM x",
     ]
+    statements += {
+        "postgres": [
+            "SELECT to_json(e), to_json(e.*) FROM employees e",
+            "SELECT json_agg(x) FROM (SELECT * FROM employees) x",
+            "WITH x AS (SELECT name, phone FROM employees) SELECT to_json(y) FROM x y",
+            "SELECT c FROM employees e(a, b, c)",
+            "SELECT part FROM employees, unnest(string_to_array(phone, '-')) part",
+        ],
+        "sqlite": ["SELECT value FROM employees, json_each(json_array(phone))"],
+    }.get(company.dialect, [])
+    if company.dialect == "postgres":
+        clear = "SELECT json_agg(x) FROM (SELECT name FROM employees WHERE id = 1) x"
+        assert (await run(company.server(), clear)).rows == [[[{"name": "Ada"}]]]
     for statement in statements:
         assert "555" not in str((await run(company.server(), statement)).rows), statement
     find = "SELECT id, name FROM employees WHERE phone = :phone"
@@ -185,10 +203,10 @@ async def test_masks_apply_to_fixed_statements(company):
 async def test_a_misspelt_mask_stops_a_fixed_statement(company, writes):
     everything = "SELECT * FROM employees"
     for mask in ("employees.phoen", "employes.phone", "*.phoen"):
-        with pytest.raises(Rejected, match="matches no column"):
+        with pytest.raises(StatementFailed, match="matches no column"):
             await run(company.server(mask=(mask,), writes=writes), everything)
     unmasked = company.server(mask=(), writes=writes)
-    with pytest.raises(Rejected, match=r"'\*\.phoen' matches no column"):
+    with pytest.raises(StatementFailed, match=r"'\*\.phoen' matches no column"):
         await run(unmasked, everything, mask=("*.phoen",))
     assert "555" not in str((await run(unmasked, everything, mask=("*.phone",))).rows)
     assert (await run(unmasked, "SELECT 1 AS pin", mask=("*.pin",))).rows == [["[masked]"]]
@@ -196,7 +214,7 @@ async def test_a_misspelt_mask_stops_a_fixed_statement(company, writes):
 
 async def test_a_failed_write_did_not_run_and_quotes_no_masked_value(company):
     copy = "INSERT INTO employees (id, phone) SELECT 9, phone FROM employees WHERE id = 1"
-    with pytest.raises(Rejected, match=r"(?i)unique|duplicate") as failed:
+    with pytest.raises(StatementFailed, match=r"(?i)unique|duplicate") as failed:
         await run(company.server(writes=True), copy)
     assert (failed.value.outcome.executed, failed.value.outcome.upstream_ok) == ("no", None)
     assert PHONE not in str(failed.value)
@@ -205,7 +223,7 @@ async def test_a_failed_write_did_not_run_and_quotes_no_masked_value(company):
 async def test_a_write_that_cannot_be_rolled_back_is_in_doubt(new_company):
     company = new_company("mysql")
     company.admin("CREATE TABLE plain (id integer PRIMARY KEY) ENGINE MyISAM")
-    with pytest.raises(Rejected) as failed:
+    with pytest.raises(StatementFailed) as failed:
         await run(company.server(writes=True), "INSERT INTO plain VALUES (1), (1)")
     assert (failed.value.outcome.executed, company.admin("SELECT id FROM plain")) == ("unknown", [[1]])
 
@@ -246,7 +264,7 @@ def cut_off(url, at):
 )
 async def test_a_connection_that_drops_says_whether_the_write_ran(new_company, dialect, at, executed, kept):
     company = new_company(dialect)
-    with cut_off(company.url, at) as url, pytest.raises(Unreachable) as failed:
+    with cut_off(company.url, at) as url, pytest.raises(DatabaseUnreachable) as failed:
         await run(company.server(url, writes=True), "INSERT INTO notes (id) VALUES (1)")
     assert (failed.value.outcome.executed, failed.value.outcome.upstream_ok) == (executed, False)
     assert company.admin("SELECT id FROM notes") == kept
@@ -258,7 +276,7 @@ async def test_a_connection_that_the_server_dropped_while_idle_is_replaced(compa
         ("mysql", "SELECT connection_id()", "KILL {}"),
     ):
         server = companies[dialect].server()
-        pool = Pool(server)
+        pool = TransactionPool(server)
         first = (await run(server, own_id, pool)).rows
         assert (await run(server, own_id, pool)).rows == first
         companies[dialect].admin(end.format(first[0][0]))
@@ -284,12 +302,12 @@ async def test_a_wrong_database_counts_against_the_upstream(company):
 )
 def test_an_unusable_url_is_named_but_not_shown(url):
     with pytest.raises(ConfigError, match="The secret URL") as failed:
-        server_for(url, Database(credential_env="URL"), "/")
+        driver_for(url, Database(credential_env="URL"), "/")
     assert "hunter2" not in str(failed.value)
 
 
 def test_a_missing_driver_names_the_extra_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymysql", None)
-    monkeypatch.delitem(sys.modules, "reach_workers.connectors.sql.servers.mysql", raising=False)
+    monkeypatch.delitem(sys.modules, "reach_workers.connectors.sql.mysql", raising=False)
     with pytest.raises(ConfigError, match="pip install 'pymysql>="):
-        server_for("mariadb://u@h/d", Database(credential_env="URL"), "/")
+        driver_for("mariadb://u@h/d", Database(credential_env="URL"), "/")

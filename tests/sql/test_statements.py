@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from reach_workers.connectors.sql.servers import server_for
+from reach_workers.connectors.sql.database import driver_for
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.sandbox.connector import Failed
 from tests.sql.databases import DIALECTS
@@ -195,6 +195,6 @@ def test_mysql_checks_the_server_s_certificate(reach):
 def test_mysql_checks_the_host_s_name_also_with_the_system_s_authorities(urls, certificate, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     database = Database(credential_env="URL")
-    server_for(urls["untrusted"], database, "/").connect().close()
+    driver_for(urls["untrusted"], database, "/").connect().close()
     with pytest.raises(Failed, match="mismatch"):
-        server_for(urls["misnamed"].partition("&")[0], database, "/").connect()
+        driver_for(urls["misnamed"].partition("&")[0], database, "/").connect()

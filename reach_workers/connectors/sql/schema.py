@@ -2,39 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from reach_workers.catalog.names import matches
-from reach_workers.connectors.sql.errors import Refused, Rejected
+from reach_workers.connectors.sql.database import Column, QueryRefused, StatementFailed, Table
 from reach_workers.connectors.sql.spec import Database, Dialect, quote
 
 SCHEMA_SECONDS = 5  # how long what was read of the tables is trusted
 _MOST_LISTED = 60
-
-
-class Column(NamedTuple):
-    name: str
-    type: str
-    comment: str | None = None
-    primary_key: bool = False
-    references: tuple[str, str, str] | None = None  # schema, table, column
-
-
-@dataclass
-class Table:
-    schema: str
-    name: str
-    default: bool  # its name alone finds it
-    comment: str | None = None
-    columns: list[Column] = field(default_factory=list)
-    masked: set[str] = field(default_factory=set)  # in lower case
-    # A mask may apply to it, if only to a column that was added since the schema was read.
-    shielded: bool = False
-
-    def is_named(self, glob: str, *, any_case: bool = True) -> bool:
-        name = f"{self.schema}.{self.name}" if "." in glob else self.name
-        return matches((glob.lower(),), name.lower()) if any_case else matches((glob,), name)
 
 
 def allowed_tables(every: list[Table], globs: Iterable[str]) -> list[Table]:
@@ -56,7 +31,7 @@ def masked_columns(mask: str, tables: list[Table], among: str) -> list[tuple[Tab
     ]
     if not any(hidden for _, hidden in found):
         # A slip, or a column that was renamed: either way the real one would be readable.
-        raise Rejected(
+        raise StatementFailed(
             f"Nothing can run, because the mask {mask!r} matches no column of {among}. "
             "An operator must correct `mask` in the registry."
         )
@@ -69,7 +44,7 @@ def listing(names: Iterable[str]) -> str:
     return (", ".join(every[:_MOST_LISTED]) or "none") + more
 
 
-class Schema:
+class DatabaseSchema:
     def __init__(self, dialect: Dialect, tables: list[Table], database: Database) -> None:
         self.dialect = dialect
         self._tables = tables
@@ -85,7 +60,7 @@ class Schema:
     def _apply(self, mask: str) -> None:
         for table, hidden in masked_columns(mask, self._tables, "the allowed tables"):
             table.masked |= hidden
-            table.shielded = True
+            table.has_masks = True
 
     def find(self, schema: str, name: str) -> Table:
         """For names whose case is already folded as the server would."""
@@ -93,19 +68,19 @@ class Schema:
             return table
         raise self._not_allowed(f"{schema}.{name}" if schema else name)
 
-    def _not_allowed(self, name: str) -> Refused:
-        return Refused(f"{name} is not an allowed table. Use: {listing(map(self.label, self._tables))}.")
+    def _not_allowed(self, name: str) -> QueryRefused:
+        return QueryRefused(f"{name} is not an allowed table. Use: {listing(map(self.label, self._tables))}.")
 
-    def spelled(self, name: str) -> str:
+    def as_written(self, name: str) -> str:
         """As a query has to write it."""
         bare = r"[a-z_][a-z0-9_]*" if self.dialect == "postgres" else r"[^\W\d]\w*"
         return name if re.fullmatch(bare, name) else quote(name, self.dialect)
 
     def label(self, table: Table) -> str:
-        return ("" if table.default else f"{self.spelled(table.schema)}.") + self.spelled(table.name)
+        return ("" if table.default else f"{self.as_written(table.schema)}.") + self.as_written(table.name)
 
     def columns_of(self, tables: Iterable[Table]) -> str:
-        lines = {self.label(t): listing(self.spelled(column.name) for column in t.columns) for t in tables}
+        lines = {self.label(t): listing(self.as_written(column.name) for column in t.columns) for t in tables}
         return " ".join(f"The columns of {label} are: {columns}." for label, columns in lines.items())
 
     def describe(self, only: Iterable[str] = ()) -> dict[str, Any]:
@@ -125,11 +100,11 @@ class Schema:
         schema, name, key = column.references or ("", "", "")
         target = self._by_name.get((self._key(schema), self._key(name)))
         return _filled(
-            name=self.spelled(column.name),
+            name=self.as_written(column.name),
             type=column.type,
             comment=column.comment,
             primary_key=column.primary_key,
-            references=target and self.label(target) + (f".{self.spelled(key)}" if key else ""),
+            references=target and self.label(target) + (f".{self.as_written(key)}" if key else ""),
             masked=column.name.lower() in table.masked,
         )
 

@@ -18,10 +18,20 @@ from pymysql.converters import decoders, encoders
 from pymysql.cursors import SSCursor
 
 from reach_workers.catalog.definitions import SandboxSpec
-from reach_workers.connectors.sql import errors
-from reach_workers.connectors.sql.rows import MAX_BYTES, Rows
-from reach_workers.connectors.sql.schema import Column, Table
-from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server, escape_account
+from reach_workers.connectors.sql.database import (
+    CONNECT_SECONDS,
+    MAX_BYTES,
+    Column,
+    DatabaseUnreachable,
+    DataError,
+    Driver,
+    DriverConnection,
+    Rows,
+    StatementTimeout,
+    Table,
+    UnknownColumn,
+    escape_account,
+)
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.sandbox.connector import Failed
 
@@ -58,14 +68,14 @@ FROM information_schema.key_column_usage WHERE table_schema = %s AND referenced_
 """
 
 
-class MysqlConnection(Connection):
+class MysqlConnection(DriverConnection):
     errors = (pymysql.Error,)
 
     def __init__(self, options: dict[str, Any], database: Database) -> None:
         self._options = options
         self._seconds = database.timeout_seconds
         self._access = "READ WRITE" if database.writes else "READ ONLY"
-        self._link = pymysql.connect(**options)
+        self._connection = pymysql.connect(**options)
         [(version, modes)] = self._run("SELECT version(), @@sql_mode")
         kept = ",".join(mode for mode in modes.split(",") if not _OTHER_GRAMMARS.fullmatch(mode))
         limit = f"max_execution_time = {math.ceil(self._seconds * 1000)}"
@@ -76,17 +86,17 @@ class MysqlConnection(Connection):
         self._run(f"SET SESSION TRANSACTION {self._access}")
 
     def _run(self, statement: str, *values: Any) -> Sequence[Any]:
-        with self._link.cursor() as cursor:
+        with self._connection.cursor() as cursor:
             cursor.execute(statement, values or None)
             return list(cursor.fetchall())
 
     def translate(self, error: pymysql.Error) -> Failed:
         code, message = error.args if len(error.args) == 2 else (0, str(error))
-        if not self._link.open or code in _LOST:
-            return errors.Unreachable(f"The connection to the database was lost: {message}")
+        if not self._connection.open or code in _LOST:
+            return DatabaseUnreachable(f"The connection to the database was lost: {message}")
         if code in _STOPPED:
-            return errors.Stopped(self._seconds)
-        kind = errors.UnknownColumn if code == _BAD_FIELD else errors.BadValue
+            return StatementTimeout(self._seconds)
+        kind = UnknownColumn if code == _BAD_FIELD else DataError
         return kind(f"The database refused the statement: {message}.", transient=code in _TRY_AGAIN)
 
     def begin(self) -> None:
@@ -110,7 +120,7 @@ class MysqlConnection(Connection):
             into.affected = returned if into.columns else cursor.rowcount
 
     def _start(self, statement: str, values: Sequence[Any], into: Rows) -> SSCursor:
-        cursor = self._link.cursor(SSCursor)
+        cursor = self._connection.cursor(SSCursor)
         bound = [
             msgspec.json.encode(each).decode() if isinstance(each, dict | list) else each for each in values
         ]
@@ -121,19 +131,19 @@ class MysqlConnection(Connection):
         return cursor
 
     def commit(self) -> None:
-        self._link.commit()
+        self._connection.commit()
 
     def rollback(self) -> bool:
-        with self._link.cursor() as cursor:
+        with self._connection.cursor() as cursor:
             cursor.execute("ROLLBACK")
             return not cursor.warning_count  # it warns of a changed table that has no transactions
 
     def interrupt(self) -> None:
         with pymysql.connect(**self._options) as other:
-            other.cursor().execute("KILL QUERY %s", [self._link.thread_id()])  # type: ignore[no-untyped-call]
+            other.cursor().execute("KILL QUERY %s", [self._connection.thread_id()])  # type: ignore[no-untyped-call]
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def tables(self) -> list[Table]:
         return [Table(schema, name, bool(own), comment) for schema, name, own, comment in self._run(_TABLES)]
@@ -147,7 +157,7 @@ class MysqlConnection(Connection):
                     table.columns.append(Column(name, kind, comment, bool(primary), keys.get((owner, name))))
 
 
-class Mysql(Server):
+class MysqlDriver(Driver):
     dialect = "mysql"
     atomic = False  # MyISAM has no transactions, and a procedure may commit
 
@@ -200,11 +210,11 @@ class Mysql(Server):
             context.load_cert_chain(self._files["ssl_cert"], self._files.get("ssl_key"))
         return context
 
-    def connect(self) -> Connection:
+    def connect(self) -> DriverConnection:
         try:
             return MysqlConnection(self._options | {"ssl": self._tls}, self.database)
         except (pymysql.Error, OSError) as error:
-            raise errors.Unreachable(f"The database cannot be reached: {error.args[-1]}") from None
+            raise DatabaseUnreachable(f"The database cannot be reached: {error.args[-1]}") from None
 
     def placeholder(self, number: int) -> str:
         return _PLACEHOLDER
@@ -213,4 +223,4 @@ class Mysql(Server):
         return f"{'NOT IN' if negated else 'IN'} (SELECT {', '.join(['NULL'] * width)} FROM dual WHERE false)"
 
 
-SERVER = Mysql
+DRIVER = MysqlDriver

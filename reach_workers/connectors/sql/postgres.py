@@ -16,10 +16,21 @@ from psycopg.types.numeric import Int4
 from psycopg.types.string import TextLoader
 
 from reach_workers.catalog.definitions import SandboxSpec
-from reach_workers.connectors.sql import errors
-from reach_workers.connectors.sql.rows import Rows
-from reach_workers.connectors.sql.schema import Column, Table
-from reach_workers.connectors.sql.servers import CONNECT_SECONDS, Connection, Server, escape_account
+from reach_workers.connectors.sql.database import (
+    CONNECT_SECONDS,
+    Column,
+    DatabaseUnreachable,
+    DataError,
+    Driver,
+    DriverConnection,
+    Rows,
+    StatementFailed,
+    StatementTimeout,
+    Table,
+    UnknownColumn,
+    escape_account,
+    too_large,
+)
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.results.encoding import repair_surrogates
 from reach_workers.sandbox.connector import Failed
@@ -63,18 +74,18 @@ def _read_json(text: str | bytes) -> Any:
     return _decode(repair_surrogates(text.encode() if isinstance(text, str) else text))
 
 
-class PostgresConnection(Connection):
+class PostgresConnection(DriverConnection):
     errors = (psycopg.Error,)
 
     def __init__(self, options: dict[str, Any], database: Database) -> None:
         self._seconds = database.timeout_seconds
-        self._link = psycopg.connect(
+        self._connection = psycopg.connect(
             **options, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
         )
-        for kind in self._link.adapters.types:
+        for kind in self._connection.adapters.types:
             if kind.name not in _DECODED:
-                self._link.adapters.register_loader(kind.oid, TextLoader)
-        set_json_loads(_read_json, self._link)
+                self._connection.adapters.register_loader(kind.oid, TextLoader)
+        set_json_loads(_read_json, self._connection)
         # Set for each transaction, so that a pooler such as PgBouncer cannot lose or pass on the settings.
         self._begin = (
             f"BEGIN {'READ WRITE' if database.writes else 'READ ONLY'};"
@@ -87,33 +98,31 @@ class PostgresConnection(Connection):
         # Not the detail line, which quotes whole rows.
         message = error.diag.message_primary or str(error).strip()
         if not state and "memory" in message:
-            return errors.too_large()
-        if self._link.closed or state.startswith(("08", "57P")):
-            return errors.Unreachable(f"The connection to the database was lost: {message}")
+            return too_large()
+        if self._connection.closed or state.startswith(("08", "57P")):
+            return DatabaseUnreachable(f"The connection to the database was lost: {message}")
         if state == "57014":
-            return errors.Stopped(self._seconds)
-        kind = {"22": errors.BadValue}.get(
-            state[:2], errors.UnknownColumn if state == "42703" else errors.Rejected
-        )
+            return StatementTimeout(self._seconds)
+        kind = {"22": DataError}.get(state[:2], UnknownColumn if state == "42703" else StatementFailed)
         hint = error.diag.message_hint or ""
         return kind(
             f"The database refused the statement: {message}. {hint}".strip(), transient=state in _TRY_AGAIN
         )
 
     def begin(self) -> None:
-        self._link.execute(self._begin)
+        self._connection.execute(self._begin)
 
     def read(self, statement: str, values: Sequence[Any], into: Rows) -> bool:
         # Streaming uses the extended protocol, in which the server takes only one statement.
-        cursor = self._link.cursor()
+        cursor = self._connection.cursor()
         with closing(cursor.stream(statement, self._adapt(statement, values))) as stream:  # type: ignore[type-var]
             finished = into.take(stream)
-        shape = cursor.pgresult or self._link.pgconn.describe_prepared(b"")  # no row came to show it
+        shape = cursor.pgresult or self._connection.pgconn.describe_prepared(b"")  # no row came to show it
         into.columns = [(shape.fname(n) or b"").decode() for n in range(shape.nfields)]
         return finished
 
     def write(self, statement: str, values: Sequence[Any], into: Rows) -> None:
-        cursor = self._link.execute(statement, self._adapt(statement, values))
+        cursor = self._connection.execute(statement, self._adapt(statement, values))
         into.affected = cursor.rowcount if cursor.rowcount >= 0 else None
         if cursor.description:
             into.columns = [column.name for column in cursor.description]
@@ -132,17 +141,19 @@ class PostgresConnection(Connection):
 
     def _parameter_types(self, statement: str, values: list[Any]) -> dict[int, int]:
         """By position. Empty if the server cannot tell; running the statement then reports any fault."""
-        transformer, server = Transformer(self._link), self._link.pgconn
+        transformer, libpq = Transformer(self._connection), self._connection.pgconn
         transformer.dump_sequence(values, [PyFormat.TEXT] * len(values))
-        with self._link.transaction(force_rollback=True):  # a savepoint, as a failure ends the transaction
-            prepared = server.prepare(b"", statement.encode(), transformer.types)
+        with self._connection.transaction(
+            force_rollback=True
+        ):  # a savepoint, as a failure ends the transaction
+            prepared = libpq.prepare(b"", statement.encode(), transformer.types)
             if prepared.status != psycopg.pq.ExecStatus.COMMAND_OK:
                 return {}
-            described = server.describe_prepared(b"")
+            described = libpq.describe_prepared(b"")
         return {n: described.param_type(n) for n in range(described.nparams)}
 
     def _list(self, items: list[Any], expected: int) -> Any:
-        known = self._link.adapters.types.get(expected)
+        known = self._connection.adapters.types.get(expected)
         if known and known.array_oid == expected:
             return _map_items(items, _as_text)  # which the server reads as that array's element type
         if _holds_object(items) or (known and known.name in ("json", "jsonb")):
@@ -151,24 +162,24 @@ class PostgresConnection(Connection):
         return _map_items(items, lambda each: Decimal(repr(each))) if mixes_numbers else items
 
     def commit(self) -> None:
-        self._link.commit()
+        self._connection.commit()
 
     def rollback(self) -> bool:
-        self._link.rollback()
+        self._connection.rollback()
         return True
 
     def interrupt(self) -> None:
-        self._link.cancel_safe(timeout=CONNECT_SECONDS)
+        self._connection.cancel_safe(timeout=CONNECT_SECONDS)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def tables(self) -> list[Table]:
-        return [Table(*row) for row in self._link.execute(_TABLES)]
+        return [Table(*row) for row in self._connection.execute(_TABLES)]
 
     def add_columns(self, tables: list[Table]) -> None:
         by_name = {(table.schema, table.name): table for table in tables}
-        for schema, name, *column in self._link.execute(_COLUMNS, [[table.name for table in tables]]):
+        for schema, name, *column in self._connection.execute(_COLUMNS, [[table.name for table in tables]]):
             if table := by_name.get((schema, name)):
                 table.columns.append(Column(*column))
 
@@ -205,7 +216,7 @@ def _type_of(value: Any) -> str:
     return {bool: "boolean", float: "numeric"}.get(type(value), "text")
 
 
-class Postgres(Server):
+class PostgresDriver(Driver):
     dialect = "postgres"
 
     def __init__(self, url: str, database: Database, root: str) -> None:
@@ -223,11 +234,11 @@ class Postgres(Server):
         files = tuple(self._options[key] for key in _FILE_OPTIONS if key in self._options)
         return replace(spec, network=tuple(f"*:{port}" for port in self._ports), read=files)
 
-    def connect(self) -> Connection:
+    def connect(self) -> DriverConnection:
         try:
             return PostgresConnection(self._options, self.database)
         except psycopg.Error as error:
-            raise errors.Unreachable(f"The database cannot be reached: {error}") from None
+            raise DatabaseUnreachable(f"The database cannot be reached: {error}") from None
 
     def placeholder(self, number: int) -> str:
         return f"${number}"
@@ -239,4 +250,4 @@ class Postgres(Server):
         return "<> ALL ('{}')" if negated else "= ANY ('{}')"
 
 
-SERVER = Postgres
+DRIVER = PostgresDriver

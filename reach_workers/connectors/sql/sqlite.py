@@ -16,15 +16,23 @@ from msgspec.structs import replace
 
 from reach_workers.calls import MAX_RESULT_BYTES
 from reach_workers.catalog.definitions import SandboxSpec
-from reach_workers.connectors.sql import errors
-from reach_workers.connectors.sql.rows import Rows
-from reach_workers.connectors.sql.schema import Column, Table
-from reach_workers.connectors.sql.servers import Connection, Server
+from reach_workers.connectors.sql.database import (
+    Column,
+    DatabaseUnreachable,
+    DataError,
+    Driver,
+    DriverConnection,
+    Rows,
+    StatementTimeout,
+    Table,
+    UnknownColumn,
+    too_large,
+)
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.sandbox.confinement import is_env_file
 from reach_workers.sandbox.connector import Failed
 
-_STEPS_BETWEEN_LOOKS = 20_000
+_STEPS_BETWEEN_TIME_CHECKS = 20_000
 _UNUSABLE = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
 _TABLES = (
     "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY 1"
@@ -38,76 +46,80 @@ WHERE c.hidden <> 1 GROUP BY c.cid ORDER BY c.cid
 _COMMENTED_LINE = re.compile(r"""^[ \t,]*["`\[]?(\w+)(?:[^'\n-]|'[^'\n]*'|-(?!-))*+--(.*)""", re.MULTILINE)
 
 
-class SqliteConnection(Connection):
+class SqliteConnection(DriverConnection):
     errors = (sqlite3.Error, OverflowError)
 
     def __init__(self, path: Path, database: Database) -> None:
         self._database, self._deadline = database, float("inf")
-        self._link = sqlite3.connect(
+        self._connection = sqlite3.connect(
             f"{path.as_uri()}?mode={'rw' if database.writes else 'ro'}",
             timeout=min(database.timeout_seconds, 0.5),  # a wait for a lock cannot be interrupted
             isolation_level=None,
             check_same_thread=False,
             uri=True,
         )
-        self._link.text_factory = _text
-        self._link.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        self._link.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_RESULT_BYTES)
-        self._link.set_progress_handler(lambda: time.monotonic() > self._deadline, _STEPS_BETWEEN_LOOKS)
-        self._link.execute("PRAGMA foreign_keys = on")
+        self._connection.text_factory = _text
+        self._connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+        self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_RESULT_BYTES)
+        self._connection.set_progress_handler(
+            lambda: time.monotonic() > self._deadline, _STEPS_BETWEEN_TIME_CHECKS
+        )
+        self._connection.execute("PRAGMA foreign_keys = on")
 
     def translate(self, error: Exception) -> Failed:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_INTERRUPT:
-            return errors.Stopped(self._database.timeout_seconds)
+            return StatementTimeout(self._database.timeout_seconds)
         if code == sqlite3.SQLITE_TOOBIG:
-            return errors.too_large()
+            return too_large()
         if code in _UNUSABLE:
-            return errors.Unreachable(f"The database file cannot be used: {error}.")
-        kind = errors.UnknownColumn if str(error).startswith("no such column") else errors.BadValue
+            return DatabaseUnreachable(f"The database file cannot be used: {error}.")
+        kind = UnknownColumn if str(error).startswith("no such column") else DataError
         return kind(f"The database refused the statement: {error}.", transient=code == sqlite3.SQLITE_BUSY)
 
     def begin(self) -> None:
         self._deadline = float("inf")
-        self._link.execute(f"PRAGMA query_only = {not self._database.writes}")
-        if self._database.writes and self._link.execute("PRAGMA journal_mode").fetchone() == ("delete",):
+        self._connection.execute(f"PRAGMA query_only = {not self._database.writes}")
+        if self._database.writes and self._connection.execute("PRAGMA journal_mode").fetchone() == (
+            "delete",
+        ):
             # As safe, and the sandbox may not be allowed to delete the journal or make another.
-            self._link.execute("PRAGMA journal_mode = truncate")
-        self._link.execute("BEGIN IMMEDIATE" if self._database.writes else "BEGIN")
+            self._connection.execute("PRAGMA journal_mode = truncate")
+        self._connection.execute("BEGIN IMMEDIATE" if self._database.writes else "BEGIN")
 
     def read(self, statement: str, values: Sequence[Any], into: Rows) -> bool:
         self._deadline = time.monotonic() + self._database.timeout_seconds
-        with closing(self._link.execute(statement, list(map(_adapted, values)))) as cursor:
+        with closing(self._connection.execute(statement, list(map(_adapted, values)))) as cursor:
             into.columns = [column[0] for column in cursor.description or ()]
             into.take(cursor)
         return True
 
     def write(self, statement: str, values: Sequence[Any], into: Rows) -> None:
-        before = self._link.total_changes
+        before = self._connection.total_changes
         self.read(statement, values, into)  # all changes are made before the first row is returned
-        changed = self._link.total_changes > before
-        into.affected = self._link.execute("SELECT changes()").fetchone()[0] if changed else 0
+        changed = self._connection.total_changes > before
+        into.affected = self._connection.execute("SELECT changes()").fetchone()[0] if changed else 0
 
     def commit(self) -> None:
         self._deadline = float("inf")
-        self._link.commit()
+        self._connection.commit()
 
     def rollback(self) -> bool:
         self._deadline = float("inf")
-        self._link.rollback()
+        self._connection.rollback()
         return True
 
     def interrupt(self) -> None:
-        self._link.interrupt()
+        self._connection.interrupt()
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def tables(self) -> list[Table]:
-        return [Table("main", name, True) for (name,) in self._link.execute(_TABLES)]
+        return [Table("main", name, True) for (name,) in self._connection.execute(_TABLES)]
 
     def add_columns(self, tables: list[Table]) -> None:
-        texts = dict(self._link.execute("SELECT name, sql FROM sqlite_master WHERE type <> 'trigger'"))
+        texts = dict(self._connection.execute("SELECT name, sql FROM sqlite_master WHERE type <> 'trigger'"))
         for table in tables:
             comments = {
                 word.lower(): said.strip() for word, said in _COMMENTED_LINE.findall(texts[table.name])
@@ -121,7 +133,7 @@ class SqliteConnection(Connection):
 
     def _columns(self, table: Table) -> list[Any]:
         try:
-            return self._link.execute(_COLUMNS, [table.name]).fetchall()
+            return self._connection.execute(_COLUMNS, [table.name]).fetchall()
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
                 raise
@@ -141,7 +153,7 @@ def _adapted(value: Any) -> Any:
     return float(value) if isinstance(value, Decimal) else value
 
 
-class Sqlite(Server):
+class SqliteDriver(Driver):
     dialect = "sqlite"
 
     def __init__(self, url: str, database: Database, root: str) -> None:
@@ -164,7 +176,7 @@ class Sqlite(Server):
         with self._path.open("rb") as file:
             uses_log = file.read(19).endswith(b"\x02")
         beside = [self._log, self._index] if uses_log else [self._journal] * self.database.writes
-        present = tuple(str(path) for path in beside if self._provide(path))
+        present = tuple(str(path) for path in beside if self._create_if_missing(path))
         if self.database.writes:
             return replace(spec, write=(str(self._path), *present))
         return replace(spec, read=(str(self._path), str(self._journal)), write=present)
@@ -172,7 +184,7 @@ class Sqlite(Server):
     def _has_own_folder(self) -> bool:
         return not any(entry.is_dir() or is_env_file(entry.name) for entry in self._path.parent.iterdir())
 
-    def _provide(self, path: Path) -> bool:
+    def _create_if_missing(self, path: Path) -> bool:
         """An empty one means the same as none. It gets the database's owner, who has to use it too."""
         status = self._path.stat()
         with suppress(OSError):
@@ -181,16 +193,16 @@ class Sqlite(Server):
             os.chown(path, status.st_uid, status.st_gid)
         return path.exists()
 
-    def stamp(self) -> list[int]:
+    def file_identity(self) -> list[int]:
         watched = [self._path, self._log, self._index, *[self._journal] * self.database.writes]
         return [_inode(path) for path in watched]
 
-    def connect(self) -> Connection:
+    def connect(self) -> DriverConnection:
         try:
             return SqliteConnection(self._path, self.database)
         except sqlite3.Error as error:
             cause = error if self._path.exists() else "there is no such file"
-            raise errors.Unreachable(f"The database {self._path.name} cannot be opened: {cause}.") from None
+            raise DatabaseUnreachable(f"The database {self._path.name} cannot be opened: {cause}.") from None
 
     def placeholder(self, number: int) -> str:
         return "?"
@@ -206,4 +218,4 @@ def _inode(path: Path) -> int:
         return 0
 
 
-SERVER = Sqlite
+DRIVER = SqliteDriver
