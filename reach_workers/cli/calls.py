@@ -195,7 +195,7 @@ def chat(
     with Reach(agent=name) as reach:
         for each in _messages() if message is None else [message]:
             arguments = {"message": each, "conversation_id": conversation}
-            failed = _ChatTurn(reach, as_json).send(name, arguments, user).error is not None
+            failed = _TerminalChat(reach, as_json).send(name, arguments, user).error is not None
     raise typer.Exit(int(failed))
 
 
@@ -206,7 +206,7 @@ def _messages() -> Iterator[str]:
                 yield line
 
 
-class _ChatTurn:
+class _TerminalChat:
     """One message and its answer. Text is printed as it streams in, and calls are noted on stderr."""
 
     def __init__(self, reach: "Reach", as_json: bool) -> None:

@@ -10,6 +10,7 @@ from reach_workers.store import AuditStore
 from tests.fleet.support import PATIENCE, call_all, outcome, pointed_at, registry, write
 from tests.support.fleet import Fleet, eventually
 from tests.support.gateway import Gateway
+from tests.support.programs import need
 from tests.support.upstream import Upstream
 
 REGISTRY = registry(write("pay"))
@@ -20,7 +21,9 @@ def disk(tmp_path):
     """A small file system of the test's own."""
     path = tmp_path / "disk"
     path.mkdir()
-    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], capture_output=True)
+    mounted = subprocess.run(
+        [need("mount"), "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], capture_output=True
+    )
     if re.search(rb"permission denied|not permitted|superuser|only root", mounted.stderr, re.IGNORECASE):
         pytest.skip("mounting a small file system needs root")
     assert mounted.returncode == 0, mounted.stderr

@@ -1,20 +1,48 @@
 """What an installation declares, and what we tell people to install."""
 
+import ast
 import os
 import re
 import shlex
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from reach_workers.errors import install_command
 from tests.support.programs import REPOSITORY
 
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
+DECLARED = [Requirement(each) for group in (PROJECT["dependencies"], *EXTRAS.values()) for each in group]
+
+
+def imported_modules():
+    for path in REPOSITORY.glob("reach_workers/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    declared, providers = {canonicalize_name(each.name) for each in DECLARED}, packages_distributions()
+    # Only pytest itself loads our pytest plugin.
+    given = {*sys.stdlib_module_names, "reach_workers", "pytest"}
+    modules = {each.partition(".")[0] for each in imported_modules()} - given
+    assert {name for name in modules if declared.isdisjoint(map(canonicalize_name, providers[name]))} == set()
+
+
+def test_the_lock_pins_every_declared_package_within_its_range():
+    pins = re.findall(r"^([\w.-]+)==(\S+)", (REPOSITORY / "requirements.lock").read_text(), re.MULTILINE)
+    for each in DECLARED:
+        versions = [version for name, version in pins if name == canonicalize_name(each.name)]
+        assert versions and all(version in each.specifier for version in versions), each
 
 
 @pytest.mark.parametrize("extra", EXTRAS)

@@ -19,6 +19,7 @@ _SOURCES = {
     "initdb": (_APT, "postgresql"),
     "mariadb-install-db": (_APT, "mariadb-server"),
     "mariadbd": (_APT, "mariadb-server"),
+    "mount": (_APT, "mount"),
     "promtool": (_APT, "prometheus"),
     "docker-compose": (_CONDA, "docker-compose"),
     "helm": (_CONDA, "kubernetes-helm"),
