@@ -238,7 +238,7 @@ class Submitter:
             except Unavailable as error:
                 self._give_up_after_outage(began, error)
                 await asyncio.sleep(0.05)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - handed to the callers
                 # A fault of ours, and no outage. Nobody awaits this task, so the callers raise it.
                 while self._queue:
                     self._queue.popleft().fail(error)
@@ -300,7 +300,7 @@ def _entry(item: PendingCall, admission: Admission) -> Submission:
     call = copy(item.call)
     try:
         decision = item.refusal or admission.admit(call)
-    except Exception as error:  # one call must not fail the others in its batch
+    except Exception as error:  # noqa: BLE001 - one call must not fail the others in its batch
         log_bug(f"Checking a call of {call.tool_name} failed")
         call.arguments = None
         decision = CallError(

@@ -93,7 +93,7 @@ def prepare(entry_id: EntryId, payload: bytes, with_webhooks: bool) -> PreparedE
             try:
                 _add(entry, event, with_webhooks)
                 continue
-            except Exception as error:  # whatever is wrong with one event, the stream must move on
+            except Exception as error:  # noqa: BLE001 - whatever is wrong with one event, the stream must move on
                 log_fault(
                     "event_unreadable", "An event could not be masked, so it is stored encrypted.", error
                 )

@@ -43,7 +43,7 @@ async def start_calls(url: str, public_url: str | None) -> None:
                 with outage:
                     if await starter.turn():
                         continue
-            except Exception as error:  # the audit must go on
+            except Exception as error:  # noqa: BLE001 - the audit must go on
                 log_fault("starts_failed", "Schedules and triggers are held up.", error)
             await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -154,7 +154,7 @@ class _TriggerMatcher:
             label = f"trigger:{name}:{event.sender}:{event.id}"
             try:
                 start = msgspec.structs.replace(trigger, arguments=_arguments(trigger, event))
-            except Exception as error:  # one odd event must not hold up those behind it
+            except Exception as error:  # noqa: BLE001 - one odd event must not hold up those behind it
                 log_fault("trigger_failed", f"{label} cannot read its event.", error)
                 message = f"`from_event` cannot be read from this event: {type(error).__name__}."
                 yield label, trigger, CallError("ValidationError", message, False)

@@ -57,7 +57,7 @@ class Shaper:
             value = content.blob(bytes(value), "application/octet-stream")
         try:
             data = encode(value)
-        except Exception as error:  # encoding runs the tool's own serialisers
+        except Exception as error:  # noqa: BLE001 - encoding runs the tool's own serialisers
             return self._failed(f"The tool ran, but its result cannot be written as JSON: {error}")
         del value  # many times the size of its JSON, and any number of results may be waiting for the thread
         return await offload_if_large(len(data), self._outcome, Document(data), call_id)
@@ -144,7 +144,7 @@ class Shaper:
         value = _decode(result.data)  # a copy of its own, since a function may change what it is given
         try:
             text = self._summarise(content.described(value) if content.may_hold_blobs(result.data) else value)
-        except Exception as error:  # the call has run, so a faulty summary must not lose its result
+        except Exception as error:  # noqa: BLE001 - the call has run, so a faulty summary must not lose its result
             # Without its message, which may quote the result, and that does not belong in a log.
             trace = "".join(traceback.format_tb(error.__traceback__))
             log.warning("A `summary` raised %s; the automatic view is used.\n%s", type(error).__name__, trace)

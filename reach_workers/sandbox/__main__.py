@@ -31,7 +31,7 @@ def main(descriptor: int) -> None:
         confine(sandbox.setup, runtime_class)
         os.chdir(sandbox.setup.root)
         runtime = runtime_class(sandbox)
-    except BaseException as error:  # a tool's file may raise anything as it is imported, even SystemExit
+    except BaseException as error:  # noqa: BLE001 - a tool's file may raise anything as it is imported, even SystemExit
         frame = msgspec.msgpack.encode(ErrorReporter(sandbox).setup_failed(error))
         channel.sendall(len(frame).to_bytes(4) + frame)
         _receive(channel, sys.maxsize)  # the worker reads the message, then ends this process

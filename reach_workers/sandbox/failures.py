@@ -138,7 +138,7 @@ def _without_our_frames(whole: TracebackType | None) -> TracebackType | None:
 def _text(error: BaseException) -> str:
     try:
         return str(error.msg if isinstance(error, SyntaxError) else error)
-    except Exception:  # a tool's exception may have a faulty __str__
+    except Exception:  # noqa: BLE001 - a tool's exception may have a faulty __str__
         return ""
 
 

@@ -58,7 +58,7 @@ class JobServer:
         try:
             await self._runtime.start()
             self._send(Ready(self._runtime.replace_after_cancel))
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - tool code may raise anything; the worker is told
             self._send(self._errors.setup_failed(error))
 
     def _receive(self, message: ToSandbox) -> None:
@@ -84,7 +84,7 @@ class JobServer:
             await self._starting
             description = msgspec.json.encode(await self._runtime.describe())
             self._send(Described(self._sandbox.scrubber.json(description)))
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - tool code may raise anything; the worker is told
             self._send(self._errors.setup_failed(error))
 
     def _define(self, operation: Operation) -> None:
@@ -94,7 +94,7 @@ class JobServer:
             summarise = sandbox.modules.function(file, name) if name else None
             shaper = Shaper(operation.shaping, tool.max_chars, sandbox.scrubber, summarise)
             self._tools[tool.name] = self._runtime.prepare(operation), shaper
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - tool code may raise anything
             # Only this tool fails: others may share the sandbox.
             problem = f"{tool.name} cannot run: {self._errors.for_author(error)}"
             self._tools[tool.name] = failure("ToolError", problem, "no")
@@ -118,7 +118,7 @@ class JobServer:
                 self._send(Done(job.id, await self._attempt(job)))
             except Outgrown:
                 self._send(Declined(job.id, outgrown=True))
-            except BaseException as error:  # such as no memory left to explain or send the outcome
+            except BaseException as error:  # noqa: BLE001 - such as no memory left to explain or send the outcome
                 self._errors.print_traceback(error)
                 problem = f"The tool ran, but its outcome could not be reported ({type(error).__name__})."
                 self._send(Done(job.id, failure("ToolError", problem, "unknown")))
@@ -136,7 +136,7 @@ class JobServer:
             raise
         except Failed as failed:
             return self._errors.masked(failed.outcome)
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - whatever a tool raises becomes the call's error
             if isinstance(error, asyncio.CancelledError) and job.id in self._cancelled:
                 return failure("Cancelled", "The call was cancelled while it ran.", "unknown")
             return self._errors.outcome(error)

@@ -175,7 +175,7 @@ class BackgroundIndexer:
     def _build(self, tools: Sequence[Tool]) -> None:
         try:
             ranker = ToolRanker(tools)
-        except Exception as error:  # raised again in each search that waits for the ranker
+        except Exception as error:  # noqa: BLE001 - raised again in each search that waits for the ranker
             self._by_words.set_exception(error)
         else:
             self._by_words.set_result(ranker)

@@ -102,7 +102,7 @@ class Builtins:
             return failure("ToolError", str(error), "yes")
         except Unavailable as error:
             return failure("Unavailable", str(error), "no", transient=True)
-        except Exception as error:  # the attempt must still be reported
+        except Exception as error:  # noqa: BLE001 - the attempt must still be reported
             log_bug(f"{call.tool_name} failed")
             return failure("InternalError", f"{type(error).__name__}: {error}"[:500], "unknown")
 

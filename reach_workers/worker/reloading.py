@@ -92,7 +92,7 @@ class Reloader:
     async def _reload(self, stamp: Stamp) -> None:
         try:
             loaded, problems = await self._discovery.load(self._loaded), []
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - reported as the registry's problem
             # Whatever is in the files, the calls that are running must not die of it.
             loaded, problems = self._loaded, str(error).splitlines() or [type(error).__name__]
         if await asyncio.to_thread(self._discovery.stamp) != stamp:
@@ -120,7 +120,7 @@ class Reloader:
         before = self._loaded
         try:
             loaded = await self._discovery.with_answer(before, name, answer)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - reported as that source's failure
             loaded = await self._discovery.with_answer(before, name, Answer(None, failure=repr(error)))
         same = (loaded.parts, loaded.missing) == (before.parts, before.missing)
         self._watches[name].plan(failed=name in loaded.missing, same=same)

@@ -259,7 +259,7 @@ class SandboxPool:
             values = await self._secrets.values(self.spec.secrets, self._scrubber)
             self._send_secrets(values)
             ready = await sandbox.process.start(self._settings, values, self._secrets.files)
-        except Exception as error:  # whatever the cause, calls must not wait for a start that has ended
+        except Exception as error:  # noqa: BLE001 - whatever the cause, calls must not wait for a start that has ended
             if not isinstance(error, MissingSecret | SandboxFailed):
                 log_bug(f"The sandbox of {self.spec.name} could not be started")
                 error = SandboxFailed(f"The worker's log has the cause ({type(error).__name__}).")

@@ -44,7 +44,7 @@ class SecretReader:
             value = (await store.read(source.reference, self._environment())).strip()
         except ConfigError as error:
             raise MissingSecret(f"The secret {alias} cannot be read. {error}") from None
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - reported as a missing secret
             # A store may come from any package, and its error's text could quote a credential.
             problem = f"Its store, {source.store}, raised {type(error).__name__}."
             raise MissingSecret(f"The secret {alias} cannot be read. {problem}") from None

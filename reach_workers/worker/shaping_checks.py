@@ -42,6 +42,6 @@ def _sources(shaping: Shaping) -> Iterator[tuple[str, str]]:
 def _fault(key: str, source: str) -> str | None:
     try:
         _CHECKS[key](source)
-    except Exception as error:  # Jinja's errors, and Python's own for the code that Jinja writes
+    except Exception as error:  # noqa: BLE001 - Jinja's errors, and Python's own for the code that Jinja writes
         return str(error).partition("\n")[0] or type(error).__name__
     return None

@@ -65,7 +65,7 @@ class Model(ABC):
         """Raises `ModelFailed`."""
         try:
             decision = await self._persist(prompt, on_text)
-        except Exception as error:  # besides its own errors, an SDK lets through those of its libraries
+        except Exception as error:  # noqa: BLE001 - besides its own errors, an SDK lets through those of its libraries
             cause = self._scrubber.text(f"{type(error).__name__}: {error}")
             raise ModelFailed(
                 f"The model {self.config.model} failed. {join_surrogates(cause)[:_ERROR_CHARS]}"
@@ -123,7 +123,7 @@ def adapter(config: AgentConfig) -> Callable[[AgentConfig, str, str | None], Mod
 def streaming() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 - an SDK's stream raises its libraries' errors too
         # Anthropic's SDK goes on to quote a call's arguments, which may be sensitive.
         raise StreamInterrupted(str(error).partition(". JSON: ")[0] or type(error).__name__) from None
 

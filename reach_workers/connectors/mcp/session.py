@@ -95,7 +95,7 @@ class McpSession:
                 return await self._read_list(client)
         except ConfigError:
             raise
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - the MCP SDK's errors share no base class
             raise ConfigError(f"Its tools cannot be listed. {self._explained(error)}") from None
 
     async def call(
@@ -142,7 +142,7 @@ class McpSession:
             if result.input_requests:
                 raise Failed(failure("ToolError", _NEEDS_INPUT, "unknown"))
             return await client.call_tool(name, arguments, request_state=result.request_state, **options)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - the MCP SDK's errors share no base class
             failed = self._call_failure(error)
             raise (with_executed(failed, "unknown") if begun else failed) from None
         finally:
@@ -158,7 +158,7 @@ class McpSession:
                     await self._relist(client)
         except TimeoutError:
             raise outage("The MCP server has not listed its tools in time.", "no") from None
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - the MCP SDK's errors share no base class
             failed = self._call_failure(error)
             raise (NotDelivered(str(failed)) if self.retired else with_executed(failed, "no")) from None
         if lost := _undeclared(arguments, self._schemas.get(name, {})):
@@ -195,7 +195,7 @@ class McpSession:
             for mode in self._transport.modes:
                 try:
                     return await self._connect_and_serve(mode)
-                except Exception as error:
+                except Exception as error:  # noqa: BLE001 - the MCP SDK's errors share no base class
                     self._failure = self._explained(error)
                     if self._client or not any(type(each) is MCPError for each in causes(error)):
                         return None

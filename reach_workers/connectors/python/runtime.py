@@ -120,7 +120,7 @@ class MainThread:
         result: tuple[Any, BaseException | None]
         try:
             result = function(), None
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - raised again in the task that awaits the tool
             result = None, error
         completion.get_loop().call_soon_threadsafe(completion.set_result, result)
 

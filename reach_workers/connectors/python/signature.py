@@ -87,7 +87,7 @@ class Signature:
         holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
             return get_type_hints(holder, names, include_extras=True)["it"]
-        except Exception as error:  # an annotation may be any expression
+        except Exception as error:  # noqa: BLE001 - an annotation may be any expression
             raise SignatureError(self.function, f"the type of {parameter.name} is unknown: {error}") from None
 
     @cached_property

@@ -166,7 +166,7 @@ def parse(sql: str, dialect: Dialect) -> exp.Expr:
         # The parser backtracks, and without a budget some short queries would keep it busy for hours.
         [tree] = grammar.parser(max_nodes=_NODES_PER_TOKEN * len(found) + 2000).parse(found, sql)
         assert tree
-    except Exception as error:  # on odd input the parser raises more than its own errors
+    except Exception as error:  # noqa: BLE001 - on odd input the parser raises more than its own errors
         fault = error.errors[0] if isinstance(error, ParseError) and error.errors else {}
         if fault.get("description", "").startswith("Maximum"):
             raise QueryRefused(TOO_COMPLEX) from None

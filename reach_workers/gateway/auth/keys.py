@@ -169,7 +169,7 @@ class Poller:
     async def _round(self) -> None:
         try:
             await self._work()
-        except Exception as error:  # if the rounds ended, revoked keys would stay valid
+        except Exception as error:  # noqa: BLE001 - if the rounds ended, revoked keys would stay valid
             if not self._failing:
                 cause = error if isinstance(error, ReachError) else repr(error)
                 warn("gateway_waiting", f"{self._title} has to wait. {cause}")
