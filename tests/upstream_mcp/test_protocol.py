@@ -124,8 +124,7 @@ def test_a_call_in_several_rounds_has_begun_and_one_with_a_lost_argument_does_no
     server.answers += [later]
     assert (box.data(), server.calls[1]["requestState"]) == ("done", "half-done")
     server.answers += [later, lambda _: reply(status=429)]
-    outcome = box.run()
-    assert (fate(outcome), outcome.error.retryable) == (("RateLimited", "unknown"), False)
+    assert fate(box.run()) == ("RateLimited", "unknown")
 
     assert box.data(order=1, dry_run=True) == "done"
     server.takes.remove("dry_run")

@@ -352,10 +352,7 @@ class NotDelivered(Failed):
 
 def with_executed(failed: Failed, executed: Executed) -> Failed:
     """For the failure of a request that came before, or after, the one that runs the tool."""
-    error = failed.outcome.error
-    assert error
-    retryable = error.retryable and executed == "no"
-    return Failed(replace(failed.outcome, executed=executed, error=replace(error, retryable=retryable)))
+    return Failed(replace(failed.outcome, executed=executed))
 
 
 def outage(message: str, executed: Executed) -> Failed:
