@@ -4,11 +4,9 @@ Requests are read within limits, and one that could be understood in two ways is
 """
 
 import asyncio
-import zlib
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -28,6 +26,7 @@ from reach_workers.calls import (
 )
 from reach_workers.catalog.json_text import GivenTwice, InvalidJson, check_keys, once_each, read_json
 from reach_workers.client.transport import JSON_LINES, MAY_STILL_RUN, Undelivered
+from reach_workers.compression import decompress
 from reach_workers.errors import Denied, ReachError, Unavailable
 from reach_workers.gateway.auth import Unauthenticated
 from reach_workers.gateway.connection import connection_of
@@ -44,7 +43,6 @@ CALL_BYTES = 3 * MAX_ARGUMENT_BYTES + 65_536
 SMALL_BYTES = 32_768
 
 _NAMING_THE_CALLER = (b"authorization", b"reach-user")
-_ZLIB_OR_GZIP = 47
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no", "x-content-type-options": "nosniff"}
@@ -161,18 +159,18 @@ async def read_body(receive: Receive, headers: Headers, limit: int) -> bytes:
             raise _too_large(limit)
         if not message["more_body"]:
             body, encoding = b"".join(parts), headers.get(b"content-encoding")
-            return _unpacked(body, encoding.lower(), limit) if encoding else body
+            return _decompressed(body, encoding, limit) if encoding else body
 
 
-def _unpacked(body: bytes, encoding: bytes, limit: int) -> bytes:
-    if encoding == b"identity":
-        return body
-    unpacker = zlib.decompressobj(_ZLIB_OR_GZIP)
-    with suppress(zlib.error):
-        if len(body := unpacker.decompress(body, limit + 1)) > limit:
-            raise _too_large(limit)
-    if not unpacker.eof or unpacker.unused_data:
-        raise _invalid("With a Content-Encoding, the body must be one whole gzip or deflate stream.")
+def _decompressed(body: bytes, encoding: bytes, limit: int) -> bytes:
+    try:
+        body = decompress(body, encoding.decode("latin-1"), limit)
+    except ValueError:
+        raise _invalid(
+            "With a Content-Encoding, the body must be one whole gzip or deflate stream."
+        ) from None
+    if len(body) > limit:
+        raise _too_large(limit)
     return body
 
 

@@ -28,9 +28,10 @@ def shop(tmp_path_factory):
         yield folder
 
 
-def run_example(shop, page, language, marker, **env):
+def run_example(shop, page, language, marker=None, **env):
+    """The first example that holds the marker or, without one, all of them in turn."""
     blocks = manual.examples(page, language)
-    code = next(block for block in blocks if marker in block)
+    code = next(block for block in blocks if marker in block) if marker else "echo\n".join(blocks)
     code = code.replace("http://127.0.0.1:8000", (shop / ".reach" / "gateway-url").read_text())
     env = environment(NO_PROXY="127.0.0.1", **env)
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
@@ -48,6 +49,15 @@ def test_the_curl_examples_work(shop):
     )
     printed = run_example(shop, "tutorial/quickstart.md", "sh", "/v1/reach")
     assert '"need_approval"' in printed and "support-bot for dana" in printed
+
+
+def test_the_guide_to_http_and_mcp_works_from_top_to_bottom(shop):
+    need("curl")
+    printed = run_example(shop, "how-to/http-and-mcp.md", "sh").replace("}{", "}\n{")
+    called, fetched, cancelled, listed, over_mcp = map(json.loads, printed.splitlines())
+    assert called["data"]["status"] == over_mcp["result"]["structuredContent"]["status"] == "shipped"
+    assert (fetched["status"], cancelled["error"]["type"]) == ("need_approval", "Cancelled")
+    assert "orders__refund" in [tool["function"]["name"] for tool in listed["tools"]]
 
 
 def test_the_python_examples_work(shop):

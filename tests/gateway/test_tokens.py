@@ -1,3 +1,5 @@
+import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +10,10 @@ from reach_workers.errors import Denied
 from reach_workers.gateway.auth.tokens import ClaimReader
 from tests.gateway.bank import error_type, open_bank, park
 from tests.gateway.issuer import AUDIENCE, Issuer
+from tests.support import manual
 from tests.support.fleet import eventually
 from tests.support.gateway import Gateway
+from tests.support.programs import need
 
 FOR_DANA = {"azp": "bot", "sub": "dana"}
 DANA_HERSELF = {"azp": "portal", "sub": "dana"}
@@ -262,3 +266,16 @@ def test_an_email_address_names_a_user_only_once_it_is_verified():
     assert reader.identity(claims | {"email_verified": True}).user == "ada@bank.example"
     with pytest.raises(Denied, match="not verified"):
         reader.identity(claims)
+
+
+def test_the_guide_to_single_sign_on_works(bank, issuer):
+    need("curl")
+    settings = "".join(manual.examples("how-to/single-sign-on.md", "ini"))
+    settings = settings.replace("https://login.example.com/realms/shop", issuer.url)
+    gateway = Gateway(bank.fleet, env=dict(line.split("=") for line in settings.split()))
+    [command] = manual.examples("how-to/single-sign-on.md", "sh")
+    env = os.environ | {"TOKEN": issuer.token(FOR_DANA), "NO_PROXY": "127.0.0.1"}
+    script = command.replace("http://127.0.0.1:8000", gateway.url)
+    assert b"bank.balance" in subprocess.check_output(["sh", "-c", script], env=env)
+    assert "Use single sign-on" in gateway.http.get("/sign-in").text
+    gateway.kill()

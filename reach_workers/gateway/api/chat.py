@@ -94,6 +94,7 @@ class _ChatTurn:
                     yield await asyncio.wait_for(self._events.get(), _QUIET_SECONDS)
                 except TimeoutError:
                     yield b": waiting\n\n"
+            work.result()  # a fault of ours must reach the log, and break the stream
         finally:
             work.cancel()
 
