@@ -51,13 +51,13 @@ async def chat(request: ApiRequest) -> Any:
     events, `started` names the call; `text`, `call` and `result` follow as the agent works; `approval` has
     the envelope of each pause, through which the stream stays open; and `done` has the last envelope.
     """
-    turn = _ChatTurn(request, request.body)
+    turn = _ChatCall(request, request.body)
     if turn.body.stream or EVENT_STREAM.encode() in request.headers.get(b"accept", b""):
         return StreamingResponse(turn.events(), media_type=EVENT_STREAM, headers=STREAM_HEADERS)
     return turn.reply(await turn.send(min(turn.body.wait, LONGEST_POLL)))
 
 
-class _ChatTurn:
+class _ChatCall:
     """One message to an agent, answered whole (`send`) or as a stream (`events`)."""
 
     def __init__(self, request: ApiRequest, body: ChatRequest) -> None:
