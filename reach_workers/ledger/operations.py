@@ -108,6 +108,7 @@ class Ledger:
 
     async def deliver_data(self, call_id: str) -> bytes | None:
         """Like `data`, for a caller that gets all of it. It is then the first to go when memory is short."""
+        data: bytes | None
         data, _ = await asyncio.gather(self.data(call_id), self.operate("delivered", id=call_id))
         return data
 
