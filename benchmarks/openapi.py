@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from reach_workers.catalog.schemas import compile_schema
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 
 PUBLIC = Path(__file__).parents[2] / "shared" / "data" / "openapi"
 METHODS = {"get", "put", "post", "delete", "options", "head", "patch", "trace", "query"}

@@ -6,16 +6,27 @@ tools run (endpoints, code and secret aliases), and stays with the worker and it
 Approvals are tied to a hash of the JSON of `Operation`, so give every new field a default: it is left out.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
+
+from reach_workers.errors import ReachError
 
 MAX_TOOLS = 10_000
 BUILT_IN_PREFIX = "reach."  # of the tools that the platform itself provides
 AGENT_PREFIX = "agent."  # of the tools that are agents
 
 Level = Literal["L1", "L2", "L3"]
+
+_RATE = r"(\d{1,12}(?:\.\d{1,6})?)(?:\s*(?:/|per)\s*([1-9]\d{0,5})?\s*([a-z]+))?"
+_UNITS = {
+    86_400: ("d", "day", "days"),
+    3600: ("h", "hr", "hour", "hours"),
+    60: ("m", "min", "mins", "minute", "minutes"),
+    1: ("s", "sec", "secs", "second", "seconds"),
+}
 
 
 class Definition(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,6 +42,48 @@ class Limits(Definition, frozen=True, kw_only=True):
     concurrency: int | None = None
     rate_limit: tuple[Rate, ...] = ()
     user_rate_limit: tuple[Rate, ...] = ()
+
+
+def parse_rate(text: str) -> Rate:
+    """As a registry or an operator writes it. Raises `ValueError` with words to follow a field's name."""
+    if re.match(r"\s*[1-9][0-9]{0,2}\.[0-9]{3}(?![0-9])", text):
+        raise ValueError(
+            "must be written without a '.' before three digits, which may or may not mean thousands"
+        )
+    match = re.fullmatch(_RATE, text.strip().lower())
+    unit = match and next((seconds for seconds, names in _UNITS.items() if (match[3] or "m") in names), None)
+    if not match or not unit or not float(match[1]):
+        raise ValueError("must be a rate above zero, such as 10/s, 60/m, 1000/h or 5/10s")
+    count, seconds = float(match[1]), int(match[2] or 1) * unit
+    whole = max(int(count), 1)
+    return Rate(count=whole, seconds=seconds * whole / count)
+
+
+def read_rate(text: str) -> tuple[Rate, ...]:
+    """The `rate_limit` that an operator has typed."""
+    try:
+        return (parse_rate(text),)
+    except ValueError:
+        raise ReachError(f"{text!r} is not a rate above zero, such as 10/s, 60/m, 1000/h or 5/10s.") from None
+
+
+def rate_text(rate: Rate) -> str:
+    unit = next((seconds for seconds in _UNITS if rate.seconds % seconds == 0), 1)
+    span = rate.seconds / unit
+    return f"{rate.count}/{'' if span == 1 else f'{span:g}'}{_UNITS[unit][0]}"
+
+
+def limits_text(limits: Limits, override: Limits | None) -> str:
+    parts = {
+        "concurrency": limits.concurrency and f"{limits.concurrency:,} at once",
+        "rate_limit": " ".join(map(rate_text, limits.rate_limit)),
+        "user_rate_limit": " ".join(f"{rate_text(rate)} per user" for rate in limits.user_rate_limit),
+    }
+    return ", ".join(
+        f"{text} (override)" if override and getattr(override, name) else text
+        for name, text in parts.items()
+        if text
+    )
 
 
 class RetryPolicy(Definition, frozen=True, kw_only=True):

@@ -44,15 +44,19 @@ def contents(catalog: "Catalog", built_in: int = 0) -> str:
 
 
 def _linted(settings: Settings, ignored: list[str]) -> tuple["Catalog", list[str]]:
-    from reach_workers.cli.lint import RULES, lint
-    from reach_workers.registry.nodes import advice
+    from reach_workers.registry.documents import advice
+    from reach_workers.registry.lint import RULES, lint
     from reach_workers.worker.discovery import check_registry
 
     for rule in set(ignored) - RULES.keys():
         raise typer.BadParameter(f"there is no rule {rule!r}; {advice(rule, RULES)}", param_hint="--ignore")
     report = check_registry(settings)
     found = lint(
-        report.loaded, report.catalog, with_tokens=bool(settings.get("OIDC_ISSUER")), ignored=ignored
+        report.loaded.registry,
+        report.loaded.parts,
+        report.catalog,
+        with_tokens=bool(settings.get("OIDC_ISSUER")),
+        ignored=ignored,
     )
     return report.catalog, report.warnings + found
 

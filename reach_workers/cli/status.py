@@ -85,7 +85,7 @@ def _urgency(tool: "ToolStatus") -> tuple[int, ...]:
 
 
 def _tool_row(tool: "ToolStatus") -> list[object]:
-    from reach_workers.registry.rates import limits_text
+    from reach_workers.catalog.definitions import limits_text
 
     depths = [tool.awaiting_approval, tool.waiting, tool.released, tool.running]
     limits = Styled(limits_text(tool.limits, tool.override), "yellow" if tool.override else "")
@@ -204,7 +204,7 @@ def set_limits(
     as_json: AsJson = False,
 ) -> None:
     """Override a tool's limits. An override lasts through deploys, until it is reset."""
-    from reach_workers.registry.rates import limits_text
+    from reach_workers.catalog.definitions import limits_text
 
     if not (concurrency or rate_limit or user_rate_limit or reset):
         raise typer.BadParameter("Give --concurrency, --rate-limit, --user-rate-limit or --reset.")
@@ -231,7 +231,7 @@ def resume(tool: ToolName, as_json: AsJson = False) -> None:
 
 
 def _read_rates(option: str, texts: list[str] | None) -> tuple["Rate", ...] | None:
-    from reach_workers.registry.rates import read_rate
+    from reach_workers.catalog.definitions import read_rate
 
     try:
         return tuple(rate for text in texts or () for rate in read_rate(text)) or None

@@ -20,6 +20,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from reach_workers.calls import ErrorType
+from reach_workers.catalog.definitions import limits_text, rate_text
 from reach_workers.console import charts
 from reach_workers.console.formatting import moment, one_line, prose, visible
 from reach_workers.errors import Denied, ReachError
@@ -37,7 +38,6 @@ from reach_workers.gateway.services import services_of
 from reach_workers.gateway.signing import Signer
 from reach_workers.keeper.overview import duration, pace, share
 from reach_workers.ledger.gateway_state import LONGEST_SECONDS
-from reach_workers.registry.rates import limits_text, rate_text
 from reach_workers.store.causes import is_refusal
 
 T = TypeVar("T")

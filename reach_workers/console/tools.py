@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Rate, Tool
+from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Rate, Tool, read_rate
 from reach_workers.catalog.schemas import is_closed, layers, properties, required
 from reach_workers.client.formats import export
 from reach_workers.console.calls import call_for, make_call, new_form_id, rights_of
@@ -17,7 +17,6 @@ from reach_workers.console.overview import ToolFilter, read_overview
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.http_io import HttpProblem
-from reach_workers.registry.rates import read_rate
 from reach_workers.store.activity import WINDOWS
 
 _TRY_SECONDS = 3  # after which the page follows the call by itself

@@ -1,61 +1,57 @@
-"""Where an outside system is, and how to sign in to it."""
+"""Where an outside system is, how to sign in to it, and what a sandbox may reach."""
 
 import re
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
+from pydantic import BeforeValidator, model_validator
+
 from reach_workers.connectors.http.spec import Auth, Server
+from reach_workers.registry.documents import KEEP_IT_SECRET
 from reach_workers.registry.fields import (
-    Readers,
-    Unfit,
-    choice,
-    entries,
-    mapping,
+    Count,
+    Entry,
+    SecretAlias,
+    Text,
+    Texts,
+    Words,
+    any_case,
+    comma_list,
+    field,
+    invalid,
     matching,
-    record,
-    secret_alias,
-    several,
     text,
-    words,
+    written_as,
 )
-from reach_workers.registry.nodes import Node
-from reach_workers.registry.scalars import KEEP_IT_SECRET
 
 HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 
 _PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[\w*.-]+|[0-9a-f:.]+")
 _SECRET_HEADERS = {"authorization", "proxy-authorization", "x-api-key", "api-key", "x-auth-token"}
-_SECRET_PARAMETERS = {
-    "api_key",
-    "api-key",
-    "apikey",
-    "access_token",
-    "token",
-    "password",
-    "secret",
-    "client_secret",
-}
+_SECRET_PARAMETER = re.compile(r"api[_-]?key|(access_)?token|password|(client_)?secret", re.IGNORECASE)
 _AUTH_NEEDS = {"header": ("name",), "query": ("name",), "oauth2": ("token_url", "client_id")}
 _AUTH_TAKES = _AUTH_NEEDS | {"basic": ("username",), "oauth2": ("token_url", "client_id", "scopes")}
 
 
-def url(node: Node) -> str:
-    written = text(node)
-    parts = _split(written)
+def checked_url(value: Any) -> str:
+    parts = _split(written := text(value))
     if parts and "{" in parts.netloc:
-        raise node.problem("a placeholder may not be in the host, or a caller could choose where requests go")
+        raise ValueError("a placeholder may not be in the host, or a caller could choose where requests go")
     if not parts or parts.scheme not in _PORTS or not _address(parts) or parts.fragment:
-        raise Unfit(node, "a URL that starts with http:// or https://, with a valid host and no #fragment")
+        raise ValueError(
+            "must be a URL that starts with http:// or https://, with a valid host and no #fragment"
+        )
     if "@" in parts.netloc:
-        raise node.problem("this URL holds a user name or password; use `auth: {type: basic, ...}`")
-    refuse_key_in_query(node)
+        raise ValueError("this URL holds a user name or password; use `auth: {type: basic, ...}`")
+    refuse_key_in_query(value)
     return written
 
 
-def refuse_key_in_query(node: Node) -> None:
-    for name, value in parse_qsl(text(node).partition("?")[2]):
-        if name.lower() in _SECRET_PARAMETERS and "{" not in value and not node.expanded:
-            raise node.problem(f"{name!r} in this URL looks like a credential; {KEEP_IT_SECRET}")
+def refuse_key_in_query(url: str) -> None:
+    for name, value in parse_qsl(url.partition("?")[2]) if "?" in url else ():
+        if _SECRET_PARAMETER.fullmatch(name) and "{" not in value and not getattr(url, "expanded", False):
+            raise ValueError(f"{name!r} in this URL looks like a credential; {KEEP_IT_SECRET}")
 
 
 def joined(base_url: str, endpoint: str) -> str:
@@ -66,22 +62,30 @@ def joined(base_url: str, endpoint: str) -> str:
     return f"{whole}?{'&'.join(filter(None, (base_query, query)))}" if base_query or query else whole
 
 
-def address(whole_url: str) -> str:
-    """`host:port` of a URL that `url` has accepted."""
-    return _address(urlsplit(whole_url))
+def address(url: str) -> str:
+    """`host:port` of a URL that `checked_url` has accepted."""
+    return _address(urlsplit(url))
 
 
-def origin(whole_url: str) -> str:
-    return f"{urlsplit(whole_url).scheme}://{address(whole_url)}"
+def origin(url: str) -> str:
+    return f"{urlsplit(url).scheme}://{address(url)}"
 
 
-def _network_address(node: Node) -> str:
+def secrets_of(server: Server) -> tuple[str, ...]:
+    return (server.auth.credential_env,) if server.auth else ()
+
+
+def addresses_of(server: Server) -> set[str]:
+    return {address(each) for each in (server.base_url, server.auth and server.auth.token_url) if each}
+
+
+def _network_address(value: Any) -> str:
     """`host:port` or `host:*`. A bare host means port 443, and a URL means its own host and port."""
-    written = text(node).removesuffix(":*")
+    written = text(value).removesuffix(":*")
     parts = _split(written if "://" in written else f"https://{written}")
     if not parts or not _address(parts) or "@" in parts.netloc:
-        raise Unfit(node, "a host and port, such as api.example.com:443")
-    return _address(parts) if written == text(node) else f"{_address(parts).rpartition(':')[0]}:*"
+        raise ValueError("must be a host and port, such as api.example.com:443")
+    return _address(parts) if written == text(value) else f"{_address(parts).rpartition(':')[0]}:*"
 
 
 def _split(written: str) -> SplitResult | None:
@@ -101,49 +105,62 @@ def _address(parts: SplitResult) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def headers(node: Node) -> dict[str, str]:
-    for name, child in entries(node).items():
+def _header_names(headers: Any) -> Any:
+    for name, value in headers.items() if isinstance(headers, dict) else ():
         if not re.fullmatch(HEADER_NAME, name):
-            raise child.problem(f"{name!r} is not a valid header name")
-        if name.lower() in _SECRET_HEADERS and not child.expanded:
-            raise child.problem(f"the {name} header holds a credential; {KEEP_IT_SECRET}")
-    return mapping(matching(r"[\x20-\x7e]*", "one line of ASCII text"))(node)
+            raise invalid(f"{name!r} is not a valid header name", name)
+        if name.lower() in _SECRET_HEADERS and not getattr(value, "expanded", False):
+            raise invalid(f"the {name} header holds a credential; {KEEP_IT_SECRET}", name)
+    return headers
 
 
-_AUTH_FIELDS: Readers = {
-    "type": choice("bearer", "header", "query", "basic", "oauth2", service_account="bearer"),
-    "credential_env": secret_alias,
-    "name": matching(HEADER_NAME, "the name of a header or query parameter"),
-    "username": text,
-    "token_url": url,
-    "client_id": text,
-    "scopes": words,
-}
+Url = Annotated[str, BeforeValidator(checked_url)]
+HeaderValue = Annotated[str, matching(r"[\x20-\x7e]*", "one line of ASCII text")]
+HeaderValues = Annotated[dict[str, HeaderValue], BeforeValidator(_header_names)]
+Network = Annotated[
+    tuple[Annotated[str, BeforeValidator(_network_address)], ...], BeforeValidator(comma_list)
+]
+AuthType = Annotated[
+    Literal["bearer", "header", "query", "basic", "oauth2"], any_case(service_account="bearer")
+]
+ParameterName = Annotated[str, matching(HEADER_NAME, "the name of a header or query parameter")]
 
 
-def auth(node: Node) -> Auth:
-    fields = record(node, _AUTH_FIELDS, required=("type", "credential_env"))
-    kind = fields["type"]
-    if missing := [key for key in _AUTH_NEEDS.get(kind, ()) if key not in fields]:
-        raise node.problem(f"auth of type {kind} needs {' and '.join(f'`{key}`' for key in missing)}")
-    for key in sorted(fields.values.keys() - {"type", "credential_env", *_AUTH_TAKES.get(kind, ())}):
-        raise fields.problem(key, f"`{key}` has no meaning for auth of type {kind}")
-    return Auth(**fields.values)
+class AuthEntry(Entry):
+    type: AuthType = field(..., "How the credential is sent.")
+    credential_env: SecretAlias = field(..., "The secret that holds the token, password or client secret.")
+    name: ParameterName | None = field(None, "For header and query: the name to send it under.")
+    username: Text | None = field(None, "For basic. Without it, the secret is user:password.")
+    token_url: Url | None = field(None, "For oauth2: where tokens come from.")
+    client_id: Text | None = field(None, "For oauth2: the client's id.")
+    scopes: Words = field((), "For oauth2: the scopes to ask for.")
+
+    @model_validator(mode="after")
+    def _suits_its_type(self) -> Self:
+        if missing := [f"`{key}`" for key in _AUTH_NEEDS.get(self.type, ()) if not self.states(key)]:
+            raise ValueError(f"auth of type {self.type} needs {' and '.join(missing)}")
+        others = self.model_fields_set - {"type", "credential_env", *_AUTH_TAKES.get(self.type, ())}
+        self.refuse(sorted(others), f"has no meaning for auth of type {self.type}")
+        return self
 
 
-SERVER_FIELDS: Readers = {"base_url": url, "auth": auth, "headers": headers}
-
-_paths = several(text, commas=False)
-# What a sandbox that runs a user's program may reach.
-GRANT_FIELDS: Readers = {
-    "network": several(_network_address),
-    "paths": lambda node: record(node, {"read": _paths, "write": _paths}).values,
-}
+AuthSetting = Annotated[Auth, written_as(AuthEntry)]
 
 
-def secrets_of(server: Server) -> tuple[str, ...]:
-    return (server.auth.credential_env,) if server.auth else ()
+class PathsEntry(Entry):
+    read: Texts = field((), "Files and folders that it may read.")
+    write: Texts = field((), "Files and folders that it may read and write.")
 
 
-def addresses_of(server: Server) -> set[str]:
-    return {address(each) for each in (server.base_url, server.auth and server.auth.token_url) if each}
+class SandboxFields(Entry):
+    """What a sandbox that runs someone else's code may use."""
+
+    network: Network = field((), "Each host:port that it may connect to. A bare host means port 443.")
+    paths: PathsEntry | None = field(
+        None, "The files that it may use, from the folder that holds the registry."
+    )
+    memory_mb: Count = field(1024, "The memory of its process.")
+
+    @property
+    def stated_paths(self) -> dict[str, tuple[str, ...]] | None:
+        return None if self.paths is None else self.paths.stated("read", "write")

@@ -1,216 +1,158 @@
-"""The fields that every kind of tool has, and the step from them to a `Binding`."""
+"""From validated entries to tools: what every connector uses to build its part of a registry."""
 
 import hashlib
-import posixpath
+import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import lru_cache, partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
-import jmespath
 import msgspec
+from msgspec.structs import replace
 
-from reach_workers.calls import LONGEST_WAIT
 from reach_workers.catalog import schemas
-from reach_workers.catalog.definitions import (
-    BUILT_IN_PREFIX,
-    Binding,
-    Level,
-    Operation,
-    SandboxSpec,
-    Shaping,
-    Tool,
+from reach_workers.catalog.definitions import Binding, Code, Operation, SandboxSpec, Shaping, Tool
+from reach_workers.catalog.names import matches
+from reach_workers.registry.documents import Place, Problems, advice, near_miss
+from reach_workers.registry.fields import Entry, read_entry
+from reach_workers.registry.input_schema import no_arguments
+from reach_workers.registry.models import (
+    Entry,
+    ImportingUpstream,
+    ToolFields,
+    UpstreamEntry,
 )
-from reach_workers.registry.expanded import with_masks
-from reach_workers.registry.fields import (
-    Fields,
-    Readers,
-    Unfit,
-    choice,
-    field_paths,
-    flag,
-    integer,
-    mapping,
-    matching,
-    number,
-    several,
-    text,
-    words,
-)
-from reach_workers.registry.limits import DAY, LIMIT_FIELDS, circuit_breaker, limits, retry_policy
-from reach_workers.registry.nodes import Node, advice, near_miss
-from reach_workers.registry.parts import Project
-from reach_workers.registry.shorthand import input_schema, no_arguments
+from reach_workers.registry.servers import SandboxFields
 
-NAME = r"\w[\w.-]{0,199}"
-NAME_RULE = "at most 200 letters, digits, '_', '.' and '-'"
+E = TypeVar("E", bound=Entry)
+Overrides = TypeVar("Overrides", bound=ToolFields)
 
-_FUNCTION = re.compile(r"([^\s:{}]+\.py):(\S+)")
-_well_formed_name = matching(NAME, NAME_RULE)
+SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|API_?KEY)$", re.IGNORECASE)
+
+_SECRET_PLACE = re.compile(r"auth(?!or$)|token|secret|passw|cookie|session|sig(nature)?$|key$", re.IGNORECASE)
+# Masking a shorter value, such as a project's key, would damage every result that holds the word.
+_SHORTEST_MASKED = 6
+_LONGEST_NAME = 200
 
 
-def _name(node: Node) -> str:
-    name = _well_formed_name(node)
-    refuse_built_in(name, node)
-    return name
+class Part:
+    """The tools of one file or upstream, which are loaded and published together.
+
+    If only a sandbox can tell which tools there are, a subclass sets `probe`. The worker then starts that
+    sandbox, and passes its description to `resolve`.
+    """
+
+    probe: SandboxSpec | None = None
+    remote = False  # an outside system gives the description, so a failed probe does not fail the registry
+    refresh_seconds: float | None = None  # how often to ask a remote part again, if not by the usual rule
+    renamed: Sequence[str] = ()  # tools of a remote part whose names do not start with the upstream's
+
+    def __init__(self) -> None:
+        self.bindings: list[Binding] = []
+        self.places: dict[str, Place] = {}  # by tool name
+        self.entries: dict[str, ToolFields] = {}  # by tool name: what its author wrote
+        self.warnings: list[str] = []  # for `reach check`, such as a tool that could not be imported
+
+    def add(self, binding: Binding, entry: ToolFields, place: Place | None = None) -> None:
+        name, place = binding.operation.tool.name, place or entry.source.place
+        if name in self.places:
+            raise place.problem(f"the tool {name!r} is also defined at {self.places[name]}")
+        self.bindings.append(binding)
+        self.places[name], self.entries[name] = place, entry
+
+    def resolve(self, described: Any = None) -> list[Binding]:
+        """Raises `RegistryError`."""
+        return list(self.bindings)
+
+    def program_files(self, root: Path) -> Iterable[str | Path]:
+        """Files outside the registry whose change may change the tools of a remote part."""
+        return ()
 
 
-def refuse_built_in(name: str, node: Node) -> None:
-    """Every agent may call a tool of such a name, whatever its scopes."""
-    if name.startswith(BUILT_IN_PREFIX):
-        raise node.problem(f"names that start with {BUILT_IN_PREFIX!r} are kept for the built-in tools")
+@dataclass
+class Project:
+    """What any entry of the registry may refer to."""
+
+    env: Mapping[str, str]
+    code: Code
+    upstream_names: tuple[str, ...] = ()  # faulty ones too, so that their tools are not blamed as well
+    upstreams: dict[str, UpstreamEntry] = field(default_factory=dict)  # the valid ones
+    variables: dict[str, Place] = field(default_factory=dict)  # those that `${...}` has read
+
+    def read(self, model: type[E], value: Any, place: Place) -> E:
+        """Raises `RegistryError`."""
+        return read_entry(model, value, place, EntryContext(self, place.file))
+
+    def absolute(self, path: str) -> str:
+        """Relative paths start beside the registry folder."""
+        return os.path.normpath(Path(self.code.folder).parent / Path(os.path.expanduser(path)))  # noqa: PTH111
+
+    def resources(self, entry: SandboxFields) -> dict[str, Any]:
+        """The `read`, `write` and `memory_mb` of a `SandboxSpec`."""
+        paths = {key: tuple(map(self.absolute, each)) for key, each in (entry.stated_paths or {}).items()}
+        return paths | entry.stated("memory_mb")
+
+    def code_digest(self, *files: str) -> list[str]:
+        """Covers these Python files and the helper files that they may import."""
+        return [self._file_digests[file] for file in files] + [self._helpers_digest] if files else []
+
+    @cached_property
+    def _file_digests(self) -> dict[str, str]:
+        return {file: _sha256(f"{file}\0{source}") for file, source in self.code.files.items()}
+
+    @cached_property
+    def _helpers_digest(self) -> str:
+        return _sha256("".join(each for file, each in sorted(self._file_digests.items()) if is_helper(file)))
 
 
-def _upstream(node: Node, project: Project) -> str:
-    name = text(node)
-    if name not in project.upstream_names:
-        raise node.problem(f"unknown upstream {name!r}; {advice(name, project.upstream_names)}")
-    return name
+def is_helper(file: str) -> bool:
+    return file.startswith("_") or "/_" in file
 
 
-def function_reference(node: Node, project: Project) -> tuple[str, str]:
-    match = _FUNCTION.fullmatch(text(node))
-    if not match:
-        raise Unfit(node, "of the form file.py:function")
-    file = posixpath.normpath(match[1])
-    beside = posixpath.normpath(posixpath.join(posixpath.dirname(node.file), file))
-    for candidate in (file, beside):
-        if candidate in project.code.files:
-            return candidate, match[2]
-    raise node.problem(f"the registry has no file {file!r}; {advice(file, project.code.files)}")
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _summary(node: Node, project: Project) -> dict[str, str]:
-    if isinstance(node.value, dict) and node.value.keys() == {"function"}:
-        return {"summary_function": ":".join(function_reference(node.value["function"], project))}
-    if _FUNCTION.fullmatch(text(node)):
-        file, function = function_reference(node, project)
-        if not re.search(rf"\b{re.escape(function)}\b", project.code.files[file]):
-            raise node.problem(f"{file} has no function {function!r}")
-        return {"summary_function": f"{file}:{function}"}
-    if fault := _template_fault(text(node)):
-        raise node.problem(f"the summary template is not valid: {fault}")
-    return {"summary_template": text(node)}
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()
 
 
-@lru_cache(maxsize=256)
-def _template_fault(template: str) -> str | None:
-    import jinja2  # few registries have templates
-
-    try:
-        jinja2.Environment().from_string(template)
-    except jinja2.TemplateSyntaxError as error:
-        return error.message
-    except (SyntaxError, RecursionError):
-        return "it is nested too deeply"
-    return None
-
-
-def _success_when(node: Node) -> dict[str, Any] | str:
-    if not isinstance(node.value, dict):
-        return expression(node)
-    for path, expected in node.value.items():
-        expression(Node(path, expected.file, expected.line, path))
-    return dict(node.plain())
-
-
-def expression(node: Node) -> str:
-    try:
-        jmespath.compile(text(node))
-    except (jmespath.exceptions.JMESPathError, RecursionError):
-        raise Unfit(node, 'JMESPath, such as data.items[0], code == `0` or "a-key"') from None
-    return text(node)
-
-
-def _output_format(node: Node) -> tuple[str, ...]:
-    # An empty list could mean no field or every field, and one of those readings is a leak.
-    if not (paths := field_paths(node)):
-        raise Unfit(node, "at least one field; leave the key out to return them all")
-    return paths
-
-
-# These become the `Tool` fields of the same names.
-_PUBLIC: Readers = {
-    "name": _name,
-    "description": text,
-    "input_schema": input_schema,
-    "when_to_use": lambda node: "\n".join(several(text, commas=False)(node)),
-    "keywords": several(text),
-    "examples": several(text, commas=False),
-    "group": text,
-    "level": choice("L1", "L2", "L3"),
-    "scope": matching(r"\S+", "one scope, such as order.read"),
-    "approvers": words,
-    "approval_timeout_seconds": number(0.001, LONGEST_WAIT),
-    "allowed_roles": words,
-    "bind": mapping(choice("user_id", "agent_id")),
-    "calls": words,
-    "hidden": flag,
-    "idempotent": flag,
-    "timeout_seconds": number(0.001, DAY),
-    "per_worker": integer(1),
-    "max_waiting": integer(1),
-    "retry_policy": retry_policy,
-    "circuit_breaker": circuit_breaker,
-    "max_chars": integer(1),
-    "sensitive": field_paths,
-    "cost": number(0),
-}
-_SHAPING: Readers = {
-    "success_when": _success_when,
-    "result_path": expression,
-    "mask": field_paths,
-    "output_format": _output_format,
-}
-
-
-def tool_readers(project: Project) -> Readers:
-    late: Readers = {
-        "upstream": partial(_upstream, project=project),
-        "summary": partial(_summary, project=project),
-    }
-    return {**_PUBLIC, **LIMIT_FIELDS, **_SHAPING, **late}
-
-
-def define_tool(fields: Fields, **defaults: Any) -> tuple[Tool, Shaping]:
-    """`defaults` are `Tool` fields that the kind of tool implies, such as the level of an HTTP method."""
-    values = defaults | fields.pick(*_PUBLIC, "upstream")
-    level: Level = values.setdefault("level", "L2")
+def define_tool(entry: ToolFields, **defaults: Any) -> tuple[Tool, Shaping]:
+    """`defaults` are the `Tool` fields that the connector implies, such as the level of an HTTP method."""
+    values = defaults | entry.stated(*Tool.__struct_fields__)
     values.setdefault("writes", defaults.get("level", "L1") != "L1")
     values.setdefault("scope", values["name"])
-    values.setdefault("idempotent", level == "L1")
+    values.setdefault("idempotent", values.setdefault("level", "L2") == "L1")
     schema = values.get("input_schema") or no_arguments()
-    _check_argument_names(fields, schema)
-    values["input_schema"] = without_arguments(schema, values["bind"]) if values.get("bind") else schema
-    shaping = Shaping(**fields.pick(*_SHAPING), **fields.get("summary", {}))
-    return Tool(limits=limits(fields, concurrency=10), **values), shaping
+    if entry.bind or entry.sensitive:
+        _check_argument_names(entry, schema)
+    values["input_schema"] = without_arguments(schema, entry.bind) if entry.bind else schema
+    return Tool(limits=entry.limits(concurrency=10), **values), entry.build(Shaping, **entry.summary)
 
 
-def _check_argument_names(fields: Fields, schema: schemas.Schema) -> None:
+def _check_argument_names(entry: ToolFields, schema: schemas.Schema) -> None:
     """A slip in `bind` or `sensitive` would leave the real argument unprotected, with nothing to show it."""
-    if "bind" not in fields and "sensitive" not in fields:
-        return
-    named, bound = schemas.properties(schema).keys(), fields.get("bind", {}).keys()
+    named, bound = schemas.properties(schema).keys(), entry.bind.keys()
     for name in bound - named:
         if near := near_miss(name, named - bound, 0.9):
-            raise fields.problem(
+            raise entry.problem(
                 "bind", f"`bind` names {name!r}, which is no argument; did you mean {near!r}?"
             )
-    for name in fields.get("sensitive", ()):
+    for name in entry.sensitive:
         if {name, schemas.first_step(name)}.isdisjoint(named | bound) and schemas.is_closed(schema):
-            raise fields.problem(
-                "sensitive", f"`sensitive` names {name!r}, which is no argument; {advice(name, named)}"
-            )
+            message = f"`sensitive` names {name!r}, which is no argument; {advice(name, named)}"
+            raise entry.problem("sensitive", message)
 
 
-def without_arguments(schema: schemas.Schema, names: dict[str, str]) -> schemas.Schema:
+def without_arguments(schema: schemas.Schema, names: Mapping[str, str]) -> schemas.Schema:
     schema = deepcopy(schema)
     for layer in schemas.layers(schema):
         if "properties" in layer:
-            layer["properties"] = {
-                name: each for name, each in layer["properties"].items() if name not in names
-            }
+            layer["properties"] = {key: each for key, each in layer["properties"].items() if key not in names}
         if still_required := [name for name in layer.pop("required", ()) if name not in names]:
             layer["required"] = still_required
     return schema
@@ -219,7 +161,7 @@ def without_arguments(schema: schemas.Schema, names: dict[str, str]) -> schemas.
 def make_binding(
     operation: Operation, sandbox: SandboxSpec, project: Project, *also: Any, files: Sequence[str] = ()
 ) -> Binding:
-    """Seals the tool with its digest.
+    """Gives the tool its digest, to which approvals are tied.
 
     `files` are its own Python files, and `also` is whatever else decides what a call does. Neither may hold
     an absolute path or anything that belongs to a neighbouring tool.
@@ -227,11 +169,121 @@ def make_binding(
     if function := operation.shaping.summary_function:
         files = [*files, function.partition(":")[0]]
     # These fields stay out of the digest, so that approvals which predate them still hold.
-    hashed = msgspec.structs.replace(
-        operation, tool=msgspec.structs.replace(operation.tool, upstream_defaults=False, writes=False)
-    )
+    hashed = replace(operation, tool=replace(operation.tool, upstream_defaults=False, writes=False))
     facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
-    digest = hashlib.sha256(msgspec.json.encode(facts, order="deterministic")).hexdigest()[:16]
-    tool = msgspec.structs.replace(operation.tool, digest=digest)
-    sandbox = with_masks(sandbox, project, operation.config)
-    return Binding(operation=msgspec.structs.replace(operation, tool=tool), sandbox=sandbox)
+    tool = replace(operation.tool, digest=json_digest(facts)[:16])
+    return Binding(
+        operation=replace(operation, tool=tool), sandbox=with_masks(sandbox, project, operation.config)
+    )
+
+
+def with_masks(sandbox: SandboxSpec, project: Project, *configs: dict[str, Any]) -> SandboxSpec:
+    """Masks the credentials that `${VARIABLE}` has put into a header or a URL, as an upstream may echo them.
+
+    The name of the variable, header or parameter tells a credential from a setting such as a region.
+    """
+    # A copy of the names, since other threads add to them as they read Python files.
+    values = {name: project.env.get(name, "").strip() for name in list(project.variables)}
+    found = {
+        value
+        for name, value in values.items()
+        if len(value) >= _SHORTEST_MASKED
+        for place, sent in _sent([sandbox.config, *configs])
+        if value in sent and (SECRET_VARIABLE.search(name) or _SECRET_PLACE.search(place))
+    }
+    return replace(sandbox, masked=tuple(sorted(found.union(sandbox.masked)))) if found else sandbox
+
+
+def _sent(configs: Iterable[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Each header, URL and parameter of a query, with its name."""
+    for config in configs:
+        yield from _sent([config["server"]] if "server" in config else [])
+        yield from config.get("headers", {}).items()
+        for url in filter(None, map(config.get, ("url", "base_url"))):
+            yield "", url
+            yield from (pair.partition("=")[::2] for pair in url.partition("?")[2].split("&"))
+
+
+def tool_names(upstream: str, outside: Iterable[tuple[str, str]]) -> list[str]:
+    """A valid and unique `<upstream>.<name>` for each pair of an outside name and what identifies its tool.
+
+    Namesakes are told apart by their identities, not their order, so that a name never passes to another
+    tool, with its grants, when the outside system adds or reorders some.
+    """
+
+    def valid(name: str) -> str:
+        return "_".join(filter(None, re.split(r"[^\w.-]+", name))) or "tool"
+
+    drafts = [(name, f"{upstream}.{valid(name)}", identity) for name, identity in outside]
+    wanted = Counter(draft for _, draft, _ in drafts)
+    exact = Counter(f"{upstream}.{name}" for name, _, _ in drafts)
+
+    def settled(name: str, draft: str, identity: str) -> str:
+        alone = wanted[draft] == 1 or (draft == f"{upstream}.{name}" and exact[draft] == 1)
+        if alone and len(draft) <= _LONGEST_NAME:
+            return draft
+        suffix = f"_{_sha256(identity)[:8]}"
+        return draft[: _LONGEST_NAME - len(suffix)] + suffix
+
+    return [settled(*each) for each in drafts]
+
+
+class ToolSelector(Generic[Overrides]):
+    """Applies an upstream's `include`, `exclude` and `overrides`: `choose` each tool, then `unmatched`."""
+
+    def __init__(self, upstream: str, entry: ImportingUpstream, model: type[Overrides]) -> None:
+        self._upstream, self._entry = upstream, entry
+        self._no_overrides = read_entry(model, None, entry.source.place)
+        self._globs = entry.stated("include", "exclude", "overrides")
+        self._unused = {(key, glob): None for key, globs in self._globs.items() for glob in globs}
+        self._seen: list[str] = []
+
+    def choose(self, name: str, *also: str, facets: tuple[str, ...] = ()) -> Overrides | None:
+        """The tool's overrides, or None if it is left out.
+
+        A glob may match `name`, with or without `<upstream>.`, or any of `also`, such as the outside name.
+        `facets`, such as `tag:pets` or `GET /pets`, are only for globs that hold ':' or '/'.
+        Where overrides overlap, an exact name beats a pattern, and otherwise the later one wins.
+        """
+        names = (name.removeprefix(f"{self._upstream}."), *also)
+        labels = (name, *names, *facets)
+        self._seen += labels
+        included, excluded, overriding = (
+            self._matching(key, name, names, facets) for key in ("include", "exclude", "overrides")
+        )
+        if excluded or ("include" in self._globs and not included):
+            return None
+        chosen = self._no_overrides
+        for glob in sorted(overriding, key=labels.__contains__):
+            overrides = self._globs["overrides"][glob]
+            chosen = overrides if chosen is self._no_overrides else chosen.merged(overrides)
+        return chosen
+
+    def unmatched(self, *, remote: bool = False) -> list[str]:
+        """Warnings about the globs that matched nothing.
+
+        A slip in `exclude` or `overrides` leaves the real tool unguarded, so a near miss raises
+        `RegistryError`, unless the tools are `remote` and may have changed since the registry was written.
+        """
+        warnings, problems = [], Problems()
+        spellings = {label.lower(): label for label in self._seen}
+        for key, glob in self._unused:
+            near = spellings.get(near_miss(glob.lower(), spellings, 0.85) or "")
+            message = f"{glob!r} in `{key}` matches no tool of {self._upstream}"
+            problem = self._entry.problem(key, message + (f"; did you mean {near!r}?" if near else ""))
+            if near and key != "include" and not remote:
+                problems.add(problem)
+            warnings += problem.problems
+        problems.raise_any()
+        return warnings
+
+    def _matching(self, key: str, whole: str, names: tuple[str, ...], facets: tuple[str, ...]) -> list[str]:
+        found = []
+        for glob in self._globs.get(key, ()):
+            # Or `*list*` would match every tool of an upstream `mailinglist`, and `DELETE /lists` too.
+            labels = [*names, whole] if glob.startswith((f"{self._upstream}.", "*.")) else [*names]
+            labels += facets if ":" in glob or "/" in glob else ()
+            if any(glob == each or matches((glob,), each) for each in labels):
+                found.append(glob)
+                self._unused.pop((key, glob), None)
+        return found

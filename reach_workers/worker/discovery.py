@@ -1,32 +1,42 @@
 """From a registry folder to tools. Tool code is imported only inside a sandbox."""
 
-import asyncio
-import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from dataclasses import field
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
-
-import msgspec
-
-from reach_workers.catalog.definitions import Binding, Catalog, SandboxSpec, Source
+from reach_workers.catalog.definitions import Binding
+from reach_workers.catalog.definitions import Catalog
+from reach_workers.catalog.definitions import SandboxSpec
+from reach_workers.catalog.definitions import Source
 from reach_workers.catalog.memory import memory_tools
-from reach_workers.connectors.mcp.config import McpServer
-from reach_workers.connectors.mcp.program import Program
-from reach_workers.errors import ConfigError, RegistryError
+from reach_workers.errors import ConfigError
+from reach_workers.errors import RegistryError
 from reach_workers.ledger.status import WorkerStatus
-from reach_workers.registry.folder import Registry, read_registry
-from reach_workers.registry.parts import Part
-from reach_workers.results.masking import Scrubber, is_weak
-from reach_workers.sandbox.confinement import NotConfined, confines_files
-from reach_workers.sandbox.protocol import Describe, Described
-from reach_workers.settings import Settings, read_environment
+from reach_workers.registry.loading import Registry
+from reach_workers.registry.loading import read_registry
+from reach_workers.registry.tools import Part
+from reach_workers.results.masking import Scrubber
+from reach_workers.results.masking import is_weak
+from reach_workers.sandbox.confinement import NotConfined
+from reach_workers.sandbox.confinement import confines_files
+from reach_workers.sandbox.protocol import Describe
+from reach_workers.sandbox.protocol import Described
+from reach_workers.settings import Settings
+from reach_workers.settings import read_environment
 from reach_workers.worker.builtins import BUILTINS
-from reach_workers.worker.process import ConfinementMissing, SandboxFailed, SandboxProcess
-from reach_workers.worker.secrets import MissingSecret, SecretReader
-from reach_workers.worker.shaping_checks import check_shapings
-from reach_workers.worker.stamps import Stamp, files_in, stamp_of
-from reach_workers.worker.start_checks import check_starts
+from reach_workers.worker.process import ConfinementMissing
+from reach_workers.worker.process import SandboxFailed
+from reach_workers.worker.process import SandboxProcess
+from reach_workers.worker.secrets import MissingSecret
+from reach_workers.worker.secrets import SecretReader
+from reach_workers.worker.stamps import Stamp
+from reach_workers.worker.stamps import files_in
+from reach_workers.worker.stamps import stamp_of
+from typing import Any
+import asyncio
+import msgspec
+import re
 
 _PROBES_AT_ONCE = 4
 _START_SECONDS = 5  # how long a starting worker waits for outside systems
@@ -77,7 +87,7 @@ class Loaded:
 
     def check_starts(self) -> None:
         complete = self.parts.keys() >= self.registry.parts.keys()
-        check_starts(self.registry, list(self.sources.values()), complete)
+        self.registry.check_starts(list(self.sources.values()), complete)
 
 
 @dataclass
@@ -100,9 +110,8 @@ class Discovery:
         self._partial = bool(worker and (worker.tools or worker.exclude))
 
     def program_stamp(self, part: Part) -> Stamp:
-        """Changes when the program of an MCP server is installed, upgraded or edited."""
-        command = part.probe.config.get("command") if isinstance(part, McpServer) else None
-        return stamp_of(Program(command, str(self._settings.root)).files()) if command else []
+        """Changes when the program behind a remote part is installed, upgraded or edited."""
+        return stamp_of(part.program_files(self._settings.root))
 
     def stamp(self) -> Stamp:
         """Changes whenever a file that the registry may read does."""
@@ -130,7 +139,7 @@ class Discovery:
 
     def wants(self, part: Part) -> bool:
         """Whether this worker may serve any tool of an outside system."""
-        if not (self._worker and isinstance(part, McpServer)):
+        if not (self._worker and part.probe):
             return True
         prefix, only, never = f"{part.probe.name}.", self._worker.tools, self._worker.exclude
         starts = [re.split(r"[*?[]", glob)[0] for glob in only] or [""]
@@ -150,9 +159,7 @@ class Discovery:
         failure = answer.failure
         if failure is None:
             try:
-                tools = await asyncio.to_thread(
-                    _tools_of, name, loaded.registry.parts[name], answer.described
-                )
+                tools = await asyncio.to_thread(loaded.registry.parts[name].resolve, answer.described)
                 parts = dict(sorted((loaded.parts | {name: tools}).items()))
                 loaded.registry.check(parts)
             except RegistryError as error:
@@ -216,7 +223,7 @@ class Discovery:
             try:
                 async with slots:
                     described = part.probe and await self._describe(part.probe, loaded.registry)
-                loaded.parts[name] = await asyncio.to_thread(_tools_of, name, part, described)
+                loaded.parts[name] = await asyncio.to_thread(part.resolve, described)
             except ConfinementMissing as error:
                 loaded.missing[name] = f"{name}: {error}"
                 if not self._partial:  # or the tools may belong to a pool that is scaled to zero
@@ -258,12 +265,6 @@ class Discovery:
         secrets = SecretReader(Settings.load(self._settings.root))
         secrets.sources = registry.secrets
         return secrets
-
-
-def _tools_of(name: str, part: Part, described: Any) -> list[Binding]:
-    bindings = part.resolve(described)
-    check_shapings(name, part, bindings)
-    return bindings
 
 
 def _recalled(previous: Loaded, parts: dict[str, Part]) -> dict[str, Answer]:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from reach_workers.connectors.mcp.config import McpServer
 from reach_workers.logs import log, warn
 from reach_workers.worker.discovery import Answer, Discovery, Loaded
 from reach_workers.worker.stamps import Stamp
@@ -42,7 +41,7 @@ class _Watch:
     def plan(self, *, failed: bool, same: bool) -> None:
         least, most = _RETRY_MISSING if failed else _REFRESH
         self._wait = max(least, min(2 * self._wait, most)) if same else least
-        if isinstance(self._part, McpServer) and (fixed := self._part.refresh_seconds):
+        if fixed := self._part.refresh_seconds:
             self._wait = min(fixed, self._wait) if failed else fixed
         self._due = time.monotonic() + self._wait
 

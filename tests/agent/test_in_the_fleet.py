@@ -7,7 +7,7 @@ import pytest
 
 from reach_workers.errors import RegistryError
 from reach_workers.gateway.http_io import JsonReply
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from reach_workers.testing.model import Failure, use
 from tests.agent.world import MODEL_KEY
 from tests.support.fleet import eventually

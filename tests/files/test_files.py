@@ -8,7 +8,7 @@ import pytest
 
 from reach_workers.connectors.files.folder import Folder
 from reach_workers.errors import RegistryError, ToolError
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from tests.support import manual
 from tests.support.fleet import Fleet, eventually
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from reach_workers.cli.lint import RULES, lint
 from reach_workers.errors import RegistryError
+from reach_workers.registry.lint import RULES, lint
 from reach_workers.settings import Settings
 from reach_workers.worker.discovery import check_registry
 from tests.cli.commands import reach
@@ -31,7 +31,7 @@ def warnings(root, *tools, access=OPEN, files=None, with_tokens=False):
     text = "\n".join("- " + "\n  ".join(lines) for lines in fields)
     write(root, {"tools.yaml": text, "access.yaml": access} | (files or {}))
     report = check_registry(Settings(root, UNCONFINED_IF_NEEDED))
-    return lint(report.loaded, report.catalog, with_tokens=with_tokens)
+    return lint(report.loaded.registry, report.loaded.parts, report.catalog, with_tokens=with_tokens)
 
 
 def rules(found):

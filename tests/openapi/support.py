@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from reach_workers.catalog.schemas import compile_schema
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from tests.registry.registries import write
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "openapi"

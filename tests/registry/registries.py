@@ -5,7 +5,7 @@ from textwrap import dedent
 import pytest
 
 from reach_workers.errors import RegistryError
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 
 SHOP = """
 upstreams:

@@ -15,7 +15,7 @@ from reach_workers.catalog.definitions import (
     SecretSource,
 )
 from reach_workers.errors import RegistryError
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from tests.registry.registries import SHOP, load, one_tool, problems, write
 from tests.support.programs import REPOSITORY
 

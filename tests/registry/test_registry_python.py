@@ -1,6 +1,6 @@
 import pytest
 
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from tests.registry.registries import SHOP, load, one_tool, problems, write
 
 FILES = {

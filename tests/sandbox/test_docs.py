@@ -1,6 +1,6 @@
 import pytest
 
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from reach_workers.sandbox import protocol
 from reach_workers.sandbox.confinement import in_force
 from tests.sandbox.upstream import reply

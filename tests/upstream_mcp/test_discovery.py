@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from reach_workers.errors import RegistryError
-from reach_workers.registry.folder import read_registry
+from reach_workers.registry.loading import read_registry
 from tests.support.fleet import Fleet, eventually
 from tests.upstream_mcp.support import ACCESS, HERE, data, served
 

@@ -1,8 +1,10 @@
 """An agent with a `model` is also a tool, `agent.<name>`."""
 
 import re
+from typing import Any, Self
 
 import msgspec
+from pydantic import model_validator
 
 from reach_workers.calls import MAX_NAME_CHARS
 from reach_workers.catalog.definitions import (
@@ -13,37 +15,15 @@ from reach_workers.catalog.definitions import (
     Operation,
     SandboxSpec,
 )
+from reach_workers.connectors.base import Connector
 from reach_workers.registry import servers
-from reach_workers.registry.fields import Fields, Readers, flag, integer, number, secret_alias, several, text
-from reach_workers.registry.limits import DAY
-from reach_workers.registry.nodes import Node
-from reach_workers.registry.parts import Part, Project
-from reach_workers.registry.tools import NAME, NAME_RULE, define_tool, make_binding, tool_readers
+from reach_workers.registry.fields import Count, Flag, Number, SecretAlias, Text, Texts, field, invalid
+from reach_workers.registry.models import DAY, NAME, NAME_RULE, AgentEntry, ListingFields, ToolFields
+from reach_workers.registry.tools import Part, Project, define_tool, make_binding
 
 # The loop ends a run at `max_seconds` and says so. The worker's timeout is only for a loop that hangs.
 _GRACE_SECONDS = 10
 _RUNS_AT_ONCE = 100
-_BRIEF: Readers = {
-    "model": text,
-    "instructions": text,
-    "stages": several(text, commas=False),
-    "base_url": servers.url,
-    "credential_env": secret_alias,
-    "json_mode": flag,
-    "context_tokens": integer(1),
-    "max_output_tokens": integer(1),
-    "input_price": number(0),
-    "output_price": number(0),
-    "max_steps": integer(1),
-    "max_tokens": integer(1),
-    "max_cost": number(0),
-    "max_seconds": number(0.001, DAY),
-    "max_parallel": integer(1),
-    "recall": flag,
-    "recall_threshold": number(0, 1),
-    "recall_filter": text,
-}
-_AS_A_TOOL = ("when_to_use", "keywords", "examples", "group", "scope", "allowed_roles")
 _INPUT = {
     "type": "object",
     "properties": {
@@ -65,49 +45,94 @@ _INPUT = {
 }
 
 
-def model_readers(project: Project) -> Readers:
-    """The keys of an agent that mean something only beside `model`."""
-    of_tools = tool_readers(project)
-    return {**_BRIEF, **{key: of_tools[key] for key in _AS_A_TOOL}}
+class ModelAgentEntry(AgentEntry, ListingFields):
+    model: Text | None = field(None, "openai:NAME or anthropic:NAME. With it, the agent runs on the fleet.")
+    instructions: Text = field("", "Its system prompt.")
+    stages: Texts = field((), "The instructions of each stage that a run goes through.")
+    base_url: servers.Url | None = field(None, "Another server that speaks the provider's API.")
+    credential_env: SecretAlias | None = field(None, "The secret that holds the server's key.")
+    json_mode: Flag = field(False, "For a model that has no tool calling.")
+    context_tokens: Count = field(32_000, "The size of the model's context.")
+    max_output_tokens: Count = field(4096, "The most tokens in one answer.")
+    input_price: Number = field(0, "The price of a million input tokens.", ge=0)
+    output_price: Number = field(0, "The price of a million output tokens.", ge=0)
+    max_steps: Count = field(10, "The most decisions of the model in each stage.")
+    max_tokens: Count = field(200_000, "The most tokens in one run.")
+    max_cost: Number | None = field(None, "The most that one run may cost.", ge=0)
+    max_seconds: Number = field(300, "The longest run, without waits for a person.", ge=0.001, le=DAY)
+    max_parallel: Count = field(3, "The most tool calls at once.")
+    recall: Flag = field(True, "Whether it searches its memory before a run.")
+    recall_threshold: Number = field(0.3, "The least relevance of what it recalls.", ge=0, le=1)
+    recall_filter: Text | None = field(None, "A model that picks from what is recalled.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _scope_is_no_slip(cls, written: Any) -> Any:
+        scope = written.get("scope") if isinstance(written, dict) else None
+        if scope and ("model" not in written or isinstance(scope, list)):
+            raise invalid(
+                "did you mean `scopes`? `scope` is the one that calls an agent with a `model`", "scope"
+            )
+        return written
+
+    @model_validator(mode="after")
+    def _has_model_if_needed(self) -> Self:
+        if self.model is None:
+            only_with_model = (*AgentConfig.__struct_fields__, *ListingFields.model_fields)
+            self.refuse(only_with_model, "is for an agent with a `model`, such as openai:NAME")
+        return self
 
 
-def agent_part(name: str, fields: Fields, project: Project) -> Part | None:
-    if "model" not in fields:
-        for key in fields.pick(*_BRIEF, *_AS_A_TOOL):
-            raise fields.problem(key, f"`{key}` is for an agent with a `model`, such as openai:NAME")
-        return None
-    if not re.fullmatch(NAME, AGENT_PREFIX + name):
-        raise fields.node.problem(f"an agent with a model is a tool, so its name must be {NAME_RULE}")
-    part = Part()
-    part.bindings.append(_binding(name, fields, project))
-    part.places[AGENT_PREFIX + name] = fields.node.place
-    return part
+class AgentConnector(Connector):
+    section = "agents"
+    knows_levels = True
+
+    @classmethod
+    def entry_model(cls, key: str) -> type[ModelAgentEntry]:
+        return ModelAgentEntry
+
+    @classmethod
+    def load_entry(cls, name: str, entry: ModelAgentEntry, project: Project) -> Part:
+        part, place = Part(), entry.source.place
+        if entry.model is None:
+            return part
+        if not re.fullmatch(NAME, AGENT_PREFIX + name):
+            raise place.problem(f"an agent with a model is a tool, so its name must be {NAME_RULE}")
+        at_once = {"concurrency": max(_RUNS_AT_ONCE, entry.concurrency or 0)}
+        as_tool = project.read(ToolFields, None, place).model_copy(
+            update=entry.stated(*ListingFields.model_fields) | at_once
+        )
+        part.add(_binding(name, entry, as_tool, project), as_tool)
+        return part
 
 
-def _binding(name: str, fields: Fields, project: Project) -> Binding:
+def _binding(name: str, entry: ModelAgentEntry, as_tool: ToolFields, project: Project) -> Binding:
     try:
-        brief = AgentConfig(**fields.pick(*_BRIEF))
+        config = entry.build(AgentConfig)
     except ValueError as error:
-        raise fields.problem("model", str(error)) from None
-    written = brief.url(project.env)
-    url = servers.url(Node(written, fields.node.file, fields.node.line, written))
-    at_once = {"concurrency": max(_RUNS_AT_ONCE, fields.get("concurrency", 0))}
+        raise entry.problem("model", str(error)) from None
+    try:
+        url = servers.checked_url(config.url(project.env))
+    except ValueError as error:
+        raise entry.source.place.problem(f"the model's address is not usable: {error}") from None
     tool, shaping = define_tool(
-        Fields(fields.node, fields.pick(*_AS_A_TOOL) | at_once, fields.nodes),
+        as_tool,
         name=AGENT_PREFIX + name,
         agent=name,
-        description=fields.get("description", f"Hand a request to the agent {name}."),
+        description=f"Hand a request to the agent {name}."
+        if entry.description is None
+        else entry.description,
         input_schema=_INPUT,
         level="L1",  # it may start at once: each call that it makes is judged on its own
         idempotent=False,
-        timeout_seconds=brief.max_seconds + _GRACE_SECONDS,
+        timeout_seconds=config.max_seconds + _GRACE_SECONDS,
         max_chars=16_000,
     )
     sandbox = SandboxSpec(
         name=tool.name,
         kind="agent",
-        config={"brief": msgspec.to_builtins(brief), "url": url},
-        secrets=(brief.key_variable,) if brief.key_variable else (),
+        config={"brief": msgspec.to_builtins(config), "url": url},
+        secrets=(config.key_variable,) if config.key_variable else (),
         network=(servers.address(url),),
     )
     return make_binding(Operation(tool=tool, shaping=shaping), sandbox, project)

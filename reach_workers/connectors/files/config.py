@@ -1,14 +1,15 @@
 """Upstreams that are a folder, with tools to list, read, search and write its files."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
 
 from reach_workers.catalog.definitions import Operation, SandboxSpec
-from reach_workers.registry.fields import Fields, Readers, matching
-from reach_workers.registry.imported import Selection, import_readers
-from reach_workers.registry.parts import Part, Project
-from reach_workers.registry.servers import SERVER_FIELDS
-from reach_workers.registry.tools import define_tool, make_binding
+from reach_workers.connectors.base import Connector
+from reach_workers.registry.fields import field, matching
+from reach_workers.registry.models import SERVER_FIELDS, ImportingUpstream, ToolFields
+from reach_workers.registry.tools import Part, Project, ToolSelector, define_tool, make_binding
 
 _MAX_CHARS = 20_000  # room for one usual range of `read`
 
@@ -74,48 +75,50 @@ _TOOLS: dict[str, dict[str, Any]] = {
 }
 
 
-def files_readers(project: Project) -> Readers:
-    return {"files": matching(r"[^\0]+", "the path of a folder"), **import_readers(project)}
+class FilesUpstream(ImportingUpstream):
+    files: Annotated[str, matching(r"[^\0]+", "the path of a folder")] = field(..., "The folder to serve.")
+
+    @model_validator(mode="after")
+    def _is_no_server(self) -> Self:
+        self.refuse(SERVER_FIELDS, "has no meaning for a folder")
+        return self
 
 
-def files_part(name: str, fields: Fields, project: Project) -> Part:
-    _check_fields(fields)
-    part, selection = Part(), Selection(name, fields)
-    chosen = {action: each for action in _TOOLS if (each := selection.choose(f"{name}.{action}")) is not None}
-    part.warnings = selection.unmatched()
-    sandbox = _sandbox(name, fields, project, chosen)
-    if not Path(project.absolute(fields["files"])).is_dir():  # a worker for other tools may well lack it
-        part.warnings += fields.problem("files", f"there is no folder {fields['files']}").problems
-    subject = f"{name} ({fields['description'].rstrip('.')})" if "description" in fields else name
-    for action, overrides in chosen.items():
-        own = _TOOLS[action] | {"description": _TOOLS[action]["description"].format(subject)}
-        tool, shaping = define_tool(
-            overrides, name=f"{name}.{action}", group=name, max_chars=_MAX_CHARS, **own
-        )
-        if tool.name in part.places:
-            raise overrides.problem("name", f"two tools of {name} are named {tool.name!r}")
-        operation = Operation(tool=tool, config={"action": action}, shaping=shaping)
-        part.bindings.append(make_binding(operation, sandbox, project, fields["files"]))
-        part.places[tool.name] = fields.node.place
-    return part
+class FilesConnector(Connector):
+    knows_levels = True
+
+    @classmethod
+    def entry_model(cls, key: str) -> type[FilesUpstream]:
+        return FilesUpstream
+
+    @classmethod
+    def load_entry(cls, name: str, entry: FilesUpstream, project: Project) -> Part:
+        part, selector = Part(), ToolSelector(name, entry, ToolFields)
+        chosen = {action: each for action in _TOOLS if (each := selector.choose(f"{name}.{action}"))}
+        part.warnings = selector.unmatched()
+        sandbox = _sandbox(name, entry, project, chosen)
+        if not Path(project.absolute(entry.files)).is_dir():  # a worker for other tools may well lack it
+            part.warnings += entry.problem("files", f"there is no folder {entry.files}").problems
+        subject = name if entry.description is None else f"{name} ({entry.description.rstrip('.')})"
+        for action, overrides in chosen.items():
+            own = _TOOLS[action] | {"description": _TOOLS[action]["description"].format(subject)}
+            tool, shaping = define_tool(
+                overrides, name=f"{name}.{action}", upstream=name, group=name, max_chars=_MAX_CHARS, **own
+            )
+            operation = Operation(tool=tool, config={"action": action}, shaping=shaping)
+            part.add(make_binding(operation, sandbox, project, entry.files), overrides, entry.source.place)
+        return part
 
 
-def _check_fields(fields: Fields) -> None:
-    if "files" not in fields:
-        raise fields.node.problem("`files` must be the path of a folder")
-    for key in fields.pick(*SERVER_FIELDS):
-        raise fields.problem(key, f"`{key}` has no meaning for a folder")
-
-
-def _sandbox(name: str, fields: Fields, project: Project, chosen: dict[str, Fields]) -> SandboxSpec:
-    top = project.absolute(fields["files"])
-    has_code = any("summary_function" in each.get("summary", {}) for each in chosen.values())
+def _sandbox(name: str, entry: FilesUpstream, project: Project, chosen: dict[str, ToolFields]) -> SandboxSpec:
+    top = project.absolute(entry.files)
+    has_code = any(each.runs_code for each in chosen.values())
     code = project.code if has_code else None
     if "write" not in chosen:
         return SandboxSpec(name=name, kind="files", code=code, read=(top,))
     folder, registry = Path(top).resolve(), Path(project.code.folder).resolve()
     if folder.is_relative_to(registry) or registry.is_relative_to(folder):
-        raise fields.problem(
+        raise entry.problem(
             "files",
             "this folder overlaps the registry, so an agent could write its own rules; "
             "name another, or add `exclude: [write]`",

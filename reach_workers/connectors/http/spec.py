@@ -6,7 +6,7 @@ from msgspec import field
 
 from reach_workers.catalog.definitions import Definition
 
-Place = Literal["path", "query", "header", "body"]
+RequestPart = Literal["path", "query", "header", "body"]
 
 
 class Auth(Definition, frozen=True, kw_only=True):
@@ -31,7 +31,7 @@ class Placement(Definition, frozen=True, kw_only=True):
     """Where an argument goes, and under which name. In a body, a dotted name nests."""
 
     name: str
-    place: Place
+    place: RequestPart
 
 
 class HttpEndpoint(Definition, frozen=True, kw_only=True):

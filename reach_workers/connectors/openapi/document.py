@@ -1,19 +1,19 @@
 """An OpenAPI document as plain values, and what its `$ref`s point at. Nothing is ever fetched."""
 
+from pathlib import Path
+from reach_workers.catalog.json_text import json_fault
+from reach_workers.errors import RegistryError
+from reach_workers.registry.documents import Problems
+from reach_workers.registry.documents import plain
+from reach_workers.registry.documents import read_yaml
+from reach_workers.registry.loading import regular_file
+from reach_workers.results.encoding import repair_surrogates
+from typing import Any
+from urllib.parse import quote
+from urllib.parse import unquote
 import json
 import os
 import re
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote
-
-from reach_workers.catalog.json_text import json_fault
-from reach_workers.errors import RegistryError
-from reach_workers.registry.documents import read_documents
-from reach_workers.registry.files import regular
-from reach_workers.registry.nodes import Node, Problems
-from reach_workers.registry.scalars import Scalars, typed_value
-from reach_workers.results.encoding import repair_surrogates
 
 Json = dict[str, Any]
 
@@ -77,7 +77,7 @@ class ApiDocument:
     def _read(self, path: Path) -> Any:
         file = os.path.relpath(path, self._registry) if path.is_relative_to(self._registry) else str(path)
         try:
-            content = regular(path).read_bytes()
+            content = regular_file(path).read_bytes()
             if path.suffix.lower() == ".json":
                 return json.loads(repair_surrogates(content), object_pairs_hook=_without_lost_operations)
             return _from_yaml(content, file)
@@ -146,30 +146,20 @@ def _without_lost_operations(pairs: list[tuple[str, Any]]) -> Json:
     return found
 
 
-class _Verbatim(Scalars):
-    """A document is not the operator's own text, so `${...}` in it must not read the environment."""
-
-    def read(self, text: str, file: str, line: int, *, typed: bool = False, expand: bool = True) -> Node:
-        return Node(typed_value(text) if typed else text, file, line, text)
-
-
 def _from_yaml(content: bytes, file: str) -> Any:
-    problems = Problems()
-    documents = read_documents(content, file, _Verbatim({}, problems, {}), problems)
-    filled = [each for each in documents if each.value is not None]
-    if len(filled) > 1:
-        problems.add(filled[1].problem("a second YAML document starts here; keep one to a file"))
-    problems.report()
-    return _plain(filled[0]) if filled else None
+    """A document is not the operator's own text, so `${...}` in it does not read the environment."""
+    documents = read_yaml(content, file, problems := Problems())
+    if len(documents) > 1:
+        problems.add(documents[1][1].problem("a second YAML document starts here; keep one to a file"))
+    problems.raise_any()
+    return _plain(documents[0][0]) if documents else None
 
 
-def _plain(node: Node, as_typed: bool = False) -> Any:
+def _plain(value: Any, as_typed: bool = False) -> Any:
     """`enum: [1.10, true]` holds texts where its schema is that of a string."""
-    if isinstance(node.value, list):
-        return [_plain(each, as_typed) for each in node.value]
-    if not isinstance(node.value, dict):
-        return node.text if as_typed and node.value is not None else node.value
-    of_string = "type" in node.value and node.value["type"].value == "string"
-    return {
-        key: _plain(each, key in _TEXTS or (of_string and key in _VALUES)) for key, each in node.value.items()
-    }
+    if isinstance(value, list):
+        return [_plain(each, as_typed) for each in value]
+    if not isinstance(value, dict):
+        return str(value) if as_typed and value is not None else plain(value)
+    of_string = value.get("type") == "string"
+    return {key: _plain(each, key in _TEXTS or (of_string and key in _VALUES)) for key, each in value.items()}

@@ -23,9 +23,7 @@ from reach_workers.connectors.openapi.document import (
     shortened,
 )
 from reach_workers.connectors.openapi.spec import FORM, is_json
-from reach_workers.errors import RegistryError
 from reach_workers.registry import servers
-from reach_workers.registry.nodes import Node
 
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
@@ -252,8 +250,8 @@ _UNSAFE_PATH = re.compile(r"[{}\x00-\x1f]|(^|/)\.\.?(/|$)")
 def usable(url: str | None) -> str | None:
     """The URL, if it is whole and would pass as a `base_url`."""
     try:
-        return servers.url(Node(url, "", 0, url)) if url and "{" not in url else None
-    except RegistryError:
+        return servers.checked_url(url) if url and "{" not in url else None
+    except ValueError:
         return None
 
 

@@ -27,7 +27,7 @@ from reach_workers.connectors.openapi.document import (
     prose,
     shortened,
 )
-from reach_workers.registry.scalars import typed_value
+from reach_workers.registry.documents import typed_value
 
 _LONGEST_VALUE = 200
 _LONGEST_PATTERN = 500

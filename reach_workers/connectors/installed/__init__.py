@@ -1,0 +1,1 @@
+"""Runs the connectors that other packages install."""

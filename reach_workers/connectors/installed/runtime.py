@@ -1,0 +1,41 @@
+"""The runtime of a connector that has `tools` and `call`. It gets the same `ctx` as an async Python tool."""
+
+import asyncio
+
+import msgspec
+
+from reach_workers.calls import Outcome
+from reach_workers.catalog.definitions import Operation
+from reach_workers.connectors.base import restored_connector
+from reach_workers.connectors.python.context import AsyncContext, Shared
+from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.confinement import require_confinement
+from reach_workers.sandbox.connector import Runtime, Sandbox
+from reach_workers.sandbox.loop import Offshoots, offshoots
+from reach_workers.sandbox.protocol import Job
+
+
+class InstalledRuntime(Runtime[str]):
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__(sandbox)
+        require_confinement(sandbox.setup)
+        self._connector = restored_connector(sandbox.spec)
+
+    async def start(self) -> None:
+        self._shared = Shared(self.sandbox, blocking=False)
+
+    def prepare(self, operation: Operation) -> str:
+        return str(operation.config["action"])
+
+    async def run(self, job: Job, plan: str, shaper: Shaper) -> Outcome:
+        arguments, context = msgspec.json.decode(job.arguments), AsyncContext(self._shared, job)
+        offshoots.set(started := Offshoots())
+        try:
+            value = await self._connector.call(plan, arguments, context)
+        finally:
+            if (task := asyncio.current_task()) and task.cancelling():
+                await started.end()
+        return await shaper.shape(value, job.call_id)
+
+
+CONNECTOR = InstalledRuntime
