@@ -169,8 +169,10 @@ def _checked_template(source: str) -> str:
 
     try:
         expressions.check_template(source)
-    except (TemplateError, ValueError, SyntaxError, RecursionError) as error:
-        raise ValueError("does not compile as a template: " + str(error).partition("\n")[0]) from None
+    except (TemplateError, ValueError) as error:
+        raise ValueError(f"the summary template is not valid: {error}") from None
+    except (SyntaxError, RecursionError):
+        raise ValueError("the summary template is not valid: it is nested too deeply") from None
     return source
 
 

@@ -21,7 +21,7 @@ from reach_workers.registry.documents import Place, Problems, advice, near_miss
 from reach_workers.registry.fields import Entry, read_entry
 from reach_workers.registry.input_schema import no_arguments
 from reach_workers.registry.models import (
-    Entry,
+    EntryContext,
     ImportingUpstream,
     ToolFields,
     UpstreamEntry,

@@ -231,7 +231,7 @@ def test_only_strict_makes_a_warning_fail(tmp_path):
     (warning,) = warnings(tmp_path, {"output_format": None})
     plain, strict = reach(tmp_path, "check"), reach(tmp_path, "check", "--strict", "--json")
     assert (plain.returncode, plain.stderr) == (0, f"Warning: {warning}\n")
-    assert plain.stderr in (ROOT / "docs/how-to/report.md").read_text()
+    assert plain.stderr in (ROOT / "docs/reference/check.md").read_text()
     assert strict.returncode == reach(tmp_path, "check", "--strict").returncode == 1
     assert json.loads(strict.stdout).items() >= {"ok": False, "warnings": [warning]}.items()
     assert reach(tmp_path, "check", "--strict", "--ignore", "no-output-format").returncode == 0
@@ -239,5 +239,5 @@ def test_only_strict_makes_a_warning_fail(tmp_path):
 
 
 def test_the_manual_names_every_rule():
-    manual = (ROOT / "docs/how-to/report.md").read_text().partition("## Warnings")[2]
+    manual = (ROOT / "docs/reference/check.md").read_text().partition("## Warnings")[2]
     assert re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE) == list(RULES)
