@@ -330,7 +330,7 @@ class _YamlBuilder:
             if type(event) is not yaml.ScalarEvent:
                 raise place.problem("a key must be plain text; quote a value that starts with '{'")
             key, value = event.value, self._value(event := next(self._events), depth, place)
-            if key == "type" and value is None and getattr(event, "value", ""):
+            if key == "type" and value is None and type(event) is yaml.ScalarEvent and event.value:
                 value = Scalar(event.value)  # `null` is the name of a type in a schema, and not a gap
             if key in own:
                 self._problems.add(

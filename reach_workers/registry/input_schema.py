@@ -158,7 +158,11 @@ class _Translator:
     def _value(self, keyword: str, value: Any, kind: Any) -> Any:
         listed = isinstance(value, list)
         if keyword == "type":  # YAML reads the type `null` as no value
-            return [_type_name(each or "null") for each in value] if listed else _type_name(value)
+            return (
+                [_type_name("null" if each is None else each) for each in value]
+                if listed
+                else _type_name(value)
+            )
         if keyword in _MAP_OF_SCHEMAS:
             if not isinstance(value, dict):
                 raise ValueError("must be a mapping of keys to values")

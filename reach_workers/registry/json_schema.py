@@ -142,5 +142,6 @@ class _AsWritten(GenerateJsonSchema):
             properties.setdefault(
                 key.removesuffix("seconds") + "ms", in_milliseconds | {"doNotSuggest": True}
             )
-        model.pop("description", None)  # the docstring is for those who read the code
+        for key in ("title", "description"):  # the class's name and docstring mean nothing to an author
+            model.pop(key, None)
         return model if required else _or_null(model)

@@ -137,18 +137,16 @@ class Registry:
     def _upstream(self, name: str, value: Any, place: Place) -> Upstream:
         if not re.fullmatch(models.NAME, name):
             raise place.problem(f"an upstream's name must be {models.NAME_RULE}")
-        keys = value if isinstance(value, dict) else {}
-        unknown = [key for key in keys if key not in keys_of(models.UpstreamEntry)]
-        kinds = (_upstream_connector(key, value.places[key]) for key in unknown if key in connector_names())
-        key, connector = next((each for each in kinds if each[1]), ("", None))
+        key, connector = _upstream_connector(value) if isinstance(value, YamlMap) else ("", None)
         if connector is None:
-            _refuse_near_misses(unknown, connector_names(), keys)
             entry = self._project.upstreams[name] = self._project.read(models.UpstreamEntry, value, place)
         else:
             try:
                 models.unreserved(f"{name}.")
             except ValueError as error:
                 raise place.problem(str(error)) from None
+            if value[key] is None:  # it still names the connector, which may need no settings
+                value[key] = YamlMap(value.places[key])
             entry = self._project.upstreams[name] = self._project.read(
                 connector.entry_model(key), value, place
             )
@@ -282,12 +280,18 @@ def _tool_connectors() -> dict[str, type[Connector]]:
     return {each.tool_key: each for each in usable_connectors().values() if each.tool_key}
 
 
-def _upstream_connector(key: str, place: Place) -> tuple[str, type[Connector] | None]:
-    try:
-        connector = connector_named(key)
-    except ConfigError as error:
-        raise place.problem(str(error)) from None
-    return key, connector if connector.section == "upstreams" else None
+def _upstream_connector(upstream: YamlMap) -> tuple[str, type[Connector] | None]:
+    """The connector that one of its keys names, if any does."""
+    unknown = [key for key in upstream if key not in keys_of(models.UpstreamEntry)]
+    for key in filter(connector_names().__contains__, unknown):
+        try:
+            if (connector := connector_named(key)).section == "upstreams":
+                return key, connector
+        except ConfigError as error:
+            raise upstream.places[key].problem(str(error)) from None
+    choices = [name for name, each in usable_connectors().items() if each.section == "upstreams"]
+    _refuse_near_misses(unknown, choices, upstream)
+    return "", None
 
 
 def _refuse_near_misses(keys: list[str], choices: Sequence[str], entry: Any) -> None:

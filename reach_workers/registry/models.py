@@ -6,6 +6,7 @@ name (see `Entry.build`), and the JSON Schema that editors use.
 
 import posixpath
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from zoneinfo import ZoneInfo, available_timezones
@@ -287,10 +288,10 @@ class RoleEntry(Entry):
     description: Text | None = field(None, "What it is for.")
     scopes: Words = field((), "Globs of the scopes that it grants.")
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _list_means_scopes(cls, written: Any) -> Any:
-        return {"scopes": written} if isinstance(written, list) else written
+    def _list_means_scopes(cls, written: Any, validate: Callable[[Any], Self]) -> Self:
+        return validate({"scopes": written} if isinstance(written, list) else written)
 
 
 class AutoApprovalEntry(Entry):

@@ -1,42 +1,28 @@
 """From a registry folder to tools. Tool code is imported only inside a sandbox."""
 
-from contextlib import suppress
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from reach_workers.catalog.definitions import Binding
-from reach_workers.catalog.definitions import Catalog
-from reach_workers.catalog.definitions import SandboxSpec
-from reach_workers.catalog.definitions import Source
-from reach_workers.catalog.memory import memory_tools
-from reach_workers.errors import ConfigError
-from reach_workers.errors import RegistryError
-from reach_workers.ledger.status import WorkerStatus
-from reach_workers.registry.loading import Registry
-from reach_workers.registry.loading import read_registry
-from reach_workers.registry.tools import Part
-from reach_workers.results.masking import Scrubber
-from reach_workers.results.masking import is_weak
-from reach_workers.sandbox.confinement import NotConfined
-from reach_workers.sandbox.confinement import confines_files
-from reach_workers.sandbox.protocol import Describe
-from reach_workers.sandbox.protocol import Described
-from reach_workers.settings import Settings
-from reach_workers.settings import read_environment
-from reach_workers.worker.builtins import BUILTINS
-from reach_workers.worker.process import ConfinementMissing
-from reach_workers.worker.process import SandboxFailed
-from reach_workers.worker.process import SandboxProcess
-from reach_workers.worker.secrets import MissingSecret
-from reach_workers.worker.secrets import SecretReader
-from reach_workers.worker.stamps import Stamp
-from reach_workers.worker.stamps import files_in
-from reach_workers.worker.stamps import stamp_of
-from typing import Any
 import asyncio
-import msgspec
 import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from reach_workers.catalog.definitions import Binding, Catalog, SandboxSpec, Source
+from reach_workers.catalog.memory import memory_tools
+from reach_workers.errors import ConfigError, RegistryError
+from reach_workers.ledger.status import WorkerStatus
+from reach_workers.registry.loading import Registry, read_registry
+from reach_workers.registry.tools import Part
+from reach_workers.results.masking import Scrubber, is_weak
+from reach_workers.sandbox.confinement import NotConfined, confines_files
+from reach_workers.sandbox.protocol import Describe, Described
+from reach_workers.settings import Settings, read_environment
+from reach_workers.worker.builtins import BUILTINS
+from reach_workers.worker.process import ConfinementMissing, SandboxFailed, SandboxProcess
+from reach_workers.worker.secrets import MissingSecret, SecretReader
+from reach_workers.worker.stamps import Stamp, files_in, stamp_of
 
 _PROBES_AT_ONCE = 4
 _START_SECONDS = 5  # how long a starting worker waits for outside systems

@@ -7,11 +7,11 @@ import msgspec
 from reach_workers.calls import Outcome
 from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.base import restored_connector
-from reach_workers.connectors.python.context import AsyncContext, Shared
+from reach_workers.connectors.python.runtime import AsyncContext, ToolResources
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.confinement import require_confinement
 from reach_workers.sandbox.connector import Runtime, Sandbox
-from reach_workers.sandbox.loop import Offshoots, offshoots
+from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
 
 
@@ -22,14 +22,14 @@ class InstalledRuntime(Runtime[str]):
         self._connector = restored_connector(sandbox.spec)
 
     async def start(self) -> None:
-        self._shared = Shared(self.sandbox, blocking=False)
+        self._shared = ToolResources(self.sandbox, blocking=False)
 
     def prepare(self, operation: Operation) -> str:
         return str(operation.config["action"])
 
     async def run(self, job: Job, plan: str, shaper: Shaper) -> Outcome:
         arguments, context = msgspec.json.decode(job.arguments), AsyncContext(self._shared, job)
-        offshoots.set(started := Offshoots())
+        background_work.set(started := BackgroundWork())
         try:
             value = await self._connector.call(plan, arguments, context)
         finally:

@@ -1,19 +1,17 @@
 """An OpenAPI document as plain values, and what its `$ref`s point at. Nothing is ever fetched."""
 
-from pathlib import Path
-from reach_workers.catalog.json_text import json_fault
-from reach_workers.errors import RegistryError
-from reach_workers.registry.documents import Problems
-from reach_workers.registry.documents import plain
-from reach_workers.registry.documents import read_yaml
-from reach_workers.registry.loading import regular_file
-from reach_workers.results.encoding import repair_surrogates
-from typing import Any
-from urllib.parse import quote
-from urllib.parse import unquote
 import json
 import os
 import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from reach_workers.catalog.json_text import json_fault
+from reach_workers.errors import RegistryError
+from reach_workers.registry.documents import Problems, plain, read_yaml
+from reach_workers.registry.loading import regular_file
+from reach_workers.results.encoding import repair_surrogates
 
 Json = dict[str, Any]
 

@@ -90,6 +90,7 @@ class PythonFile(Part):
 
     def _tools_of(self, function: _Function, reader: ScalarReader) -> list[FunctionTool]:
         place, named = Place(self._file, function.line), function.options.get("name") is not None
+        # Any name that Python allows will do for a function, so it is set after the check.
         options = as_written(function.options | ({} if named else {"name": "unnamed"}), place, reader.read)
         own = self._project.read(FunctionTool, options, place)
         own.name = own.name if named else function.function
