@@ -120,7 +120,6 @@ class _Needs(servers.SandboxFields):
     secrets: SecretAliases = field((), "The secrets in ctx.secrets.")
 
 
-@cache
 def _upstream_model(connector: type[Connector], key: str) -> type[ImportingUpstream]:
     about = (connector.__doc__ or f"The settings of the {key} connector.").strip().partition("\n")[0]
     config = (connector.Config, field(..., about, alias=key))

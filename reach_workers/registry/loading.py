@@ -155,7 +155,7 @@ class Registry:
 
     def _agent(self, name: str, value: Any, place: Place) -> AgentPolicy:
         connector = connector_named("agent")
-        entry = self._project.read(connector.entry_model("agent"), value, place)
+        entry: models.AgentEntry = self._project.read(connector.entry_model("agent"), value, place)
         if (part := connector.load_entry(name, entry, self._project)).bindings:
             self.parts[f"agent:{name}"] = part
         return entry.build(AgentPolicy, limits=entry.limits())

@@ -4,7 +4,6 @@ import json
 import site
 import socket
 import subprocess
-import sys
 import venv
 from pathlib import Path
 
@@ -58,9 +57,8 @@ def fleet(tmp_path_factory, python, cache_port):
     files = {"cache.yaml": REGISTRY, "secrets.yaml": FROM_THE_STORE}
     env = {"CACHE_PORT": str(cache_port), "NETRC": str(netrc)}
     with Fleet(tmp_path_factory.mktemp("project"), files, env) as fleet:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys, "executable", python)
-            fleet.worker()
+        fleet.python = python
+        fleet.worker()
         yield fleet
 
 
