@@ -29,15 +29,12 @@ def warn(action: str, message: str, **fields: Any) -> None:
     log(action, message, logging.WARNING, **fields)
 
 
-def log_bug(message: str) -> None:
-    """In an `except` block, for an exception that is a fault of ours."""
-    _logger.exception(message, extra={"action": "internal_error", "fields": {}})
-
-
-def log_fault(action: str, message: str, error: Exception) -> None:
-    """Logs an unexpected error with its traceback, but without its text, which may quote an argument."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    log(action, f"{message} {type(error).__name__} at:\n{frames}".rstrip(), logging.ERROR)
+def log_bug(message: str, *, hide_text: bool = False) -> None:
+    """Logs the exception being handled as a fault of ours. Hide its text if it may quote an argument."""
+    if hide_text:
+        kind, _, frames = sys.exc_info()
+        message = f"{message}\n{''.join(traceback.format_tb(frames))}{kind and kind.__name__}"
+    _logger.error(message, exc_info=not hide_text, extra={"action": "internal_error", "fields": {}})
 
 
 def log_to_stdout(process: str) -> None:

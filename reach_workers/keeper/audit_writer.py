@@ -28,6 +28,8 @@ _BUSY_ENTRIES = 32
 RETRY_SECONDS = 0.5
 DRAIN_SECONDS = 15
 
+_encode_lines = msgspec.json.Encoder().encode_lines
+
 
 class AuditWriter:
     def __init__(
@@ -80,9 +82,6 @@ class AuditWriter:
 async def pause(stop: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         await asyncio.wait_for(stop.wait(), seconds)
-
-
-_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def _print_rows(rows: list[Any]) -> None:

@@ -1,25 +1,33 @@
 """Decodes the entries of the event stream, and turns their events into masked audit rows."""
 
-import re
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
-
-import msgspec
 from msgspec import Struct
-
-from reach_workers.calls import MAX_NAME_CHARS, Call, Result
-from reach_workers.events import PREVIEW_CHARS, Event, Noted
+from reach_workers.calls import Call
+from reach_workers.calls import MAX_NAME_CHARS
+from reach_workers.calls import Result
+from reach_workers.events import Event
+from reach_workers.events import Noted
+from reach_workers.events import PREVIEW_CHARS
 from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
-from reach_workers.logs import log_fault
-from reach_workers.results.audit import mask_arguments, mask_text, safe_text
+from reach_workers.logs import log_bug
+from reach_workers.results.audit import mask_arguments
+from reach_workers.results.audit import mask_text
+from reach_workers.results.audit import safe_text
 from reach_workers.results.masking import mask_tokens_json
 from reach_workers.results.summary import json_text
 from reach_workers.store.causes import upstream_detail
 from reach_workers.store.outbox import WebhookMessage
-from reach_workers.store.tables import LAST_MOMENT, AuditRow, make_storable
+from reach_workers.store.tables import AuditRow
+from reach_workers.store.tables import LAST_MOMENT
+from reach_workers.store.tables import make_storable
+from typing import Any
+from typing import NamedTuple
+import msgspec
+import re
+import secrets
 
 MESSAGE_CHARS = 1000
 UNKNOWN_TOOL = "(unknown)"  # stands for a made-up name in metrics and spans; no tool can have this one
@@ -30,6 +38,9 @@ _event = msgspec.json.Decoder(Event).decode
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 _STRUCTURE = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?|[\[\]{},]', re.DOTALL)
 _NESTING = {b"[": 1, b"{": 1, b"]": -1, b"}": -1}
+
+_encode = msgspec.json.Encoder().encode
+_roles_text = lru_cache(maxsize=1024)(json_text)
 
 
 class UnreadableEvent(NamedTuple):
@@ -75,10 +86,6 @@ def _repaired(item: bytes) -> bytes:
     return _ESCAPE.sub(lambda found: b"\\" + found[0] if found[1] else found[0], text)
 
 
-_encode = msgspec.json.Encoder().encode
-_roles_text = lru_cache(maxsize=1024)(json_text)
-
-
 class PreparedEntry(Struct, gc=False):
     id: EntryId
     rows: list[AuditRow]
@@ -94,9 +101,7 @@ def prepare(entry_id: EntryId, payload: bytes, with_webhooks: bool) -> PreparedE
                 _add(entry, event, with_webhooks)
                 continue
             except Exception as error:  # noqa: BLE001 - whatever is wrong with one event, the stream must move on
-                log_fault(
-                    "event_unreadable", "An event could not be masked, so it is stored encrypted.", error
-                )
+                log_bug("An event could not be masked, so it is stored encrypted.", hide_text=True)
                 event = UnreadableEvent(
                     payload, type(error).__name__, event.call.call_id if event.call else None
                 )

@@ -4,31 +4,44 @@ The ledger keeps a mark of how far each has got, and moves it in the same step t
 firing or event gives exactly one call, however many keepers run, and even if one of them dies.
 """
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
-
-import msgspec
-
+from datetime import UTC
+from datetime import datetime
 from reach_workers.admission import Admission
 from reach_workers.admission.policy import compile_condition
-from reach_workers.calls import MAX_NAME_CHARS, CallError
+from reach_workers.calls import CallError
+from reach_workers.calls import MAX_NAME_CHARS
 from reach_workers.catalog.cron import fires_in
-from reach_workers.catalog.definitions import Schedule, Start, Trigger
+from reach_workers.catalog.definitions import Schedule
+from reach_workers.catalog.definitions import Start
+from reach_workers.catalog.definitions import Trigger
 from reach_workers.catalog.names import matches
 from reach_workers.client.requests import start_call
 from reach_workers.inbox import OutsideEvent
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.encoding import Submission, submission
-from reach_workers.ledger.streams import Inbox, number_of
-from reach_workers.logs import OutageLog, log_fault, warn
+from reach_workers.ledger.encoding import Submission
+from reach_workers.ledger.encoding import submission
+from reach_workers.ledger.streams import Inbox
+from reach_workers.ledger.streams import number_of
+from reach_workers.logs import OutageLog
+from reach_workers.logs import log_bug
+from reach_workers.logs import warn
 from reach_workers.results.expressions import selector
+from typing import Any
+from typing import NamedTuple
+import asyncio
+import msgspec
 
 _PAUSE_SECONDS = 0.5
 _TRIGGERS = "triggers"
 _CALLS_AT_ONCE = 100
+
+_SCHEDULE_PREFIX = "schedule:"
+_MAX_MINUTES_BACK = 8 * 1440  # beyond the longest catch-up
+
+# JSON leaves these as they are, and a model may read them as the end of a line.
+_LINE_ENDS = {ord(each): f"\\u{ord(each):04x}" for each in "\x85\u2028\u2029"}
 
 
 async def start_calls(url: str, public_url: str | None) -> None:
@@ -44,7 +57,7 @@ async def start_calls(url: str, public_url: str | None) -> None:
                     if await starter.turn():
                         continue
             except Exception as error:  # noqa: BLE001 - the audit must go on
-                log_fault("starts_failed", "Schedules and triggers are held up.", error)
+                log_bug("Schedules and triggers are held up.", hide_text=True)
             await asyncio.sleep(_PAUSE_SECONDS)
 
 
@@ -98,10 +111,6 @@ def _entry(admission: Admission, label: str, start: Start, refusal: CallError | 
     return entry
 
 
-_PREFIX = "schedule:"
-_MOST_MINUTES_BACK = 8 * 1440  # beyond the longest catch-up
-
-
 class DueSchedule(NamedTuple):
     move: tuple[str, str, str]  # a mark's name, its value and its next one
     label: str = ""
@@ -112,10 +121,10 @@ class DueSchedule(NamedTuple):
 def due_schedules(schedules: dict[str, Schedule], marks: dict[str, str], now: float) -> Iterator[DueSchedule]:
     """A schedule's mark holds the last minute that was looked at, then its time zone and cron text."""
     for key, mark in marks.items():
-        if key.startswith(_PREFIX) and key.removeprefix(_PREFIX) not in schedules:
+        if key.startswith(_SCHEDULE_PREFIX) and key.removeprefix(_SCHEDULE_PREFIX) not in schedules:
             yield DueSchedule((key, mark, ""))
     for name, schedule in schedules.items():
-        if found := _due(_PREFIX + name, schedule, marks.get(_PREFIX + name, ""), now):
+        if found := _due(_SCHEDULE_PREFIX + name, schedule, marks.get(_SCHEDULE_PREFIX + name, ""), now):
             yield found
 
 
@@ -128,7 +137,7 @@ def _due(key: str, schedule: Schedule, mark: str, now: float) -> DueSchedule | N
         return None
     if earlier_timing != timing:  # a new or changed schedule has no past to catch up on
         return DueSchedule(move)
-    unseen = range(minute, max(int(looked_at), minute - _MOST_MINUTES_BACK), -1)
+    unseen = range(minute, max(int(looked_at), minute - _MAX_MINUTES_BACK), -1)
     latest = next((each for each in unseen if fires_in(schedule.cron, schedule.timezone, each)), None)
     if latest is None:
         return DueSchedule(move)
@@ -136,10 +145,6 @@ def _due(key: str, schedule: Schedule, mark: str, now: float) -> DueSchedule | N
     if now - latest * 60 > schedule.catch_up_seconds:
         return DueSchedule(move, label, missed=True)
     return DueSchedule(move, label, schedule)
-
-
-# JSON leaves these as they are, and a model may read them as the end of a line.
-_LINE_ENDS = {ord(each): f"\\u{ord(each):04x}" for each in "\x85\u2028\u2029"}
 
 
 class _TriggerMatcher:
@@ -155,7 +160,7 @@ class _TriggerMatcher:
             try:
                 start = msgspec.structs.replace(trigger, arguments=_arguments(trigger, event))
             except Exception as error:  # noqa: BLE001 - one odd event must not hold up those behind it
-                log_fault("trigger_failed", f"{label} cannot read its event.", error)
+                log_bug(f"{label} cannot read its event.", hide_text=True)
                 message = f"`from_event` cannot be read from this event: {type(error).__name__}."
                 yield label, trigger, CallError("ValidationError", message, False)
             else:

@@ -3,26 +3,44 @@
 Spans hold names, times and error types. Arguments, results and error messages are never read here.
 """
 
-import re
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any, NamedTuple
-
-from reach_workers.calls import MAX_NAME_CHARS, Call
+from reach_workers.calls import Call
+from reach_workers.calls import MAX_NAME_CHARS
 from reach_workers.catalog.definitions import AGENT_PREFIX
-from reach_workers.errors import ConfigError, Unavailable, install_command
-from reach_workers.events import CallStage, Event, Noted, RunFacts
-from reach_workers.keeper.rows import UNKNOWN_TOOL, decode_entry
-from reach_workers.logs import log, log_fault, warn
+from reach_workers.errors import ConfigError
+from reach_workers.errors import Unavailable
+from reach_workers.errors import install_command
+from reach_workers.events import CallStage
+from reach_workers.events import Event
+from reach_workers.events import Noted
+from reach_workers.events import RunFacts
+from reach_workers.keeper.rows import UNKNOWN_TOOL
+from reach_workers.keeper.rows import decode_entry
+from reach_workers.logs import log
+from reach_workers.logs import log_bug
+from reach_workers.logs import warn
 from reach_workers.results.audit import mask_text
 from reach_workers.settings import Settings
-from reach_workers.traces import Sampler, TraceContext, otlp_endpoint, span_id
+from reach_workers.traces import Sampler
+from reach_workers.traces import TraceContext
+from reach_workers.traces import otlp_endpoint
+from reach_workers.traces import span_id
+from typing import Any
+from typing import NamedTuple
+import re
+import threading
 
 _LOCAL_RUN = re.compile(r"run-([0-9a-f]{32})-.+")  # the req_id of a call by an `Agent`
 _REMEMBERED_RUNS = 10_000
 _RUN_ERRORS = {"error": "UpstreamError", "stopped": "ToolError"}  # as for a run in the fleet
+
+BACKLOG_BYTES = 32 << 20
+_SPANS_PER_REQUEST = 512
+_CLOSING_SECONDS = 3
 
 
 class SpanData(NamedTuple):
@@ -157,11 +175,6 @@ def _agent_attributes(agent: str, facts: RunFacts | None) -> dict[str, Any]:
     }
 
 
-BACKLOG_BYTES = 32 << 20
-_SPANS_PER_REQUEST = 512
-_CLOSING_SECONDS = 3
-
-
 class SpanExporter:
     """Sends spans from a thread of its own, so that the audit never waits for the collector."""
 
@@ -204,7 +217,7 @@ class SpanExporter:
                 while batch := list(islice(spans, _SPANS_PER_REQUEST)):
                     self._deliver(batch)
             except Exception as error:  # noqa: BLE001 - whatever is wrong with one event, later ones must be exported
-                log_fault("spans_dropped", "An event could not be turned into spans.", error)
+                log_bug("An event could not be turned into spans.", hide_text=True)
 
     def _backlog(self) -> Iterator[SpanData]:
         """Waits for an entry, and ends when no other is waiting."""

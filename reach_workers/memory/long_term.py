@@ -27,6 +27,10 @@ _WORDS_SHARE = 0.25  # how far shared words close the gap between a cosine and 1
 _BM25_SHARE = 0.15  # of the order, beside relevance
 _RETRY_SECONDS = 60
 
+_OPENING = re.compile(r"^(please )?(remember|note|keep in mind)( that |: )", re.IGNORECASE)
+_CAPITALISED = re.compile(r"^[A-Z](?=[a-z']+,? )")
+_SPELLINGS = {"’": "'", "can't": "cannot", "won't": "will not", "n't ": " not "}
+
 
 class MemoryMatch(NamedTuple):
     entry: MemoryEntry
@@ -147,11 +151,6 @@ def _relevance(wanted: set[str], own: set[str], cosine: float | None) -> float:
         return overlap
     cosine = min(1.0, max(0.0, cosine))
     return cosine + (1 - cosine) * _WORDS_SHARE * overlap
-
-
-_OPENING = re.compile(r"^(please )?(remember|note|keep in mind)( that |: )", re.IGNORECASE)
-_CAPITALISED = re.compile(r"^[A-Z](?=[a-z']+,? )")
-_SPELLINGS = {"’": "'", "can't": "cannot", "won't": "will not", "n't ": " not "}
 
 
 def normalize_note(note: str) -> str:

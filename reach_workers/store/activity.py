@@ -19,24 +19,6 @@ from reach_workers.store.tables import AuditRow, activity, events, now_ms
 
 FLEET = ""  # in place of a tool's name
 
-
-class Window(NamedTuple):
-    title: str
-    step_ms: int
-    steps: int
-
-    def start(self, now: int) -> int:
-        """When the window begins. Its last step is the one under way."""
-        return (now // self.step_ms - self.steps + 1) * self.step_ms
-
-
-WINDOWS = {
-    "5m": Window("5 minutes", 15_000, 20),
-    "1h": Window("hour", 120_000, 30),
-    "24h": Window("24 hours", 3_600_000, 24),
-}
-RECENT = WINDOWS["5m"]
-
 _LONGEST_MS = 30 * 86_400_000  # so that no sum can overflow
 _ADD = """INSERT INTO tool_activity AS old
 (span, tool, error, at, calls, timed, wait_ms, run_ms, slowest_ms, example)
@@ -59,6 +41,28 @@ _FOLD = text(
 _DROP = text("DELETE FROM tool_activity WHERE span = :span AND at < :before")
 
 _Sums = dict[tuple[str, str, int], list[Any]]  # tool, error, step -> the columns from `calls` on
+
+_c = activity.c
+_ADDITIVE = (_c.calls, _c.timed, _c.wait_ms, _c.run_ms)
+_RATE_STEPS = 4
+
+
+class Window(NamedTuple):
+    title: str
+    step_ms: int
+    steps: int
+
+    def start(self, now: int) -> int:
+        """When the window begins. Its last step is the one under way."""
+        return (now // self.step_ms - self.steps + 1) * self.step_ms
+
+
+WINDOWS = {
+    "5m": Window("5 minutes", 15_000, 20),
+    "1h": Window("hour", 120_000, 30),
+    "24h": Window("24 hours", 3_600_000, 24),
+}
+RECENT = WINDOWS["5m"]
 
 
 class EntryRows(Protocol):
@@ -147,11 +151,6 @@ def _write(connection: Connection, records: list[tuple[Any, ...]]) -> None:
         driver.executemany(_ADD_ROWS, records)
     else:
         driver.execute(_ADD_COLUMNS, list(map(list, zip(*records, strict=True))))
-
-
-_c = activity.c
-_ADDITIVE = (_c.calls, _c.timed, _c.wait_ms, _c.run_ms)
-_RATE_STEPS = 4
 
 
 class CallStats(Struct, gc=False):

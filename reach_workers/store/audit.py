@@ -35,6 +35,16 @@ _SHOWN = [column for column in _c if column.name not in ("sealed", "hash")]
 # Those that usually leave the fewest rows come first.
 _EXACT = ("call_id", "trace_id", "error_type", "event", "user_id", "tool_name", "agent_id", "status")
 
+MAX_PAGE = 1000
+_EXPORT_PAGE = 200
+_POSITION = "SELECT ms, number FROM stream_positions WHERE epoch = ?"
+_MOVE_POSITION = """INSERT INTO stream_positions (epoch, ms, number) VALUES (?, ?, ?)
+ON CONFLICT (epoch) DO UPDATE SET ms = excluded.ms, number = excluded.number"""
+
+_FIRST_SLICE = 20_000  # rows
+_LARGEST_SLICE = 160_000  # after any number of empty slices, the next may be one that must be read whole
+_BROWSE_SECONDS = 0.08
+
 
 @dataclass(frozen=True, kw_only=True)
 class Filters:
@@ -98,13 +108,6 @@ def _hints(filters: Filters) -> Iterator[ColumnElement[bool]]:
         yield _c.error_type.is_not(None)
     if filters.event not in (None, "finished") or filters.status not in (None, "success", "error"):
         yield _c.event != literal_column("'finished'")
-
-
-MAX_PAGE = 1000
-_EXPORT_PAGE = 200
-_POSITION = "SELECT ms, number FROM stream_positions WHERE epoch = ?"
-_MOVE_POSITION = """INSERT INTO stream_positions (epoch, ms, number) VALUES (?, ?, ?)
-ON CONFLICT (epoch) DO UPDATE SET ms = excluded.ms, number = excluded.number"""
 
 
 class StreamEntry(EntryRows, Protocol):
@@ -239,11 +242,6 @@ class AuditStore:
             return connection.scalar(nearest.order_by(events.c.seq.desc()).limit(1)) or 0
 
 
-_FIRST_SLICE = 20_000  # rows
-_LARGEST_SLICE = 160_000  # after any number of empty slices, the next may be one that must be read whole
-_SECONDS = 0.08
-
-
 class SearchPage(NamedTuple):
     events: list[dict[str, Any]]
     before: int | None = None  # the page is full: go on before this row
@@ -256,7 +254,7 @@ def browse(store: AuditStore, filters: Filters, before: int | None, limit: int) 
     No index serves every combination of filters. So this goes back a slice at a time, and stops when its
     time is spent. The page says where to go on.
     """
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.monotonic() + _BROWSE_SECONDS
     newest = store.search(Filters(until=filters.until), before, 1)
     row, rows, until = newest[0]["seq"] if newest else 0, _FIRST_SLICE, filters.until
     events: list[dict[str, Any]] = []
@@ -271,7 +269,7 @@ def browse(store: AuditStore, filters: Filters, before: int | None, limit: int) 
         until = min(until or edge, edge, key=to_ms)
         if time.monotonic() > deadline and until is not filters.until:  # going on must get further
             return SearchPage(events, until=until)
-        if time.monotonic() - began < _SECONDS / 8:
+        if time.monotonic() - began < _BROWSE_SECONDS / 8:
             rows = min(2 * rows, _LARGEST_SLICE)
 
 

@@ -29,6 +29,14 @@ STAMP_BYTES = 5
 _HEADER_BYTES = STAMP_BYTES + 16  # and a salt
 _pack = msgspec.msgpack.Encoder().encode
 
+HEAD_REPLACED = "head_replaced"
+WRONG_KEY = "REACH_SECRET_KEY is not the key that this audit was written with. Set the original key."
+_HEAD_COLUMNS = "seq, hash, floor_seq, floor_hash, stamp, signature"
+
+MAX_PROBLEMS = 100
+
+PRUNED_AT_ONCE = 5000  # the write lock is held meanwhile
+
 
 class Keyring:
     """The two keys that come from the secret key: one signs the chain, and one encrypts arguments."""
@@ -58,11 +66,6 @@ class Keyring:
 
     def _cipher(self, header: bytes) -> AESGCM:
         return AESGCM(hmac.digest(self._sealing_key, header, "sha256"))
-
-
-HEAD_REPLACED = "head_replaced"
-WRONG_KEY = "REACH_SECRET_KEY is not the key that this audit was written with. Set the original key."
-_HEAD_COLUMNS = "seq, hash, floor_seq, floor_hash, stamp, signature"
 
 
 class Head(NamedTuple):
@@ -134,9 +137,6 @@ class Chain:
             return stored.head, []
         head = stored.head if stored else Head()
         return head._replace(seq=seq, hash=link), [new_row(HEAD_REPLACED, None, {})]
-
-
-MAX_PROBLEMS = 100
 
 
 def rows_in_order(connection: Connection) -> CursorResult[Any]:
@@ -238,9 +238,6 @@ class _ChainCheck:
             self.problems.append({"row": seq, "kind": kind, "message": message})
 
 
-ROWS_AT_ONCE = 5000  # the write lock is held meanwhile
-
-
 def prune(connection: Connection, chain: Chain, before_ms: int) -> int:
     """Removes some of the oldest rows, and moves the signed start of the chain past them."""
     stored = chain.check_key(connection)
@@ -260,7 +257,7 @@ def _raise_floor(connection: Connection, chain: Chain, head: Head, before_ms: in
     """Only intact rows go: otherwise backdating a row would have retention destroy the evidence."""
     seq, link = head.floor_seq, head.floor_hash
     with rows_in_order(connection) as rows:
-        for row in islice(rows, ROWS_AT_ONCE):
+        for row in islice(rows, PRUNED_AT_ONCE):
             intact = chain.keyring.sign(link, row[:-1]) == row.hash
             if not intact and seq == head.floor_seq:
                 raise ReachError(

@@ -37,6 +37,9 @@ _AT_ONCE = 500
 LIVE = memories.c.archived_at.is_(None)
 Condition = ColumnElement[bool]
 
+_ROWS_AT_ONCE = 2000
+_HAS_PGVECTOR = "SELECT to_regtype('vector') IS NOT NULL"
+
 
 class MemoryEntry(Struct, kw_only=True):
     id: str
@@ -184,9 +187,6 @@ def _delete(connection: Connection, which: Condition) -> int:
 
 if TYPE_CHECKING:
     from reach_workers.search.embeddings import Vectors
-
-_ROWS_AT_ONCE = 2000
-_HAS_PGVECTOR = "SELECT to_regtype('vector') IS NOT NULL"
 
 
 class VectorSearch:

@@ -63,7 +63,7 @@ def test_old_buckets_are_folded_without_loss_and_go_after_a_day(store, database_
 @pytest.mark.parametrize("seconds", [0, 60])
 def test_browsing_in_slices_finds_each_event_once(store, monkeypatch, seconds):
     monkeypatch.setattr(audit, "_FIRST_SLICE", 7)
-    monkeypatch.setattr(audit, "_SECONDS", seconds)
+    monkeypatch.setattr(audit, "_BROWSE_SECONDS", seconds)
     # Many share a millisecond, and some were stored out of order.
     add(store, *(call_row(n, at=5000 + n // 9 - n % 4, user_id=f"u{n % 3}") for n in range(200)))
     filters, before, seen = Filters(user_id="u1"), None, []
