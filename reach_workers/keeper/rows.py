@@ -1,33 +1,25 @@
 """Decodes the entries of the event stream, and turns their events into masked audit rows."""
 
-from collections.abc import Iterator
-from collections.abc import Sequence
+import re
+import secrets
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
 from msgspec import Struct
-from reach_workers.calls import Call
-from reach_workers.calls import MAX_NAME_CHARS
-from reach_workers.calls import Result
-from reach_workers.events import Event
-from reach_workers.events import Noted
-from reach_workers.events import PREVIEW_CHARS
+
+from reach_workers.calls import MAX_NAME_CHARS, Call, Result
+from reach_workers.events import PREVIEW_CHARS, Event, Noted
 from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
 from reach_workers.logs import log_bug
-from reach_workers.results.audit import mask_arguments
-from reach_workers.results.audit import mask_text
-from reach_workers.results.audit import safe_text
+from reach_workers.results.audit import mask_arguments, mask_text, safe_text
 from reach_workers.results.masking import mask_tokens_json
 from reach_workers.results.summary import json_text
 from reach_workers.store.causes import upstream_detail
 from reach_workers.store.outbox import WebhookMessage
-from reach_workers.store.tables import AuditRow
-from reach_workers.store.tables import LAST_MOMENT
-from reach_workers.store.tables import make_storable
-from typing import Any
-from typing import NamedTuple
-import msgspec
-import re
-import secrets
+from reach_workers.store.tables import LAST_MOMENT, AuditRow, make_storable
 
 MESSAGE_CHARS = 1000
 UNKNOWN_TOOL = "(unknown)"  # stands for a made-up name in metrics and spans; no tool can have this one

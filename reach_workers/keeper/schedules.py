@@ -4,34 +4,27 @@ The ledger keeps a mark of how far each has got, and moves it in the same step t
 firing or event gives exactly one call, however many keepers run, and even if one of them dies.
 """
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
-from datetime import UTC
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
 from reach_workers.admission import Admission
 from reach_workers.admission.policy import compile_condition
-from reach_workers.calls import CallError
-from reach_workers.calls import MAX_NAME_CHARS
+from reach_workers.calls import MAX_NAME_CHARS, CallError
 from reach_workers.catalog.cron import fires_in
-from reach_workers.catalog.definitions import Schedule
-from reach_workers.catalog.definitions import Start
-from reach_workers.catalog.definitions import Trigger
+from reach_workers.catalog.definitions import Schedule, Start, Trigger
 from reach_workers.catalog.names import matches
 from reach_workers.client.requests import start_call
 from reach_workers.inbox import OutsideEvent
 from reach_workers.ledger import Ledger
-from reach_workers.ledger.encoding import Submission
-from reach_workers.ledger.encoding import submission
-from reach_workers.ledger.streams import Inbox
-from reach_workers.ledger.streams import number_of
-from reach_workers.logs import OutageLog
-from reach_workers.logs import log_bug
-from reach_workers.logs import warn
+from reach_workers.ledger.encoding import Submission, submission
+from reach_workers.ledger.streams import Inbox, number_of
+from reach_workers.logs import OutageLog, log_bug, warn
 from reach_workers.results.expressions import selector
-from typing import Any
-from typing import NamedTuple
-import asyncio
-import msgspec
 
 _PAUSE_SECONDS = 0.5
 _TRIGGERS = "triggers"

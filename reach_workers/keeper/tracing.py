@@ -3,36 +3,22 @@
 Spans hold names, times and error types. Arguments, results and error messages are never read here.
 """
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from itertools import islice
-from queue import SimpleQueue
-from reach_workers.calls import Call
-from reach_workers.calls import MAX_NAME_CHARS
-from reach_workers.catalog.definitions import AGENT_PREFIX
-from reach_workers.errors import ConfigError
-from reach_workers.errors import Unavailable
-from reach_workers.errors import install_command
-from reach_workers.events import CallStage
-from reach_workers.events import Event
-from reach_workers.events import Noted
-from reach_workers.events import RunFacts
-from reach_workers.keeper.rows import UNKNOWN_TOOL
-from reach_workers.keeper.rows import decode_entry
-from reach_workers.logs import log
-from reach_workers.logs import log_bug
-from reach_workers.logs import warn
-from reach_workers.results.audit import mask_text
-from reach_workers.settings import Settings
-from reach_workers.traces import Sampler
-from reach_workers.traces import TraceContext
-from reach_workers.traces import otlp_endpoint
-from reach_workers.traces import span_id
-from typing import Any
-from typing import NamedTuple
 import re
 import threading
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from reach_workers.calls import MAX_NAME_CHARS, Call
+from reach_workers.catalog.definitions import AGENT_PREFIX
+from reach_workers.errors import ConfigError, Unavailable, install_command
+from reach_workers.events import CallStage, Event, Noted, RunFacts
+from reach_workers.keeper.rows import UNKNOWN_TOOL, decode_entry
+from reach_workers.logs import log, log_bug, warn
+from reach_workers.results.audit import mask_text
+from reach_workers.settings import Settings
+from reach_workers.traces import Sampler, TraceContext, otlp_endpoint, span_id
 
 _LOCAL_RUN = re.compile(r"run-([0-9a-f]{32})-.+")  # the req_id of a call by an `Agent`
 _REMEMBERED_RUNS = 10_000

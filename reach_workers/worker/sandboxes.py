@@ -136,7 +136,8 @@ class PooledSandbox:
         outcome.hold_seconds = min(outcome.hold_seconds, 3600) if outcome.hold_seconds > 0 else 0
         if error := outcome.error:
             message = self._scrubber.text(error.message)[:_MAX_MESSAGE_CHARS]
-            outcome.error = CallError(error.type, message, error.retryable, outcome.hold_seconds or None)
+            wait, status = outcome.hold_seconds or None, error.upstream_status
+            outcome.error = CallError(error.type, message, error.retryable, wait, upstream_status=status)
             return outcome
         if len(outcome.data) > MAX_RESULT_BYTES:
             return failure("TooLarge", f"The result is larger than {MAX_RESULT_BYTES >> 20} MiB.", "yes")
