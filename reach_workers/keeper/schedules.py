@@ -49,7 +49,7 @@ async def start_calls(url: str, public_url: str | None) -> None:
                 with outage:
                     if await starter.turn():
                         continue
-            except Exception as error:  # noqa: BLE001 - the audit must go on
+            except Exception:  # noqa: BLE001 - the audit must go on
                 log_bug("Schedules and triggers are held up.", hide_text=True)
             await asyncio.sleep(_PAUSE_SECONDS)
 

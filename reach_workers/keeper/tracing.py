@@ -202,7 +202,7 @@ class SpanExporter:
                 spans = self._backlog()
                 while batch := list(islice(spans, _SPANS_PER_REQUEST)):
                     self._deliver(batch)
-            except Exception as error:  # noqa: BLE001 - whatever is wrong with one event, later ones must be exported
+            except Exception:  # noqa: BLE001 - whatever is wrong with one event, later ones must be exported
                 log_bug("An event could not be turned into spans.", hide_text=True)
 
     def _backlog(self) -> Iterator[SpanData]:
