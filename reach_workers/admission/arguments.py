@@ -110,7 +110,7 @@ def _refuse_placeholders(arguments: dict[str, Any]) -> None:
             if "…" in found[0].decode():
                 what, advice = "a gap from a shortened result", "Read all of it with reach.read_result first."
             else:
-                what, advice = "[masked]", "Change only the parts that you can see, and leave that one out."
+                what, advice = "[masked]", "Use a tool that changes only the other parts, or ask a person."
             message = (
                 f"{quoted(name)} holds {what}, which stands for data that you were not shown. "
                 f"Writing it would overwrite the real data, so nothing was run. {advice}"
