@@ -10,7 +10,7 @@ from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
     from reach_workers.catalog.definitions import Catalog
-    from reach_workers.worker.discovery import Report
+    from reach_workers.worker.discovery import CheckReport
 
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave a rule out. Repeatable.")]
@@ -29,7 +29,7 @@ def check(strict: Strict = False, ignore: Ignore = None, as_json: AsJson = False
     return say(Styled("The registry is valid: ", "green"), contents(catalog), remark, ".")
 
 
-def checked_registry(settings: Settings) -> "Report":
+def checked_registry(settings: Settings) -> "CheckReport":
     """Prints what could not be loaded, and raises the problems. It does not lint."""
     from reach_workers.worker.discovery import check_registry
 

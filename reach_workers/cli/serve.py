@@ -19,7 +19,7 @@ from reach_workers.settings import Settings
 if TYPE_CHECKING:
     from reach_workers.catalog.definitions import Catalog, Tool
     from reach_workers.devstack.local_stack import LocalStack
-    from reach_workers.worker.discovery import Report
+    from reach_workers.worker.discovery import CheckReport
 
 METRICS_PORT = 9464
 GATEWAY_PORT = 8000
@@ -171,7 +171,7 @@ def _wait_for_interrupt() -> None:
         log_line("up", "Letting running calls finish. Ctrl-C stops them now.")
 
 
-def _welcome(stack: "LocalStack", report: "Report", wanted_port: int) -> None:
+def _welcome(stack: "LocalStack", report: "CheckReport", wanted_port: int) -> None:
     catalog = report.catalog
     served = sum(len(source.tools) for source in report.loaded.sources.values())  # as a worker counts
     fleet = f"{contents(catalog, served - len(catalog.tools))} on {counted(len(stack.workers), 'worker')}"

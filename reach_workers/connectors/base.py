@@ -21,7 +21,7 @@ from reach_workers.registry import servers
 from reach_workers.registry.documents import Place, Problems, QuotedScalar, Scalar, as_written, plain
 from reach_workers.registry.fields import SecretAliases, YamlModel, field, read_entry
 from reach_workers.registry.models import ImportingUpstream, ToolEntry, ToolFields
-from reach_workers.registry.tools import Part, Project, ToolSelector, define_tool, make_binding, tool_names
+from reach_workers.registry.tools import ImportFilter, Part, Project, define_tool, make_binding, tool_names
 from reach_workers.tool import Context
 
 ENTRY_POINT_GROUP = "reach_workers.connectors"
@@ -88,7 +88,7 @@ class Connector:
             raise place.problem(f"the connector of {name} failed: {type(error).__name__}: {error}") from error
         needs = project.read(_Needs, as_written(asked, place), place)
         sandbox = _sandbox(cls, name, entry, needs, project)
-        part, selector = Part(), ToolSelector(name, entry, ToolFields)
+        part, selector = Part(), ImportFilter(name, entry, ToolFields)
         for whole, action in zip(tool_names(name, zip(tools, tools, strict=True)), tools, strict=True):
             if (overrides := selector.choose(whole, action)) is None:
                 continue

@@ -228,7 +228,7 @@ def tool_names(upstream: str, outside: Iterable[tuple[str, str]]) -> list[str]:
     return [settled(*each) for each in drafts]
 
 
-class ToolSelector(Generic[Overrides]):
+class ImportFilter(Generic[Overrides]):
     """Applies an upstream's `include`, `exclude` and `overrides`: `choose` each tool, then `unmatched`."""
 
     def __init__(self, upstream: str, entry: ImportingUpstream, model: type[Overrides]) -> None:

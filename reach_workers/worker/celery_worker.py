@@ -37,7 +37,7 @@ from reach_workers.logs import log, log_to_stdout, warn
 from reach_workers.sandbox.confinement import confines_files, in_force
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt
-from reach_workers.worker.discovery import Discovery, Loaded
+from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.runner import Runner
 
 
@@ -62,7 +62,7 @@ def start(settings: Settings, tools: list[str], exclude: list[str], name: str | 
     return run_celery(url, me.name, lambda: Runner(url, settings, me, discovery, loaded))
 
 
-async def _prepare(url: str, discovery: Discovery) -> Loaded:
+async def _prepare(url: str, discovery: Discovery) -> LoadedRegistry:
     loaded = await discovery.load()
     await _check_redis(url)
     return loaded
@@ -83,7 +83,7 @@ async def _check_redis(url: str) -> None:
         await ledger.close()
 
 
-def _require_matches(me: WorkerStatus, loaded: Loaded) -> None:
+def _require_matches(me: WorkerStatus, loaded: LoadedRegistry) -> None:
     """A mistyped glob would give a worker that looks healthy and serves nothing."""
     names = [tool.name for source in loaded.sources.values() for tool in source.tools]
     matches = any(fnmatchcase(name, glob) for glob in me.tools for name in names)

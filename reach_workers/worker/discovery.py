@@ -1,4 +1,8 @@
-"""From a registry folder to tools. Tool code is imported only inside a sandbox."""
+"""Finds out which tools a registry has, for a worker and for `reach check`.
+
+`registry.loading` reads the files. The tools of a Python file or an MCP server are known only once a sandbox
+has imported or asked it, so this starts such sandboxes. Tool code is never imported outside one.
+"""
 
 import asyncio
 import re
@@ -20,9 +24,9 @@ from reach_workers.sandbox.confinement import NotConfined, confines_files
 from reach_workers.sandbox.protocol import Describe, Described
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.builtins import BUILTINS
+from reach_workers.worker.file_watch import Stamp, files_in, stamp_of
 from reach_workers.worker.process import ConfinementMissing, SandboxFailed, SandboxProcess
 from reach_workers.worker.secrets import MissingSecret, SecretReader
-from reach_workers.worker.stamps import Stamp, files_in, stamp_of
 
 _PROBES_AT_ONCE = 4
 _START_SECONDS = 5  # how long a starting worker waits for outside systems
@@ -32,7 +36,7 @@ _NOT_WANTED = "It is not started, as this worker serves none of its tools."
 
 
 @dataclass(frozen=True)
-class Answer:
+class RemoteListing:
     """What an outside system said of its tools, or why it did not."""
 
     spec: SandboxSpec | None
@@ -42,7 +46,7 @@ class Answer:
 
 
 @dataclass
-class Loaded:
+class LoadedRegistry:
     """A registry that passed its checks."""
 
     registry: Registry
@@ -50,7 +54,9 @@ class Loaded:
     parts: dict[str, list[Binding]] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)  # source -> why it is not loaded
     refused: frozenset[str] = frozenset()  # those of `missing` whose code this kernel cannot confine
-    answers: dict[str, Answer] = field(default_factory=dict)  # the last good one of each outside system
+    answers: dict[str, RemoteListing] = field(
+        default_factory=dict
+    )  # the last good one of each outside system
 
     @property
     def bindings(self) -> dict[str, Binding]:
@@ -77,13 +83,13 @@ class Loaded:
 
 
 @dataclass
-class Report:
+class CheckReport:
     catalog: Catalog
     warnings: list[str]
-    loaded: Loaded
+    loaded: LoadedRegistry
 
 
-def check_registry(settings: Settings) -> Report:
+def check_registry(settings: Settings) -> CheckReport:
     """Loads the registry as a worker would, without Redis. Raises `RegistryError`."""
     return asyncio.run(Discovery(settings).report())
 
@@ -103,17 +109,17 @@ class Discovery:
         """Changes whenever a file that the registry may read does."""
         return stamp_of([self._settings.env_file, *files_in(self._settings.registry)])
 
-    async def load(self, previous: Loaded | None = None) -> Loaded:
+    async def load(self, previous: LoadedRegistry | None = None) -> LoadedRegistry:
         """Raises `RegistryError`. A reload waits for no outside system: `Reloader` asks those afterwards."""
         stamp = self.stamp()
         env = read_environment(self._settings.env_file)
-        loaded = Loaded(await asyncio.to_thread(read_registry, self._settings.registry, env), stamp)
+        loaded = LoadedRegistry(await asyncio.to_thread(read_registry, self._settings.registry, env), stamp)
         remote = {name: part for name, part in loaded.registry.parts.items() if part.remote}
         wanted = [name for name, part in remote.items() if self.wants(part)]
         await self._resolve(loaded, previous)
         answers = _recalled(previous, remote) if previous else await self._ask_all(loaded.registry, wanted)
         for name in wanted:
-            answer = answers.get(name, Answer(None, failure=_NOT_ASKED))
+            answer = answers.get(name, RemoteListing(None, failure=_NOT_ASKED))
             # If an answer that passed before fails now, the edited files are at fault.
             loaded = await self.with_answer(loaded, name, answer, strict=bool(previous or not self._worker))
             if previous and name in answers and name in previous.missing:
@@ -133,14 +139,16 @@ class Discovery:
         excluded = any(glob.endswith("*") and fnmatchcase(prefix, glob) for glob in never)
         return (included and not excluded) or any(map(self._worker.serves, part.renamed))
 
-    async def ask(self, registry: Registry, name: str) -> Answer:
+    async def ask(self, registry: Registry, name: str) -> RemoteListing:
         spec = registry.parts[name].probe
         try:
-            return Answer(spec, spec and await self._describe(spec, registry))
+            return RemoteListing(spec, spec and await self._describe(spec, registry))
         except (SandboxFailed, MissingSecret, ConfigError) as error:
-            return Answer(spec, failure=str(error), not_confined=isinstance(error, ConfinementMissing))
+            return RemoteListing(spec, failure=str(error), not_confined=isinstance(error, ConfinementMissing))
 
-    async def with_answer(self, loaded: Loaded, name: str, answer: Answer, *, strict: bool = False) -> Loaded:
+    async def with_answer(
+        self, loaded: LoadedRegistry, name: str, answer: RemoteListing, *, strict: bool = False
+    ) -> LoadedRegistry:
         """A copy. Unless `strict`, an answer that fails the checks leaves the last good tools in place."""
         failure = answer.failure
         if failure is None:
@@ -158,7 +166,7 @@ class Discovery:
         refused = loaded.refused | {name} if answer.not_confined and not self._partial else loaded.refused
         return replace(loaded, missing=loaded.missing | {name: f"{name}: {failure}"}, refused=refused)
 
-    async def report(self) -> Report:
+    async def report(self) -> CheckReport:
         loaded = await self.load()
         loaded.check_starts()  # now with the tools of outside systems
         secrets = self._secrets(loaded.registry)
@@ -179,14 +187,14 @@ class Discovery:
             except MissingSecret as error:
                 warnings.append(str(error))
         sources = [source for name, source in loaded.sources.items() if name != _BUILT_IN]
-        return Report(Catalog(sources), warnings, loaded)
+        return CheckReport(Catalog(sources), warnings, loaded)
 
-    def _serves_nothing(self, loaded: Loaded) -> bool:
+    def _serves_nothing(self, loaded: LoadedRegistry) -> bool:
         worker = self._worker
         return bool(worker and worker.tools and not any(map(worker.serves, loaded.bindings)))
 
-    async def _ask_all(self, registry: Registry, names: list[str]) -> dict[str, Answer]:
-        answers: dict[str, Answer] = {}
+    async def _ask_all(self, registry: Registry, names: list[str]) -> dict[str, RemoteListing]:
+        answers: dict[str, RemoteListing] = {}
 
         async def ask(name: str) -> None:
             answers[name] = await self.ask(registry, name)
@@ -200,7 +208,7 @@ class Discovery:
                     group.create_task(ask(name))
         return answers
 
-    async def _resolve(self, loaded: Loaded, previous: Loaded | None) -> None:
+    async def _resolve(self, loaded: LoadedRegistry, previous: LoadedRegistry | None) -> None:
         """The parts that depend on no outside system."""
         problems: list[str] = []
         slots = asyncio.Semaphore(_PROBES_AT_ONCE)
@@ -253,7 +261,7 @@ class Discovery:
         return secrets
 
 
-def _recalled(previous: Loaded, parts: dict[str, Part]) -> dict[str, Answer]:
+def _recalled(previous: LoadedRegistry, parts: dict[str, Part]) -> dict[str, RemoteListing]:
     """The earlier answers of the systems that are still reached in the same way."""
     earlier = previous.answers.items()
     return {name: each for name, each in earlier if name in parts and each.spec == parts[name].probe}

@@ -20,7 +20,7 @@ from reach_workers.settings import Settings
 from reach_workers.traces import Sampler, otlp_endpoint, span_id
 from reach_workers.worker.attempts import Attempt, Listener, timed_out
 from reach_workers.worker.builtins import Builtins
-from reach_workers.worker.discovery import Loaded
+from reach_workers.worker.discovery import LoadedRegistry
 from reach_workers.worker.memory import MemoryTools
 from reach_workers.worker.process import remove_abandoned_folders
 from reach_workers.worker.runs import RunHost
@@ -192,7 +192,7 @@ class Dispatcher:
         self._offered_for: dict[str, str] = {}
         self._groups: list[SandboxPool] = []  # those of earlier registries too, while they still run calls
 
-    def serve(self, loaded: Loaded) -> None:
+    def serve(self, loaded: LoadedRegistry) -> None:
         self.admission = Admission(Catalog(list(loaded.sources.values())))
         self._secrets.sources = loaded.registry.secrets
         before = {group for _, group in self._served.values()}

@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from reach_workers.logs import log, warn
-from reach_workers.worker.discovery import Answer, Discovery, Loaded
-from reach_workers.worker.stamps import Stamp
+from reach_workers.worker.discovery import Discovery, LoadedRegistry, RemoteListing
+from reach_workers.worker.file_watch import Stamp
 
 _POLL_SECONDS = 0.3
 # Asking takes a process or two, so it grows rarer while the answer stays the same: (least, most) seconds.
@@ -17,21 +17,25 @@ _REFRESH = (60, 600)
 class _Watch:
     """When to ask one outside system for its tools. It is asked in the background, as it may be slow."""
 
-    def __init__(self, discovery: Discovery, loaded: Loaded, name: str) -> None:
+    def __init__(self, discovery: Discovery, loaded: LoadedRegistry, name: str) -> None:
         self._discovery, self._name = discovery, name
         self._part = loaded.registry.parts[name]
         self.spec = self._part.probe
         self._program = discovery.program_stamp(self._part)
-        self._asking: asyncio.Task[Answer] | None = None
+        self._asking: asyncio.Task[RemoteListing] | None = None
         self._wait = self._due = 0.0
         if name not in loaded.missing:
             self.plan(failed=False, same=False)
 
-    def poll(self, loaded: Loaded) -> Answer | None:
+    def poll(self, loaded: LoadedRegistry) -> RemoteListing | None:
         self._part = loaded.registry.parts[self._name]
         if self._asking and self._asking.done():
             asked, self._asking = self._asking, None
-            return Answer(self.spec, failure=repr(asked.exception())) if asked.exception() else asked.result()
+            return (
+                RemoteListing(self.spec, failure=repr(asked.exception()))
+                if asked.exception()
+                else asked.result()
+            )
         if not self._asking:
             before, self._program = self._program, self._discovery.program_stamp(self._part)
             if before != self._program or time.monotonic() >= self._due:
@@ -57,7 +61,10 @@ class Reloader:
     """Polls, since that also sees mounted volumes and folders that are swapped whole."""
 
     def __init__(
-        self, discovery: Discovery, loaded: Loaded, apply: Callable[[Loaded, list[str]], Awaitable[None]]
+        self,
+        discovery: Discovery,
+        loaded: LoadedRegistry,
+        apply: Callable[[LoadedRegistry, list[str]], Awaitable[None]],
     ) -> None:
         """`apply` gets the registry to serve, and what is wrong with the files, if anything."""
         self._discovery = discovery
@@ -115,12 +122,12 @@ class Reloader:
         for watch in earlier.values():
             watch.stop()
 
-    async def _take(self, name: str, answer: Answer) -> None:
+    async def _take(self, name: str, answer: RemoteListing) -> None:
         before = self._loaded
         try:
             loaded = await self._discovery.with_answer(before, name, answer)
         except Exception as error:  # noqa: BLE001 - reported as that source's failure
-            loaded = await self._discovery.with_answer(before, name, Answer(None, failure=repr(error)))
+            loaded = await self._discovery.with_answer(before, name, RemoteListing(None, failure=repr(error)))
         same = (loaded.parts, loaded.missing) == (before.parts, before.missing)
         self._watches[name].plan(failed=name in loaded.missing, same=same)
         if same:

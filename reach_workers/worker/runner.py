@@ -24,7 +24,7 @@ from reach_workers.ledger.worker_session import (
 from reach_workers.logs import log, warn
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, cancelled, lost
-from reach_workers.worker.discovery import Discovery, Loaded
+from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
 
@@ -42,7 +42,7 @@ class Runner:
     """Made and used on the pool's event loop."""
 
     def __init__(
-        self, url: str, settings: Settings, me: WorkerStatus, discovery: Discovery, loaded: Loaded
+        self, url: str, settings: Settings, me: WorkerStatus, discovery: Discovery, loaded: LoadedRegistry
     ) -> None:
         self._me = me
         self._wake = asyncio.Event()
@@ -94,7 +94,7 @@ class Runner:
         self._joined = False  # joining also withdraws its offers
         self._wake.set()
 
-    async def _apply(self, loaded: Loaded, problems: list[str]) -> None:
+    async def _apply(self, loaded: LoadedRegistry, problems: list[str]) -> None:
         sources = await asyncio.to_thread(
             lambda: {name: publishable(each) for name, each in loaded.sources.items()}
         )

@@ -8,7 +8,7 @@ from reach_workers.errors import ConfigError, ReachError
 from reach_workers.results.masking import Scrubber
 from reach_workers.secret_stores import SecretStore, secret_files, store_class
 from reach_workers.settings import Settings, read_environment
-from reach_workers.worker.stamps import Stamp, stamp_of
+from reach_workers.worker.file_watch import Stamp, stamp_of
 
 
 class MissingSecret(ReachError):

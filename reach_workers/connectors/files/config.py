@@ -9,7 +9,7 @@ from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.connectors.base import Connector
 from reach_workers.registry.fields import field, matching
 from reach_workers.registry.models import SERVER_FIELDS, ImportingUpstream, ToolFields
-from reach_workers.registry.tools import Part, Project, ToolSelector, define_tool, make_binding
+from reach_workers.registry.tools import ImportFilter, Part, Project, define_tool, make_binding
 
 _MAX_CHARS = 20_000  # room for one usual range of `read`
 
@@ -93,7 +93,7 @@ class FilesConnector(Connector):
 
     @classmethod
     def load_entry(cls, name: str, entry: FilesUpstream, project: Project) -> Part:
-        part, selector = Part(), ToolSelector(name, entry, ToolFields)
+        part, selector = Part(), ImportFilter(name, entry, ToolFields)
         chosen = {action: each for action in _TOOLS if (each := selector.choose(f"{name}.{action}"))}
         part.warnings = selector.unmatched()
         sandbox = _sandbox(name, entry, project, chosen)

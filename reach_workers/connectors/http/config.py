@@ -58,7 +58,7 @@ NameOrPlacement = Annotated[
 ]
 
 
-class HttpTool(ToolEntry):
+class EndpointTool(ToolEntry):
     endpoint: Annotated[str, BeforeValidator(_endpoint)] = field(..., "A path under base_url, or a full URL.")
     method: Method = field("GET", "The HTTP method, which also sets the default level.")
     auth: servers.AuthSetting | None = field(None, "How to sign in, for a tool without an upstream.")
@@ -70,15 +70,15 @@ class HttpTool(ToolEntry):
 class HttpConnector(Connector):
     section = None
     tool_key = "endpoint"
-    tool_model = HttpTool
+    tool_model = EndpointTool
     sends_http = True
 
     @classmethod
     def load_tools(
-        cls, entries: list[HttpTool], project: Project, parts: dict[str, Part], problems: Problems
+        cls, entries: list[EndpointTool], project: Project, parts: dict[str, Part], problems: Problems
     ) -> None:
         # The tools of an upstream share a sandbox, and any other tool has its own.
-        groups: dict[tuple[str, bool], list[HttpTool]] = defaultdict(list)
+        groups: dict[tuple[str, bool], list[EndpointTool]] = defaultdict(list)
         for entry in entries:
             if not entry.upstream or entry.upstream in project.upstreams:  # else the upstream has problems
                 groups[entry.upstream or entry.name, bool(entry.upstream)].append(entry)
@@ -95,7 +95,7 @@ class HttpConnector(Connector):
                     parts[entry.source.place.file].add(make_binding(operation, sandbox, project), entry)
 
 
-def _operation(entry: HttpTool, server: Server) -> Operation:
+def _operation(entry: EndpointTool, server: Server) -> Operation:
     if entry.upstream and entry.auth:
         raise entry.problem("auth", "a tool with an upstream signs in as that upstream; move `auth` there")
     tool, shaping = define_tool(entry, level=LEVELS.get(entry.method, "L2"))
@@ -120,7 +120,7 @@ def _sandbox(name: str, server: Server, operations: list[Operation], project: Pr
     return with_masks(sandbox, project, *(each.config for each in operations))
 
 
-def _whole_url(entry: HttpTool, server: Server) -> str:
+def _whole_url(entry: EndpointTool, server: Server) -> str:
     if _is_whole(entry.endpoint):
         return entry.endpoint
     if not server.base_url:
@@ -130,7 +130,7 @@ def _whole_url(entry: HttpTool, server: Server) -> str:
     return servers.joined(server.base_url, entry.endpoint)
 
 
-def _check_origin(entry: HttpTool, url: str, server: Server, first_url: str) -> None:
+def _check_origin(entry: EndpointTool, url: str, server: Server, first_url: str) -> None:
     if not (server.auth or server.headers):
         return
     home, elsewhere = servers.origin(server.base_url or first_url), servers.origin(url)
@@ -143,7 +143,7 @@ def _arguments(tool: Tool) -> list[str]:
     return [*schemas.properties(tool.input_schema), *tool.bind]
 
 
-def _placements(entry: HttpTool, tool: Tool, url: str, method: str) -> dict[str, Placement]:
+def _placements(entry: EndpointTool, tool: Tool, url: str, method: str) -> dict[str, Placement]:
     if not entry.states("request"):
         return {}
     usual: RequestPart = "query" if method in ("GET", "HEAD", "DELETE", "OPTIONS") else "body"
@@ -170,7 +170,7 @@ def _placements(entry: HttpTool, tool: Tool, url: str, method: str) -> dict[str,
     return {argument: placement for placement, argument in taken.items() if argument in entry.request}
 
 
-def _check_placeholders(entry: HttpTool, tool: Tool, url: str, request: dict[str, Placement]) -> None:
+def _check_placeholders(entry: EndpointTool, tool: Tool, url: str, request: dict[str, Placement]) -> None:
     fillers = {name: name for name in _arguments(tool) if name not in request}
     fillers |= {placement.name: name for name, placement in request.items() if placement.place == "path"}
     certain = {*schemas.required(tool.input_schema), *schemas.defaults(tool.input_schema), *tool.bind}

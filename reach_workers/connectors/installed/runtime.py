@@ -16,19 +16,21 @@ from reach_workers.sandbox.protocol import Job
 
 
 class InstalledRuntime(Runtime[str]):
+    replace_after_cancel = True
+
     def __init__(self, sandbox: Sandbox) -> None:
         super().__init__(sandbox)
         require_confinement(sandbox.setup)
         self._connector = restored_connector(sandbox.spec)
 
     async def start(self) -> None:
-        self._shared = ToolResources(self.sandbox, blocking=False)
+        self._resources = ToolResources(self.sandbox, blocking=False)
 
     def prepare(self, operation: Operation) -> str:
         return str(operation.config["action"])
 
     async def run(self, job: Job, plan: str, shaper: Shaper) -> Outcome:
-        arguments, context = msgspec.json.decode(job.arguments), AsyncContext(self._shared, job)
+        arguments, context = msgspec.json.decode(job.arguments), AsyncContext(self._resources, job)
         background_work.set(started := BackgroundWork())
         try:
             value = await self._connector.call(plan, arguments, context)

@@ -33,9 +33,9 @@ from reach_workers.registry.fields import (
 from reach_workers.registry.models import SERVER_FIELDS, ImportingUpstream, ToolFields
 from reach_workers.registry.tools import (
     SECRET_VARIABLE,
+    ImportFilter,
     Part,
     Project,
-    ToolSelector,
     define_tool,
     json_digest,
     make_binding,
@@ -167,7 +167,7 @@ class McpTools(Part):
         """A tool that cannot be imported is left out, so that it takes no other with it."""
         listed = sorted({each.name: each for each in msgspec.convert(described, list[_Listed])}.items())
         names = tool_names(self._name, [(outside, outside) for outside, _ in listed])
-        selector, found = ToolSelector(self._name, self._entry, ToolFields), Part()
+        selector, found = ImportFilter(self._name, self._entry, ToolFields), Part()
         place = self._entry.source.place
         for name, (outside, each) in zip(names, listed, strict=True):
             try:

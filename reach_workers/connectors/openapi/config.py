@@ -32,7 +32,7 @@ from reach_workers.registry import servers
 from reach_workers.registry.documents import Place, Problems, advice, plain, too_many_tools
 from reach_workers.registry.fields import Entry, Expression, Integer, Key, Text, Words, any_case, field
 from reach_workers.registry.models import ImportingUpstream, ToolFields
-from reach_workers.registry.tools import Part, Project, ToolSelector, define_tool, make_binding, tool_names
+from reach_workers.registry.tools import ImportFilter, Part, Project, define_tool, make_binding, tool_names
 
 HOW_TO_PAGE = "For more, call again with the same arguments plus those in the result's `next_page`."
 
@@ -139,7 +139,7 @@ class _OpenApiImporter:
 
     def part(self) -> Part:
         selector, problems, imported = (
-            ToolSelector(self._upstream, self._entry, OperationOverrides),
+            ImportFilter(self._upstream, self._entry, OperationOverrides),
             Problems(),
             [],
         )
@@ -157,7 +157,7 @@ class _OpenApiImporter:
         return part
 
     def _chosen(
-        self, selector: ToolSelector[OperationOverrides]
+        self, selector: ImportFilter[OperationOverrides]
     ) -> list[tuple[str, ApiOperation, OperationOverrides]]:
         every = list(operations(self._document, self._faults))
         if not every:

@@ -41,7 +41,7 @@ from reach_workers.registry.models import (
     ToolFields,
     UpstreamName,
 )
-from reach_workers.registry.tools import Part, Project, ToolSelector, define_tool, make_binding
+from reach_workers.registry.tools import ImportFilter, Part, Project, define_tool, make_binding
 
 _MOST_ROWS = 100_000
 _LONGEST_QUERY = 20_000
@@ -111,7 +111,7 @@ class SqlConnector(Connector):
     @classmethod
     def load_entry(cls, name: str, entry: SqlUpstream, project: Project) -> Part:
         _check_masked_tables(database := entry.sql, entry)
-        part, selector = Part(), ToolSelector(name, entry, ToolFields)
+        part, selector = Part(), ImportFilter(name, entry, ToolFields)
         about = "" if entry.description is None else f" {entry.description}"
         for task, defaults in _guarded_tools(name, database, about) if database.tables else ():
             if (chosen := selector.choose(f"{name}.{task.action}")) is None:

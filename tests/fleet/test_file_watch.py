@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from reach_workers.worker.stamps import files_in, stamp_of
+from reach_workers.worker.file_watch import files_in, stamp_of
 from tests.support.fleet import eventually
 
 

@@ -1,4 +1,4 @@
-"""Values that change whenever a file does."""
+"""Noticing that files have changed, by comparing a stamp of them with an earlier one."""
 
 import os
 from collections.abc import Iterable, Iterator
