@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import threading
+import tomllib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,8 +14,9 @@ import pytest
 from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError
 from reach_workers.secret_stores import VaultStore
-from tests.fleet.support import PATIENCE, outcome, read, registry
-from tests.support.fleet import eventually
+from tests.fleet.support import PATIENCE, outcome, pointed_at, read, registry
+from tests.support import manual
+from tests.support.fleet import Fleet, eventually
 from tests.support.programs import need
 
 REGISTRY = registry(
@@ -66,6 +68,26 @@ def test_a_faulty_line_in_the_env_file_is_reported_and_withdraws_nothing(fleet, 
         assert sends(bot, api, "in_env", "kept-value")
     finally:
         file.unlink()
+
+
+def test_the_manuals_store_is_found_through_its_entry_point(tmp_path, api):
+    package = tmp_path / "packages"
+    (package / "my_stores-1.dist-info").mkdir(parents=True)
+    (package / "my_stores.py").write_text(manual.examples("how-to/secrets.md", "python")[0])
+    project = tomllib.loads(manual.examples("how-to/secrets.md", "toml")[0])["project"]
+    [(group, stores)] = project["entry-points"].items()
+    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in stores.items())]
+    (package / "my_stores-1.dist-info/entry_points.txt").write_text("\n".join(lines))
+    (tmp_path / "keys.json").write_text('{"shop": "value-from-json"}')
+    files = registry(read("shop", auth={"type": "bearer", "credential_env": "SHOP_TOKEN"}))
+    files["secrets.yaml"] = manual.examples("how-to/secrets.md", "yaml")[-1]
+    with Fleet(tmp_path, pointed_at(api, files), {"PYTHONPATH": str(package)}) as fleet:
+        fleet.worker()
+        bot = fleet.client()
+        assert sends(bot, api, "shop", "value-from-json")
+        (tmp_path / "keys.json").write_text('{"shop": "value-from-json')
+        message = eventually(lambda: bot.call("shop").error).message
+        assert "json, raised JSONDecodeError" in message and "value-from" not in message
 
 
 @pytest.fixture

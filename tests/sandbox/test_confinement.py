@@ -6,8 +6,9 @@ import pytest
 
 from reach_workers.sandbox.confinement import in_force
 from tests.sandbox.harness import python_spec
+from tests.support.kernel import needs_landlock
 
-pytestmark = pytest.mark.skipif("signals" not in in_force(), reason="this kernel lacks Landlock 6")
+pytestmark = needs_landlock("signals")
 
 EVALUATES = """
     import importlib, socket, subprocess, urllib.request

@@ -62,6 +62,16 @@ def test_the_query_of_a_base_url_stays_a_query_and_a_page_names_its_own_encoding
     assert upstream.seen[0].target == "/v1/orders?a=1&version=2"
 
 
+@pytest.mark.parametrize(("define", "wait"), [("async def", "await"), ("def", "")])
+def test_a_charset_is_read_as_a_browser_would(python_tool, upstream, define, wait):
+    box = python_tool(
+        f"{define} t(ctx, url): return ({wait} ctx.http.get(url)).text", network=(upstream.address,)
+    )
+    for text, sent, named in [("朱镕基", "gbk", "gb2312"), ("“5 €”", "cp1252", "ISO-8859-1")]:
+        upstream.script.append(reply(text.encode(sent), kind=f"text/plain; charset={named}"))
+        assert box.data(url=upstream.url) == text
+
+
 def test_a_models_text_cannot_change_the_requests_head_or_open_the_breaker(box, upstream):
     for given in (
         {"method": "GET /admin?"},

@@ -2,9 +2,9 @@ import pytest
 
 from reach_workers.registry.loading import read_registry
 from reach_workers.sandbox import protocol
-from reach_workers.sandbox.confinement import in_force
 from tests.sandbox.upstream import reply
 from tests.support import manual
+from tests.support.kernel import needs_landlock
 
 
 def example(page, language):
@@ -54,7 +54,7 @@ def test_the_example_with_a_secret_sends_it(call, upstream):
     assert upstream.seen[0].headers["X-Key"] == "crm-token"
 
 
-@pytest.mark.skipif("files" not in in_force(), reason="this kernel lacks Landlock")
+@needs_landlock()
 def test_the_blocked_example_gives_the_message_on_the_page(root, call):
     (root / "data").mkdir()
     (root / "data" / "holidays.txt").write_text("01-01")

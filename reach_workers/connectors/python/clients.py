@@ -136,8 +136,8 @@ class _AsyncTransport(httpx.AsyncBaseTransport):
             connect_seconds=timeouts.get("connect"),
             read_seconds=timeouts.get("read"),
         )
-        return httpx.Response(
-            stream.status_code, headers=stream.message.raw_headers, stream=_BodyStream(stream)
+        return _with_web_charset(
+            httpx.Response(stream.status_code, headers=stream.message.raw_headers, stream=_BodyStream(stream))
         )
 
 
@@ -163,7 +163,7 @@ class _BlockingTransport(httpx.BaseTransport):
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         self._check()
         if not self._clients.admit(request):
-            return _blocking_pool(request.url.scheme).handle_request(request)
+            return _send_blocking(request)
         send, renew = partial(self._send, request), self._clients.may_renew(request)
         with _httpx_errors():
             return _run_inline(send_with_auth(self._credential, send, self._close, renew=renew))
@@ -177,10 +177,14 @@ class _BlockingTransport(httpx.BaseTransport):
         )
 
     async def _send(self, request: httpx.Request, auth: AuthHeaders) -> httpx.Response:
-        return _blocking_pool(request.url.scheme).handle_request(self._clients.for_upstream(request, auth))
+        return _send_blocking(self._clients.for_upstream(request, auth))
 
     async def _close(self, response: httpx.Response) -> None:
         response.close()
+
+
+def _send_blocking(request: httpx.Request) -> httpx.Response:
+    return _with_web_charset(_blocking_pool(request.url.scheme).handle_request(request))
 
 
 @cache
@@ -213,6 +217,17 @@ def _content(request: httpx.Request) -> "Content":
     if isinstance(request.stream, httpx.ByteStream):
         return b"".join(request.stream) or (b"" if "Content-Length" in request.headers else None)
     return cast(httpx.AsyncByteStream, request.stream)
+
+
+def _with_web_charset(response: httpx.Response) -> httpx.Response:
+    """Servers say gb2312 or iso-8859-1 and send its superset, which browsers accept and Python garbles."""
+    content_type = response.headers.get("Content-Type", "").lower()
+    if "charset" in content_type and "utf-8" not in content_type:
+        from w3lib.encoding import http_content_type_encoding
+
+        if encoding := http_content_type_encoding(content_type):
+            response.encoding = encoding
+    return response
 
 
 def _encoding_of(body: bytes) -> str:
