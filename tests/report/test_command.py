@@ -30,7 +30,7 @@ def make_calls(client, shop):
         client.call("orders.get", arguments, user="dana")
     for tool in ("orders.delete", "orders.find\x1b[2J"):
         client.call(tool)
-    with ScriptedModel(use("orders.get", order=3), use("orders.get", tag="a"), "No idea.") as model:
+    with ScriptedModel(use("orders.get", tag=["a"]), use("orders.get", tag="a"), "No idea.") as model:
         agent = Agent(client, "openai:any", base_url=model.url, input_price=1)
         client.feedback(agent.run("Where is order 3?", user="lee").trace_id, helpful=False)
 
