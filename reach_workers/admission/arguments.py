@@ -91,7 +91,7 @@ class ArgumentCheck:
         known = {name: value for name, value in given.items() if self._known is None or name in self._known}
         unknown = [name for name in given if name not in known]
         try:
-            coerced, problems = Coercer().coerce(self._root, known)
+            coerced, problems = Coercer(drop_nulls=not self._tool.null_clears).coerce(self._root, known)
         except RecursionError:
             raise too_deep() from None
         except ValueError:  # a part of the schema that does not compile away from the rest

@@ -125,7 +125,8 @@ def _never(uri: str) -> Any:
 class Coercer:
     """Converts one call's arguments. It changes nothing in place, so each branch of `anyOf` can be tried."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, drop_nulls: bool) -> None:
+        self._drop_nulls = drop_nulls  # read a null that its property does not allow as "left out"
         # Branches share subschemas, so answers are remembered. Keeping a value stops its id being reused.
         self._seen: dict[tuple[int, int], tuple[Any, Coerced]] = {}
 
@@ -171,7 +172,8 @@ class Coercer:
             for part in subschema.of_member(key):
                 coerced[key], more = self.coerce(part, coerced[key])
                 # A null in a list or a free-form map is data, and dropping it would change the meaning.
-                if more and member is None and key in subschema.keywords.get("properties", ()):
+                is_property = key in subschema.keywords.get("properties", ())
+                if more and member is None and is_property and self._drop_nulls:
                     del coerced[key]
                     break
                 problems += [problem.under(key) for problem in more]

@@ -117,6 +117,7 @@ class Tool(Definition, frozen=True, kw_only=True):
     hidden: bool = False
     agent: str | None = None  # the agent that this tool hands its request to
     idempotent: bool = False
+    null_clears: bool = False  # as in a PATCH, null means something else than an argument left out
     writes: bool = False  # by its connector's account it may write, whatever its `level` was set to
     upstream: str | None = None
     timeout_seconds: float = 15

@@ -169,7 +169,8 @@ def make_binding(
     if function := operation.shaping.summary_function:
         files = [*files, function.partition(":")[0]]
     # These fields stay out of the digest, so that approvals which predate them still hold.
-    hashed = replace(operation, tool=replace(operation.tool, upstream_defaults=False, writes=False))
+    unhashed = dict.fromkeys(("upstream_defaults", "writes", "null_clears"), False)
+    hashed = replace(operation, tool=replace(operation.tool, **unhashed))
     facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
     tool = replace(operation.tool, digest=json_digest(facts)[:16])
     return Binding(

@@ -27,6 +27,8 @@ tools:
   - {name: page, endpoint: "URL/page"}
   - {name: put, endpoint: "URL/cut", method: PUT, level: L1, input_schema: {value: {}}}
   - {name: post, endpoint: "URL/cut", method: POST, input_schema: {value: {}}}
+  - {name: patch, endpoint: "URL/cut", method: PATCH, input_schema: {owner: {type: string}}}
+  - {name: create, endpoint: "URL/cut", method: POST, input_schema: {owner: {type: string}}}
   - name: login
     endpoint: URL/cut
     input_schema: {user: string, password: string, card: {type: object, additionalProperties: false}}
@@ -80,6 +82,11 @@ def reach(fleet):
 def test_half_an_emoji_costs_one_character(reach):
     assert reach.call("cut", {}).data == {"snippet": "cut \ufffd", "whole": "🙂", "path": "C:\\ud83d"}
     assert reach.call("halves", {}).data == {"cut \ufffd": ["\ufffd cut", "🙂"]}
+
+
+def test_a_null_that_would_clear_a_field_is_not_dropped(reach):
+    assert "owner: must be of type string" in reach.call("patch", {"owner": None}, user="dana").error.message
+    assert reach.call("create", {"owner": None}, user="dana").status == "need_approval"
 
 
 def test_a_page_token_and_a_signed_link_stay_usable(reach):

@@ -98,7 +98,9 @@ class HttpConnector(Connector):
 def _operation(entry: EndpointTool, server: Server) -> Operation:
     if entry.upstream and entry.auth:
         raise entry.problem("auth", "a tool with an upstream signs in as that upstream; move `auth` there")
-    tool, shaping = define_tool(entry, level=LEVELS.get(entry.method, "L2"))
+    tool, shaping = define_tool(
+        entry, level=LEVELS.get(entry.method, "L2"), null_clears=entry.method == "PATCH"
+    )
     url = _whole_url(entry, server)
     request = _placements(entry, tool, url, entry.method)
     _check_placeholders(entry, tool, url, request)

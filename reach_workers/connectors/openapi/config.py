@@ -188,6 +188,7 @@ class _OpenApiImporter:
             description=described.description,
             group=next(iter(described.tags), self._upstream),
             level=LEVELS.get(described.method, "L2"),
+            null_clears=described.method == "PATCH",
             input_schema=arguments.schema(),
             upstream_defaults=not entry.states("input_schema"),
         )
