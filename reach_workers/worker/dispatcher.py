@@ -99,8 +99,8 @@ class ActiveAttempts:
         except Undelivered as failure:
             return failure.result
 
-    async def run_errand(self, attempt: Attempt, errand: bytes) -> bytes:
-        return await RunHost(self._client, attempt, self._call_nested).answer(errand)
+    async def answer_host_request(self, attempt: Attempt, request: bytes) -> bytes:
+        return await RunHost(self._client, attempt, self._call_nested).answer(request)
 
     async def _call_nested(
         self,

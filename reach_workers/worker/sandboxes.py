@@ -164,7 +164,7 @@ class PooledSandbox:
         self.process.send(protocol.CallReply(message.number, msgspec.json.encode(result)))
 
     async def _answer_agent(self, attempt: Attempt, message: protocol.HostCall) -> None:
-        answer = await self._listener.run_errand(attempt, self._scrubber.json(message.request))
+        answer = await self._listener.answer_host_request(attempt, self._scrubber.json(message.request))
         self.process.send(protocol.CallReply(message.number, answer))
 
     def _on_exit(self, how: str) -> None:

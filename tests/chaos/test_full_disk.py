@@ -52,18 +52,18 @@ def test_when_redis_cannot_write_new_calls_are_told_that_they_did_not_run(tmp_pa
     with Upstream() as api, Fleet(tmp_path, pointed_at(api, REGISTRY)) as fleet:
         fleet.keeper()
         fleet.worker()
-        doors = [fleet.client(), Gateway(fleet).client()]
-        accepted = [door.submit("pay", {"hold": True}) for door in doors]
+        clients = [fleet.client(), Gateway(fleet).client()]
+        accepted = [client.submit("pay", {"hold": True}) for client in clients]
         api.wait_for(count=2)
         with filled(disk):
             eventually(lambda: fleet.redis.info("persistence")["aof_last_write_status"] == "err", PATIENCE)
             api.release()
-            for door in doors:
-                refused = door.call("pay")
+            for client in clients:
+                refused = client.call("pay")
                 assert (*outcome(refused), refused.error.retryable) == ("Unavailable", "no", True)
-        assert {outcome(doors[0].wait(each, PATIENCE)) for each in accepted} == {("success", "yes")}
+        assert {outcome(clients[0].wait(each, PATIENCE)) for each in accepted} == {("success", "yes")}
         assert (len(api.log), audited_ids(fleet)) == (2, sorted(accepted))
-        assert doors[1].call("pay").status == "success"
+        assert clients[1].call("pay").status == "success"
 
 
 def test_when_the_audit_store_cannot_write_its_events_wait_in_redis(tmp_path, disk):

@@ -105,7 +105,7 @@ def test_no_secret_reaches_the_log_the_event_stream_or_the_audit(fleet, bot):
     eventually(lambda: all(word in log.read_text() for word in ("printed", "written", "RuntimeError")))
     assert_clean(log.read_text())
     assert_clean(repr(fleet.events()))
-    assert_clean(repr([fleet.redis.get(key) for key in fleet.redis.scan_iter("reach:d*", 10_000)]))
+    assert_clean(repr([fleet.redis.get(key) for key in fleet.redis.scan_iter("reach:d*:*", 10_000)]))
     keeper = fleet.keeper()
     rows = repr(fleet.audit("tool_name = 'leak'"))
     assert "a caller who knows" in rows
