@@ -106,7 +106,7 @@ class Connector:
             part.add(
                 make_binding(operation, spec, project, sandbox.network, needs.stated_paths), written, place
             )
-        part.warnings = selector.unmatched()
+        part.warnings, part.foreign_code = selector.unmatched(), True
         return part
 
     @classmethod

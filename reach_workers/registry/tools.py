@@ -48,6 +48,7 @@ class Part:
 
     probe: SandboxSpec | None = None
     remote = False  # an outside system gives the description, so a failed probe does not fail the registry
+    foreign_code = False  # its tools run code that is not ours, although no probe has shown that
     refresh_seconds: float | None = None  # how often to ask a remote part again, if not by the usual rule
     renamed: Sequence[str] = ()  # tools of a remote part whose names do not start with the upstream's
 

@@ -173,10 +173,12 @@ class Discovery:
         warnings = list(loaded.missing.values())
         warnings += (warning for part in loaded.registry.parts.values() for warning in part.warnings)
         if not (self._settings.unconfined or confines_files()):
-            summarised = (
-                name for name, each in loaded.bindings.items() if each.operation.shaping.summary_function
+            warnings += (
+                f"{binding.operation.tool.name}: {NotConfined()}"
+                for source, bindings in loaded.parts.items()
+                for binding in bindings
+                if binding.operation.shaping.summary_function or loaded.registry.parts[source].foreign_code
             )
-            warnings += (f"{name}: {NotConfined()}" for name in summarised)
         for alias in sorted({alias for each in loaded.bindings.values() for alias in each.sandbox.secrets}):
             try:
                 if is_weak((await secrets.values([alias], Scrubber()))[alias]):

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from reach_workers.logs import log, warn
+from reach_workers.errors import ReachError
+from reach_workers.logs import log, log_bug, warn
 from reach_workers.worker.discovery import Discovery, LoadedRegistry, RemoteListing
 from reach_workers.worker.file_watch import Stamp
 
@@ -100,6 +101,8 @@ class Reloader:
             loaded, problems = await self._discovery.load(self._loaded), []
         except Exception as error:  # noqa: BLE001 - reported as the registry's problem
             # Whatever is in the files, the calls that are running must not die of it.
+            if not isinstance(error, ReachError):
+                log_bug("Reloading the registry failed")
             loaded, problems = self._loaded, str(error).splitlines() or [type(error).__name__]
         if await asyncio.to_thread(self._discovery.stamp) != stamp:
             return
@@ -127,6 +130,7 @@ class Reloader:
         try:
             loaded = await self._discovery.with_answer(before, name, answer)
         except Exception as error:  # noqa: BLE001 - reported as that source's failure
+            log_bug(f"Reading the tools of {name} failed")
             loaded = await self._discovery.with_answer(before, name, RemoteListing(None, failure=repr(error)))
         same = (loaded.parts, loaded.missing) == (before.parts, before.missing)
         self._watches[name].plan(failed=name in loaded.missing, same=same)

@@ -14,6 +14,7 @@ import yaml
 
 from reach_workers.devstack.redis_server import redis_program
 from tests.support.fleet import Fleet, eventually
+from tests.support.kernel import without_landlock
 from tests.support.manual import examples
 
 PACKAGE = Path(__file__).parent / "package"
@@ -120,3 +121,11 @@ def test_the_schema_knows_its_connector_and_its_store(tmp_path, python):
     validator = jsonschema_rs.validator_for(json.loads((tmp_path / "registry.schema.json").read_text()))
     validator.validate(yaml.safe_load(REGISTRY) | yaml.safe_load(FROM_THE_STORE))
     assert not validator.is_valid(yaml.safe_load(REGISTRY.replace("port:", "prot:")))
+
+
+def test_check_says_that_its_tools_need_confinement(tmp_path, python, monkeypatch):
+    monkeypatch.delenv("REACH_UNCONFINED", raising=False)
+    (tmp_path / "registry").mkdir()
+    (tmp_path / "registry" / "cache.yaml").write_text(REGISTRY)
+    warnings = json.loads(without_landlock(reach, python, tmp_path, "check", "--json").stdout)["warnings"]
+    assert [each for each in warnings if each.startswith("sessions.get: ") and "REACH_UNCONFINED" in each]
