@@ -32,7 +32,10 @@ class ArgumentCheck:
             message = f"The input schema of {tool.name} is not valid; `reach check` says why."
             raise Refusal("InternalError", "input_schema", message) from None
         self._tool = tool
-        self._writes = not tool.agent and (tool.writes or tool.level != "L1" or not tool.idempotent)
+        is_read = tool.level == "L1" and tool.idempotent
+        self._writes = not tool.agent and (tool.writes or not is_read)
+        # To a write, null means "clear it". Dropped, it would leave the field as it was and report success.
+        self._drop_nulls = bool(tool.agent) or (is_read and not tool.null_clears)
         self._root = Subschema(schema)
         named = [*schemas.properties(schema), *schemas.required(schema, always=False)]
         self._known = frozenset(named) if schemas.is_closed(schema) else None
@@ -91,7 +94,7 @@ class ArgumentCheck:
         known = {name: value for name, value in given.items() if self._known is None or name in self._known}
         unknown = [name for name in given if name not in known]
         try:
-            coerced, problems = Coercer(drop_nulls=not self._tool.null_clears).coerce(self._root, known)
+            coerced, problems = Coercer(drop_nulls=self._drop_nulls).coerce(self._root, known)
         except RecursionError:
             raise too_deep() from None
         except ValueError:  # a part of the schema that does not compile away from the rest

@@ -5,6 +5,7 @@ list of errors cannot stop early: it takes seconds for a long array, and doubles
 recursive `anyOf`.
 """
 
+import re
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import cached_property
@@ -20,6 +21,7 @@ from reach_workers.catalog.schemas import Schema, compile_schema, target
 
 Coerced = tuple[Any, list[ArgumentProblem]]
 _ROOT = "urn:reach:arguments"
+_LONG_DECIMAL = re.compile(r"-?(?=[\d.]{17})\d+\.\d+")
 _KIND = ("type", "enum", "const")
 # Keywords that hold no schema, and so cost little to explain.
 _BOUNDS = (
@@ -137,7 +139,7 @@ class Coercer:
         if not subschema.type_validator.is_valid(value):
             other = _reinterpret(value)
             if other is value or not subschema.type_validator.is_valid(other):
-                return value, [_wrong_type(subschema)]
+                return value, [_TOO_PRECISE if _is_long_number(subschema, value) else _wrong_type(subschema)]
             return self.coerce(subschema, other)
         key = (id(subschema), id(value))
         if key not in self._seen:
@@ -173,9 +175,12 @@ class Coercer:
                 coerced[key], more = self.coerce(part, coerced[key])
                 # A null in a list or a free-form map is data, and dropping it would change the meaning.
                 is_property = key in subschema.keywords.get("properties", ())
-                if more and member is None and is_property and self._drop_nulls:
-                    del coerced[key]
-                    break
+                if more and member is None and is_property:
+                    if self._drop_nulls:
+                        del coerced[key]
+                        break
+                    if key not in subschema.keywords.get("required", ()):
+                        more = [_NOT_NULLABLE]
                 problems += [problem.under(key) for problem in more]
             if len(problems) > MOST_PROBLEMS:
                 break
@@ -224,6 +229,14 @@ def _exact(parsed: float, text: str) -> Any:
 _AMBIGUOUS = ArgumentProblem(
     "anyOf", "could be read in several ways; send the exact types of one alternative"
 )
+_NOT_NULLABLE = ArgumentProblem("type", "cannot be null; give a value, or leave it out")
+_TOO_PRECISE = ArgumentProblem("type", "has more digits than a number can carry; round it to 15")
+
+
+def _is_long_number(subschema: Subschema, value: Any) -> bool:
+    return (
+        type(value) is str and bool(_LONG_DECIMAL.fullmatch(value)) and subschema.type_validator.is_valid(0.5)
+    )
 
 
 def _wrong_type(subschema: Subschema) -> ArgumentProblem:

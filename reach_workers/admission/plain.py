@@ -12,9 +12,10 @@ import msgspec
 
 from reach_workers.admission.errors import Refusal
 from reach_workers.calls import MAX_ARGUMENT_BYTES, MAX_ARGUMENT_DEPTH
-from reach_workers.catalog.json_text import GivenTwice, InvalidJson, check_keys, read_json
+from reach_workers.catalog.json_text import GivenTwice, InvalidJson, check_keys, read_decimal, read_json
 
 _encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(float_hook=read_decimal).decode
 _SHORT = 1e18  # a number below this is finite and has few digits
 _FEW = 8
 _SUBCLASSED: dict[type, Callable[[Any], Any]] = {
@@ -60,7 +61,7 @@ def _as_object(given: Any) -> Mapping[Any, Any]:
 def decoded(text: str | bytes) -> Any:
     raw = text.encode() if isinstance(text, str) else text
     try:
-        check_keys(raw, value := msgspec.json.decode(raw))
+        check_keys(raw, value := _decode(raw))
     except GivenTwice as error:
         raise _invalid(f"The arguments give {error}. Keep one.") from None
     return value

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable
+from decimal import Decimal
+from math import isinf
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -11,6 +13,7 @@ from reach_workers.errors import spelt
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
+_CENTS_AT_RISK = 1e13  # from here on, the 16th and 17th digits of an amount are its cents
 _HINTS = {
     ("//", "/*", "#"): "JSON has no comments",
     ("`",): "remove the Markdown fence",
@@ -39,10 +42,34 @@ def once_each(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     return found
 
 
-def read_json(text: str | bytes, pairs: Callable[[list[tuple[str, Any]]], Any] = once_each) -> Any:
+def read_decimal(text: str) -> float | str:
+    """A JSON number with a fraction or an exponent. It stays text if a double would round it."""
+    number = float(text)
+    if isinf(number):
+        raise InvalidJson("it holds a number that is out of range")
+    if len(text) <= 16 or repr(number) == text:
+        return number
+    written = Decimal(text)
+    digits = len(written.as_tuple().digits)
+    # Programs also print a double with needless digits, as in 19.989999999999998, and may miss the 17th.
+    is_double = written in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))
+    return number if is_double or (digits <= 17 and abs(number) < _CENTS_AT_RISK) else text
+
+
+def read_json(
+    text: str | bytes,
+    pairs: Callable[[list[tuple[str, Any]]], Any] = once_each,
+    decimals: Callable[[str], Any] = float,
+) -> Any:
     """Raises `InvalidJson`. Bytes may be UTF-8, UTF-16 or UTF-32, and `pairs` builds each object."""
     try:
-        return json.loads(text, object_pairs_hook=pairs, parse_constant=_refuse_constant, parse_int=_integer)
+        return json.loads(
+            text,
+            object_pairs_hook=pairs,
+            parse_constant=_refuse_constant,
+            parse_int=_integer,
+            parse_float=decimals,
+        )
     except GivenTwice as error:
         raise InvalidJson(f"it gives {error}") from None
     except UnicodeError:

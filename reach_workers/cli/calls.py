@@ -14,7 +14,7 @@ import typer
 
 from reach_workers.calls import DEFAULT_MAX_WAIT, LONGEST_WAIT, MAX_ARGUMENT_BYTES, Progress, Result
 from reach_workers.catalog.definitions import AGENT_PREFIX
-from reach_workers.catalog.json_text import InvalidJson, read_json
+from reach_workers.catalog.json_text import InvalidJson, read_decimal, read_json
 from reach_workers.cli.access import show_call
 from reach_workers.cli.common import with_ledger
 from reach_workers.cli.output import AsJson, Styled, complain, json_text, print_json, print_table, say, warn
@@ -84,7 +84,7 @@ def _read_arguments(arguments: str) -> Any:
     if len(raw) > _MOST_INPUT:
         raise ReachError(f"The arguments are too large: the limit is {MAX_ARGUMENT_BYTES >> 20} MiB.")
     try:
-        return read_json(raw)
+        return read_json(raw, decimals=read_decimal)
     except InvalidJson as error:
         raise ReachError(f"Cannot read the arguments: {error}. {_EXAMPLE}") from None
 

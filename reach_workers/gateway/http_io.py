@@ -24,7 +24,14 @@ from reach_workers.calls import (
     Progress,
     Result,
 )
-from reach_workers.catalog.json_text import GivenTwice, InvalidJson, check_keys, once_each, read_json
+from reach_workers.catalog.json_text import (
+    GivenTwice,
+    InvalidJson,
+    check_keys,
+    once_each,
+    read_decimal,
+    read_json,
+)
 from reach_workers.client.transport import JSON_LINES, MAY_STILL_RUN, Undelivered
 from reach_workers.compression import decompress
 from reach_workers.errors import Denied, ReachError, Unavailable
@@ -43,7 +50,7 @@ CALL_BYTES = 3 * MAX_ARGUMENT_BYTES + 65_536
 SMALL_BYTES = 32_768
 
 _NAMING_THE_CALLER = (b"authorization", b"reach-user")
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_decode = msgspec.json.Decoder(dict[str, Any], float_hook=read_decimal).decode
 
 STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no", "x-content-type-options": "nosniff"}
 

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from reach_workers.catalog.json_text import read_decimal
 from reach_workers.results.dataframes import plain_value
 from reach_workers.results.summary import KEYS, ROWS
 
@@ -22,23 +23,41 @@ _pack = msgspec.msgpack.Encoder().encode
 _PACKED_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 _RUN = 256
 _decode = msgspec.json.Decoder().decode
+_decode_exactly = msgspec.json.Decoder(float_hook=read_decimal).decode
 # An escaped backslash or a whole pair is matched first, so that only a lone half reaches the group.
 _SURROGATE_ESCAPE = re.compile(
     rb"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})"
 )
+_STRING_OR_DECIMAL = re.compile(
+    rb'"(?:[^"\\\n]++|\\.)*+"?|(-?\d{1,200}+\.\d++(?:[eE][+-]?\d\d?(?!\d)|(?![eE])))|[\d.]++'
+)
 
 
 def decode_json(text: bytes | str) -> Any:
-    """Decodes an upstream's JSON, reading half of an emoji as U+FFFD. Raises ValueError."""
+    """An upstream's JSON, with U+FFFD for half of an emoji and long decimals as text. Raises ValueError."""
     try:
-        return _decode(text)
+        return _decode_exactly(text)
     except ValueError:
-        return _decode(repair_surrogates(well_formed(text).encode() if isinstance(text, str) else text))
+        return _decode_exactly(
+            repair_surrogates(well_formed(text).encode() if isinstance(text, str) else text)
+        )
 
 
 def repair_surrogates(data: bytes) -> bytes:
     """Puts U+FFFD for each lone surrogate escape in JSON. JavaScript writes one where it cuts an emoji."""
     return _SURROGATE_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+
+
+def quote_long_decimals(data: bytes) -> bytes:
+    """Makes text of the decimals that a double would round, for JSON that another decoder will read."""
+    if not _may_hold_long_decimals(data.translate(_NUMBER_SHAPES)):
+        return data
+    return _STRING_OR_DECIMAL.sub(_quoted_if_long, data)
+
+
+def _quoted_if_long(found: re.Match[bytes]) -> bytes:
+    is_long = found[1] and isinstance(read_decimal(found[1].decode()), str)
+    return b'"%b"' % found[0] if is_long else found[0]
 
 
 def well_formed(text: str) -> str:
@@ -153,11 +172,18 @@ class Document:
 
 
 def _surely_decodes(data: bytes) -> bool:
-    """Compacting checks the syntax, but not that the text is UTF-8 and that each number is in range."""
+    """Compacting checks the syntax, but not that the text is UTF-8 and that a double holds each decimal."""
     if not data.isascii():
         data.decode()
     shapes = data.translate(_NUMBER_SHAPES)
+    if _may_hold_long_decimals(shapes):
+        return False
     return data[0] in b'[{"' and b"0" * 100 not in shapes and not _HUGE_EXPONENT.search(shapes)
+
+
+def _may_hold_long_decimals(shapes: bytes) -> bool:
+    """Sixteen digits around a point, in JSON whose digits have all been made zeros."""
+    return (b"00000000." in shapes or b".00000000" in shapes) and b"0" * 16 in shapes.replace(b".", b"")
 
 
 def _skimmed(data: bytes | Raw, large: int, levels: int) -> Any:

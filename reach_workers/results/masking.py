@@ -197,6 +197,7 @@ _PASSWORD = re.compile(r"[\w+.-]+://[^:/]*:(.+)@.*|[^\s:/]+:(?!//)(\S{6,})")
 _AUTHORIZATION = re.compile(r"(?i:bearer|basic|token) (\S+)")
 _URL_NAMES = re.compile(r"([\w+.-]+)://([^:/]*):.+@[^/]*/?([^?]*).*")  # its scheme, user and database
 _PASSWORD_LABEL = r"""(?i:(?:password|passwd|pwd|secret)[\\"']{0,8} ?[:=]|(?:key|token)=)[ \\"']{0,8}"""
+_BEFORE_KEY_ID = (b"X-Amz-Credential=", b"AWSAccessKeyId=", b"x-oss-credential=", b"OSSAccessKeyId=")
 
 # In a secret that is a JSON document or a connection string.
 _SECRET_FIELD = re.compile(
@@ -247,8 +248,14 @@ class Scrubber:
             known = self._first | self._added
             search = PatternSearch(pattern for patterns in known.values() for pattern in patterns)
             overlap = _MOST_BYTES_PER_CHARACTER * max(map(len, known), default=0)
-            self._find = partial(_in_windows, search.spans, overlap)
+            self._find = partial(_secret_spans, search.spans, overlap)
             return self._find
+
+
+def _secret_spans(find: Finder, overlap: int, data: bytes) -> Spans:
+    """Leaves the id of our access key in a signed link, which is of no use without it."""
+    spans = _in_windows(find, overlap, data)
+    return [span for span in spans if not data.endswith(_BEFORE_KEY_ID, 0, span[0])] if spans else spans
 
 
 def _in_windows(find: Finder, overlap: int, data: bytes) -> Spans:

@@ -10,7 +10,7 @@ def checker():
     """Makes a function that admits arguments against one schema, and gives the call and its error."""
 
     def make(schema, **fields):
-        tool = Tool(name="t", level="L1", scope="t", input_schema=schema, **fields)
+        tool = Tool(name="t", level="L1", scope="t", idempotent=True, input_schema=schema, **fields)
         agents = {"bot": AgentPolicy(scopes=("*",), acts_for=("*",))}
         admission = Admission(Catalog([Source(tools=(tool,), agents=agents)]))
 

@@ -98,7 +98,7 @@ def test_a_value_with_no_reading_or_two_is_refused(checker, schema, sent):
     assert error.type == "ValidationError"
 
 
-def test_null_for_an_optional_argument_counts_as_left_out(checker):
+def test_null_for_an_optional_argument_of_a_read_counts_as_left_out(checker):
     admit = checker(taking(a=STRING, b=INTEGER | {"default": 3}, c=STRING) | {"required": ["c"]})
     assert admit({"a": None, "b": None, "c": "x"})[0].arguments == {"b": 3, "c": "x"}
     assert "'c' is required" in admit({"c": None})[1].message

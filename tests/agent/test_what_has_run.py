@@ -3,6 +3,7 @@
 import json
 
 from reach_workers.testing.model import Failure, use
+from tests.mcp_server import support as mcp
 from tests.support.fleet import eventually
 
 SEND = use("messages.send", tag="sent")
@@ -25,6 +26,32 @@ def test_a_pause_after_a_write_names_the_write_and_so_does_its_cancellation(worl
     cancelled = world.fleet.client("openai").cancel(paused.call_id)
     assert (cancelled.error.type, cancelled.executed) == ("Cancelled", "yes")
     assert "messages.send" in cancelled.for_model() and "orders.refund" not in cancelled.for_model()
+
+
+def test_the_command_line_names_the_write_too(world):
+    world.models["openai"].play(SEND, refund())
+    ran = world.fleet.run(
+        "call", "agent.openai", '{"message": "Help."}', "--agent", "openai", "--user", "dana"
+    )
+    assert ran.returncode == 3
+    assert "Calls that have run: messages.send. A person must approve" in ran.stderr
+    world.fleet.client("openai").cancel(json.loads(ran.stdout)["call_id"])
+
+
+def test_an_mcp_client_is_told_of_the_write_too(world):
+    caller = {"agent": "openai", "headers": {"Reach-User": "dana"}}
+    world.models["openai"].play(SEND, refund())
+    answer = mcp.call(world.gateway, "agent.openai", {"message": "Help."}, **caller)
+    world.fleet.client("openai").cancel(answer["_meta"]["call_id"])
+    assert "Calls that have run: messages.send." in mcp.text(answer)
+    assert "Nothing has run" not in json.dumps(answer)
+
+    caller["capabilities"] = mcp.TASKS
+    world.models["openai"].play(SEND, refund())
+    task = {"taskId": mcp.call(world.gateway, "agent.openai", {"message": "Help."}, **caller)["taskId"]}
+    said = eventually(lambda: mcp.rpc(world.gateway, "tasks/get", task, **caller).get("statusMessage"))
+    mcp.rpc(world.gateway, "tasks/cancel", task, **caller)
+    assert said.startswith("Calls that have run: messages.send.")
 
 
 def test_a_pause_before_any_call_says_that_nothing_has_run(world):

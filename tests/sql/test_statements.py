@@ -58,8 +58,10 @@ POSTGRES = {
     "SELECT coalesce(:list, '1'::jsonb)": [({"list": []}, [[]]), ({"list": ["a", 1]}, [["a", 1]])],
     r"""SELECT '"cut \ud83d"'::json""": [({}, ["cut \ufffd"])],
 }
+MYSQL = {"SELECT length(group_concat(repeat(name, 200000) SEPARATOR '')) FROM employees": [({}, [1_400_000])]}
 CASES = [(dialect, *case) for dialect in DIALECTS for case in EVERYWHERE.items()]
 CASES += [("postgres", *case) for case in POSTGRES.items()]
+CASES += [("mysql", *case) for case in MYSQL.items()]
 PRUNE = "DELETE FROM notes WHERE id NOT IN (:ids)"
 
 

@@ -82,4 +82,5 @@ for line in sys.stdin:
     else:
         result = call(params["name"], params["arguments"])
     if result is not None:
-        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+        reply = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
+        print(reply.replace('"$LONG"', "1.000000000000000001"), flush=True)

@@ -121,6 +121,10 @@ def test_a_default_of_the_servers_schema_is_shown_and_not_sent(fleet, reach):
     fleet.client("careful").cancel(waiting.call_id)
 
 
+def test_a_null_that_the_server_does_not_allow_is_not_dropped(reach):
+    assert "state: cannot be null" in reach.call("old.defaults", {"state": None}).error.message
+
+
 def test_text_beside_structured_content_arrives_too(reach):
     said, structured = texts("The meeting moved to Friday."), {"ok": True}
     both = {"content": said, "structuredContent": structured}
@@ -166,7 +170,10 @@ def test_the_server_reads_no_file_that_is_not_declared(reach, path):
         (texts("Dana is on 555-0100"), PERSON, MASKED),
         (texts(PERSON), {"result": json.dumps(PERSON)}, MASKED),
         (texts("555-0100"), {"phone": "555-0100"}, {"phone": "[masked]"}),
+        (texts("555-0100"), {"Phone": "555-0100"}, {"Phone": "[masked]"}),
         (texts({"result": 3}), {"result": 3}, {"result": 3}),
+        (texts('{"sum": 1.000000000000000001}'), None, {"sum": "1.000000000000000001"}),
+        (texts('{"sum": 1.000000000000000001}'), {"sum": "$LONG"}, {"sum": "1.000000000000000001"}),
         ([*texts("On 555-0100"), IMAGE], PERSON, {"content": [IMAGE], "structuredContent": MASKED}),
     ],
 )

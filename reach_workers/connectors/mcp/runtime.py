@@ -119,17 +119,14 @@ class McpTool:
 
     def _unwrapped(self, structured: Any, texts: list[str]) -> Any:
         """Older revisions allow only objects, so servers put anything else under one key."""
-        if (
-            not isinstance(structured, dict)
-            or len(structured) != 1
-            or structured.keys() & self._hidden.keys()
-        ):
+        if not isinstance(structured, dict) or len(structured) != 1:
             return structured
         [(key, value)] = structured.items()
         is_wrapper = (
             [_parsed(text) for text in texts] != [structured] if key == "result" else texts == [value]
         )
-        if not is_wrapper:
+        # Without its key, a masked field would not be found.
+        if not is_wrapper or fields.bare_name(key) in map(fields.bare_name, self._hidden):
             return structured
         return self._from_text(value) if isinstance(value, str) else value
 

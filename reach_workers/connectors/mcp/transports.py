@@ -39,7 +39,7 @@ from reach_workers.connectors.http.responses import HttpResponse, rate_limited, 
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.session import LARGEST_MESSAGE, UNREADABLE, NotDelivered, outage, too_large
 from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
-from reach_workers.results.encoding import repair_surrogates
+from reach_workers.results.encoding import quote_long_decimals, repair_surrogates
 from reach_workers.sandbox.confinement import require_confinement
 from reach_workers.sandbox.connector import Failed, Sandbox
 
@@ -324,7 +324,9 @@ class _RepairedEvents(httpx2.AsyncByteStream):
 
 
 def _repaired(message: bytes) -> bytes:
-    """U+FFFD in place of half an emoji or a stray byte, over which the SDK would refuse the whole message."""
+    """The SDK would round long decimals, and refuse a whole message over half an emoji or a stray byte."""
+    if b'"structuredContent"' in message:
+        message = quote_long_decimals(message)
     return repair_surrogates(message if message.isascii() else message.decode(errors="replace").encode())
 
 

@@ -107,6 +107,8 @@ class PythonFile(Part):
             entry,
             description=function.description,
             input_schema=function.input_schema,
+            # Its level may have been lowered only to spare an approval.
+            writes=bool(entry.network or entry.upstream or (entry.stated_paths or {}).get("write")),
             per_worker=None if function.is_async else _PLAIN_DEF_PER_WORKER,
         )
         sandbox = self._sandbox(function, entry, tool)

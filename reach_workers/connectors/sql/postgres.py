@@ -32,7 +32,7 @@ from reach_workers.connectors.sql.database import (
     too_large,
 )
 from reach_workers.connectors.sql.spec import Database
-from reach_workers.results.encoding import repair_surrogates
+from reach_workers.results.encoding import decode_json
 from reach_workers.sandbox.connector import Failed
 
 # All other types stay in the server's own words: Python's have no room for `infinity`, 44 BC or `1 month`.
@@ -63,17 +63,6 @@ ORDER BY a.attnum
 """
 
 
-def _exact(number: str) -> float | str:
-    return float(number) if Decimal(repr(float(number))) == Decimal(number) else number
-
-
-_decode = msgspec.json.Decoder(float_hook=_exact).decode
-
-
-def _read_json(text: str | bytes) -> Any:
-    return _decode(repair_surrogates(text.encode() if isinstance(text, str) else text))
-
-
 class PostgresConnection(DriverConnection):
     errors = (psycopg.Error,)
 
@@ -85,7 +74,7 @@ class PostgresConnection(DriverConnection):
         for kind in self._connection.adapters.types:
             if kind.name not in _DECODED:
                 self._connection.adapters.register_loader(kind.oid, TextLoader)
-        set_json_loads(_read_json, self._connection)
+        set_json_loads(decode_json, self._connection)
         # Set for each transaction, so that a pooler such as PgBouncer cannot lose or pass on the settings.
         self._begin = (
             f"BEGIN {'READ WRITE' if database.writes else 'READ ONLY'};"
