@@ -99,6 +99,13 @@ class YamlModel(BaseModel):
 class Entry(YamlModel):
     """One of our own models. It can tell where it was written, and which of its fields were."""
 
+    @classmethod
+    def empty(cls, place: Place) -> Self:
+        """One with no field written. This spares pydantic building the model's validator."""
+        entry = cls.model_construct()
+        entry._source = YamlMap(place)
+        return entry
+
     @property
     def source(self) -> YamlMap:
         return self._source
@@ -116,7 +123,7 @@ class Entry(YamlModel):
     def stated(self, *names: str) -> dict[str, Any]:
         """Those of these fields that were written."""
         written = self.model_fields_set
-        return {name: self.__dict__[name] for name in names if name in written}
+        return {name: self.__dict__[name] for name in names if name in written} if written else {}
 
     def build(self, struct: type[S], **defaults: Any) -> S:
         """The struct, with each written field of the same name. Its own defaults fill the rest."""

@@ -118,7 +118,8 @@ class Registry:
             triggers=self._read_as("triggers", models.TriggerEntry, models.TriggerEntry.trigger),
         )
         self.secrets = self._read("secrets", self._secret)
-        self._read_tools()
+        if sections.tools or project.code.files:  # reading them imports every connector
+            self._read_tools()
         self.parts = dict(self.parts)
 
     def place(self, section: str, name: str) -> Place:

@@ -235,7 +235,7 @@ class ImportFilter(Generic[Overrides]):
 
     def __init__(self, upstream: str, entry: ImportingUpstream, model: type[Overrides]) -> None:
         self._upstream, self._entry = upstream, entry
-        self._no_overrides = read_entry(model, None, entry.source.place)
+        self._no_overrides = model.empty(entry.source.place)
         self._globs = entry.stated("include", "exclude", "overrides")
         self._unused = {(key, glob): None for key, globs in self._globs.items() for glob in globs}
         self._seen: list[str] = []

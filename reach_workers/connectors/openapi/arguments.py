@@ -7,7 +7,7 @@ argument as a whole.
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, Literal
 
 from reach_workers.connectors.openapi.document import (
@@ -26,7 +26,7 @@ from reach_workers.connectors.openapi.schemas import (
     as_json,
     bounded_schema,
     never_absent,
-    own_keywords,
+    samples,
 )
 from reach_workers.connectors.openapi.spec import FORM, ApiInput, RequestBody, is_json
 from reach_workers.registry.servers import HEADER_NAME
@@ -58,15 +58,15 @@ class ArgumentCollector:
     def add(self, name: str, place: str, node: SchemaNode, *, required: bool, note: str = "") -> str:
         """Returns the argument's name."""
         argument = self._free_name(name, place)
-        keywords, notes = dict(node.keywords), [node.description, note]
-        if argument != name:
-            notes.insert(0, f"`{name}` in the {place}.")
+        keywords = node.keywords
+        origin, default = f"`{name}` in the {place}." if argument != name else "", ""
         self.defaults[argument] = keywords.get("default")
         # A model tends to repeat a `default`, and in a PATCH that would overwrite what it should leave alone.
         if "default" in keywords and not required:
-            notes.append(f"Default: {as_json(keywords.pop('default'))}.")
-        description = reduce(sentences, filter(None, notes), "")
-        if (keywords, description) != (node.keywords, node.description):
+            keywords = dict(keywords)
+            default = f"Default: {as_json(keywords.pop('default'))}."
+        if origin or note or default:
+            description = reduce(sentences, filter(None, (origin, node.description, note, default)), "")
             node = replace(node, keywords=keywords, description=description)
         self.named.setdefault(argument, node)
         if required and argument not in self._required:
@@ -79,7 +79,7 @@ class ArgumentCollector:
             raise UnusableOperation(f"{name!r} is not a valid name for a {place}")
         media_type, media = next(iter(mapping(raw.get("content")).items()), (None, raw))
         node = self.resolver.of(self.document.follow(media).get("schema"))
-        keywords = node.keywords | own_keywords({"example": raw.get("example")})
+        keywords = node.keywords | samples({"example": raw.get("example")})
         # OpenAPI allows no empty query value unasked, and leaving it out could widen a filter to everything.
         if place == "query" and not media_type and not is_set(raw.get("allowEmptyValue")):
             keywords = _never_empty(keywords)
@@ -105,15 +105,20 @@ class ArgumentCollector:
         return schema | {key: value for key, value in extras.items() if value}
 
     def _free_name(self, name: str, place: str) -> str:
-        # Model providers refuse a whole request over one argument such as `filter[id]` or `$top`.
-        spelled = name.replace("<", "_lt").replace(">", "_gt")
-        plain = "_".join(re.findall(r"[\w.-]+", spelled))[:_LONGEST_NAME] or place
+        plain = _plain_name(name) or place
         # A bound value fills every input of its name, or a caller could still choose the one in the body.
         is_free = plain not in self.named and (plain == name or plain not in self.declared)
         if is_free or plain in self.bound:
             return plain
         numbered = (f"{place}_{plain}"[:_LONGEST_NAME] + str(n or "") for n in range(len(self.named) + 1))
         return next(each for each in numbered if each not in self.named)
+
+
+@lru_cache(maxsize=4096)
+def _plain_name(name: str) -> str:
+    """Model providers refuse a whole request over one argument such as `filter[id]` or `$top`."""
+    spelled = name.replace("<", "_lt").replace(">", "_gt")
+    return "_".join(re.findall(r"[\w.-]+", spelled))[:_LONGEST_NAME]
 
 
 def _never_empty(keywords: Json) -> Json:

@@ -29,13 +29,14 @@ PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 _METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
 _PLACES = ("path", "query", "querystring", "header", "cookie", "body", "formData")
+_PLACE_SPELLINGS = {place.lower(): place for place in _PLACES}
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+[ -~]*", re.ASCII)
 _DESCRIPTION_CHARS = 1000
 
 
 @dataclass
 class ApiOperation:
-    """One operation. What is read late raises `Unusable`, so that a fault costs this operation alone."""
+    """One operation. What is read late raises `UnusableOperation`, so that a fault costs this operation alone."""
 
     document: ApiDocument
     method: str
@@ -98,7 +99,7 @@ class ApiOperation:
         for written in listed(self.shared.get("parameters")) + listed(self.raw.get("parameters")):
             each = self.document.follow(written)
             name = "" if each.get("name") is None else str(each["name"])
-            place = next((p for p in _PLACES if p.lower() == str(each.get("in")).lower()), None)
+            place = _PLACE_SPELLINGS.get(str(each.get("in")).lower())
             if not place or not (name or place in ("body", "querystring")):
                 raise UnusableOperation(
                     f"the parameter {name!r} needs a `name`, and an `in` such as query or path"
@@ -256,7 +257,7 @@ def usable(url: str | None) -> str | None:
 
 
 def url_of(operation: ApiOperation, server: Server, home: str | None) -> str:
-    """`home` is the document's own server. Raises `Unusable`."""
+    """`home` is the document's own server. Raises `UnusableOperation`."""
     if _UNSAFE_PATH.search(PLACEHOLDER.sub("x", operation.path)):
         raise UnusableOperation("its path has a stray brace, a control character or a dot segment")
     base = server.base_url or _documented(operation, server, home)

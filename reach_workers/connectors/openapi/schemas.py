@@ -36,6 +36,9 @@ _TYPES |= {"none": "null", "file": "string", "int": "integer", "long": "integer"
 _TYPES |= {"float": "number", "double": "number"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+_NUMERIC = {*_BOUNDS, *_BOUNDS.values(), "multipleOf"}
+_COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "nullable", "x-nullable"}
+_MEMBERS = {"properties", "required", "patternProperties", "additionalProperties", "items", "prefixItems"}
 _SCRIPT_LITERAL = re.compile(r"/\^.*/[a-z]*|/.*\$/[a-z]*")  # /^a+$/i, which as a pattern matches nothing
 
 
@@ -50,7 +53,14 @@ def own_keywords(raw: Json) -> Json:
         found["pattern"] = raw["pattern"]
     if is_set(raw.get("uniqueItems")):
         found["uniqueItems"] = True
-    return found | _numbers(raw) | _samples(raw)
+    for key in _COUNTS:
+        if key in raw and (count := _number(raw[key])) is not None and 0 <= count < 2**31:
+            found[key] = int(count)
+    if not _NUMERIC.isdisjoint(raw):
+        found |= _bounds(raw)
+    if "default" in raw or "example" in raw or "examples" in raw:
+        found |= samples(raw)
+    return found
 
 
 def with_null(keywords: Json) -> Json:
@@ -86,6 +96,8 @@ def as_json(value: Any) -> str:
 
 
 def _types(written: Any) -> list[str]:
+    if isinstance(written, str) and written in _TYPES:
+        return [_TYPES[written]]
     names = [_TYPES.get(str(each).lower(), "") for each in listed(written)]
     return list(dict.fromkeys(names)) if all(names) else []
 
@@ -101,11 +113,8 @@ def _choices(values: list[Any], kinds: list[str]) -> Json:
     return {"enum": values}
 
 
-def _numbers(raw: Json) -> Json:
+def _bounds(raw: Json) -> Json:
     found: Json = {}
-    for key in _COUNTS:
-        if key in raw and (count := _number(raw[key])) is not None and 0 <= count < 2**31:
-            found[key] = int(count)
     for inclusive, exclusive in _BOUNDS.items():
         if (bound := _number(raw.get(inclusive))) is not None:
             found[exclusive if is_set(raw.get(exclusive)) else inclusive] = bound
@@ -121,7 +130,7 @@ def _number(written: Any) -> float | None:
     return value if type(value) in (int, float) and abs(value) < 2**64 and isfinite(value) else None
 
 
-def _samples(raw: Json) -> Json:
+def samples(raw: Json) -> Json:
     found = {"default": raw["default"]} if raw.get("default") is not None else {}
     if raw.get("example") is not None:
         found["examples"] = [raw["example"]]
@@ -157,7 +166,7 @@ class SchemaNode:
     binary: bool = False
     extensible: bool = False  # it has a discriminator, so other schemas add properties to it
 
-    @cached_property
+    @property
     def is_leaf(self) -> bool:
         inner = self.properties or self.patterns or self.items or self.first_items or self.choices
         return not inner and not isinstance(self.others, dict)
@@ -171,9 +180,11 @@ class SchemaNode:
         short = [each for each in values[:_LISTED_OF_A_LONG_ENUM] if len(as_json(each)) < 100]
         return {key: each for key, each in self.keywords.items() if key != "enum"} | {"examples": short}
 
-    @cached_property
+    @property
     def explanation(self) -> str:
-        values = map(as_json, self.keywords.get("enum", ())) if self.titles else ()
+        if not self.titles:
+            return self.description
+        values = map(as_json, self.keywords.get("enum", ()))
         legend = ", ".join(f"{value}: {self.titles[value]}" for value in values if value in self.titles)
         return f"{self.description} {legend}".strip()
 
@@ -213,14 +224,17 @@ class SchemaResolver:
         self._writable: dict[SchemaNode, tuple[dict[str, SchemaNode], list[str]]] = {}
 
     def of(self, raw: Any) -> SchemaNode:
-        """Raises `Unusable`."""
+        """Raises `UnusableOperation`."""
         if known := self._known.get(id(raw)):
             return known[1]
-        self._known[id(raw)] = raw, SchemaNode()  # ends the recursion of a schema that includes itself
-        try:
-            node = self._resolve(mapping(raw))
-        finally:
-            del self._known[id(raw)]
+        if _COMPOSING.isdisjoint(written := mapping(raw)):
+            node = _own_node(written)
+        else:
+            self._known[id(raw)] = raw, SchemaNode()  # ends the recursion of a schema that includes itself
+            try:
+                node = self._composed(written)
+            finally:
+                del self._known[id(raw)]
         self._known[id(raw)] = raw, node
         return node
 
@@ -233,12 +247,13 @@ class SchemaResolver:
             self._writable[node] = kept, required
         return self._writable[node]
 
-    def _resolve(self, raw: Json) -> SchemaNode:
+    def _composed(self, raw: Json) -> SchemaNode:
         parts = [self._referred(raw["$ref"])] if isinstance(raw.get("$ref"), str) else []
         if parts and len(raw) == 1:
             return parts[0]
         parts += map(self.of, listed(raw.get("allOf")))
-        node = self._own(raw)
+        node = _own_node(raw)
+        _add_choices(node, raw)
         # "This or null" is the commonest choice, and needs no level of its own.
         optional = next(filter(None, map(_beside_null, node.choices)), None)
         if optional and len(node.choices) == 1:
@@ -265,22 +280,27 @@ class SchemaResolver:
         references = (mapping(each).get("$ref") for each in branches)
         return any(isinstance(each, str) and self._document.target(each) is raw for each in references)
 
-    def _own(self, raw: Json) -> SchemaNode:
-        node = SchemaNode(
-            own_keywords(raw),
-            prose(raw.get("description")),
-            read_only=is_set(raw.get("readOnly")),
-            binary=_is_binary(raw),
-            extensible="discriminator" in raw,
-        )
+
+def _own_node(raw: Json) -> SchemaNode:
+    node = SchemaNode(
+        own_keywords(raw),
+        prose(raw.get("description")),
+        read_only=is_set(raw.get("readOnly")),
+        binary=_is_binary(raw),
+        extensible="discriminator" in raw,
+    )
+    if not _MEMBERS.isdisjoint(raw):
         _add_members(node, raw)
-        # `oneOf` becomes `anyOf`: its branches often overlap, and always may once they are shortened.
-        for branches in filter(None, (listed(raw.get("anyOf")), listed(raw.get("oneOf")))):
-            if all("const" in mapping(each) for each in branches):
-                _add_constants(node, branches)
-            else:
-                node.choices.append(branches)
-        return node
+    return node
+
+
+def _add_choices(node: SchemaNode, raw: Json) -> None:
+    """`oneOf` becomes `anyOf`: its branches often overlap, and always may once they are shortened."""
+    for branches in filter(None, (listed(raw.get("anyOf")), listed(raw.get("oneOf")))):
+        if all("const" in mapping(each) for each in branches):
+            _add_constants(node, branches)
+        else:
+            node.choices.append(branches)
 
 
 def _beside_null(branches: list[Any]) -> Any:
@@ -335,7 +355,7 @@ _PLACE_CHARS = 24  # the punctuation and type of one nested schema
 
 
 def bounded_schema(arguments: dict[str, SchemaNode], others: Any, resolver: SchemaResolver) -> Json:
-    """An object with all these properties, whatever their number. Raises `Unusable`."""
+    """An object with all these properties, whatever their number. Raises `UnusableOperation`."""
     writer = _SchemaWriter(resolver)
     schema: Json = {
         "type": "object",
@@ -372,8 +392,8 @@ class _SchemaWriter:
             self._write(node, schema, depth)
         else:
             self._pending.append((node, schema, depth))
-        if node.explanation:
-            self._described.append((schema, node.explanation))
+        if explanation := node.explanation:
+            self._described.append((schema, explanation))
         return schema
 
     def inner(self, raw: Any, depth: int, *, branch: bool = False) -> Json:
