@@ -138,6 +138,15 @@ def test_text_with_a_byte_order_mark_is_read_searched_and_written_back_as_it_was
     assert (scratch / "a.csv").read_bytes() == saved
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_lines_are_counted_alike_however_they_end(call, scratch, end):
+    (scratch / "a.csv").write_bytes(end.join(["name", "Ada", "Zoe", ""]).encode())
+    assert call("read", path="scratch/a.csv", start_line=2, max_lines=1).data["text"] == f"Ada{end}"
+    assert call("read", path="scratch/a.csv", max_bytes=7).data["text"] == f"name{end}"
+    found = call("search", query="zoe", path="scratch").data["matches"]
+    assert found == [{"path": "scratch/a.csv", "line": 3, "text": "Zoe"}]
+
+
 def test_text_in_another_encoding_loses_no_byte_and_a_search_admits_to_it(call, scratch):
     (scratch / "old.txt").write_bytes("price\n£5 net\n".encode("latin-1"))
     part = call("read", path="scratch/old.txt", start_line=2).data

@@ -34,8 +34,8 @@ from reach_workers.errors import ToolError
 from reach_workers.results.content import blob
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.confinement import private_paths
-from reach_workers.sandbox.connector import Failed, Runtime
 from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.runtime import Failed, Runtime
 
 _SEARCHING_SHARE = 0.8  # of the timeout, so that what was found by then is still returned
 _REASONS = {
@@ -47,6 +47,7 @@ _REASONS = {
     ),
 }
 _CHUNK_BYTES = 1 << 20
+_HEAD_BYTES = 1 << 16
 _DEFAULT_READ_BYTES = 16_000
 _WHOLE_FILE_BYTES = 8 << 20
 _OVERLAP_CHARS = 4096  # more than the longest query
@@ -171,8 +172,9 @@ class FileActions:
         """A byte that is not UTF-8 shows as `\\xe9`. A query could miss it, so the file counts as skipped."""
         decoder = codecs.getincrementaldecoder("utf-8-sig")()
         with self._open(real) as file:
+            line_end = _line_end(file)
             while not self._is_late():
-                chunk = file.read(_CHUNK_BYTES)
+                chunk = file.read(_CHUNK_BYTES).replace(line_end, b"\n")
                 if b"\0" in chunk:
                     raise ToolError("The file is binary.")
                 state = decoder.getstate()
@@ -201,14 +203,14 @@ class FileActions:
             raise ToolError("Give either start_line or offset, not both.")
         real = self._folder.locate(path)
         with self._open(real) as file:
-            size = file.seek(0, os.SEEK_END)
-            start = min(offset or self._start_of_line(start_line or 1, file), size)
+            line_end, size = _line_end(file), file.seek(0, os.SEEK_END)
+            start = min(offset or self._start_of_line(start_line or 1, file, line_end), size)
             cut_off = _rest_of_character(file, start)
             file.seek(start)
             # A character takes up to four bytes, so less room than that might never advance.
             data = file.read(max(4, max_bytes or _DEFAULT_READ_BYTES))
             content: dict[str, Any]
-            if found := _as_text(data[cut_off:], max_lines, ends_file=start + len(data) >= size):
+            if found := _as_text(data[cut_off:], max_lines, line_end, ends_file=start + len(data) >= size):
                 text, length = found
                 content, end = (
                     {"text": text if start else text.removeprefix("\ufeff")},
@@ -221,13 +223,13 @@ class FileActions:
         more = {"has_more": end < size, "next_offset": end if end < size else None}
         return {"path": self._folder.shown(real), "size": size, "offset": start, **more, **content}
 
-    def _start_of_line(self, line: int, file: BinaryIO) -> int:
+    def _start_of_line(self, line: int, file: BinaryIO, line_end: bytes) -> int:
         position, left = file.seek(0), line - 1
         while left and (chunk := file.read(_CHUNK_BYTES)):
             if self._is_late():
                 raise ToolError(f"Line {line:,} is too far into the file to count to. Use offset.")
-            if (count := chunk.count(b"\n")) >= left:
-                return position + len(chunk) - len(chunk.split(b"\n", left)[-1])
+            if (count := chunk.count(line_end)) >= left:
+                return position + len(chunk) - len(chunk.split(line_end, left)[-1])
             position, left = position + len(chunk), left - count
         return position
 
@@ -312,6 +314,13 @@ def _excerpt(line: str, wanted: str) -> str:
     return f"{'…' if start else ''}{line[start : start + _EXCERPT_CHARS]}…"
 
 
+def _line_end(file: BinaryIO) -> bytes:
+    """LF, unless the file begins with lines that end in CR alone, as Excel for the Mac has saved them."""
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    return b"\r" if b"\n" not in head and b"\r" in head[: _HEAD_BYTES - 1] else b"\n"
+
+
 def _rest_of_character(file: BinaryIO, start: int) -> int:
     """How many bytes from `start` on belong to a UTF-8 character that began before it."""
     file.seek(max(0, start - 3))
@@ -324,14 +333,16 @@ def _rest_of_character(file: BinaryIO, start: int) -> int:
     return len(rest)
 
 
-def _as_text(data: bytes, max_lines: int | None, *, ends_file: bool) -> tuple[str, int] | None:
+def _as_text(
+    data: bytes, max_lines: int | None, line_end: bytes, *, ends_file: bool
+) -> tuple[str, int] | None:
     """The text and its length in bytes: whole lines where possible, else whole characters."""
     if b"\0" in data:
         return None
-    if max_lines and len(pieces := data.split(b"\n", max_lines)) > max_lines:
+    if max_lines and len(pieces := data.split(line_end, max_lines)) > max_lines:
         data = data[: len(data) - len(pieces[-1])]
-    elif not ends_file and b"\n" in data:
-        data = data[: data.rindex(b"\n") + 1]
+    elif not ends_file and line_end in data:
+        data = data[: data.rindex(line_end) + 1]
     try:
         return codecs.utf_8_decode(data, "strict", ends_file)
     except UnicodeDecodeError:
