@@ -15,6 +15,7 @@ from msgspec import Raw
 
 from reach_workers.catalog.json_text import read_decimal
 from reach_workers.results.dataframes import plain_value
+from reach_workers.results.pydantic_models import dump_model
 from reach_workers.results.summary import KEYS, ROWS
 
 _encode = msgspec.json.Encoder().encode
@@ -92,7 +93,7 @@ def _plainer(value: Any) -> Any:
     from pydantic_core import PydanticSerializationError, to_jsonable_python
 
     if hasattr(value, "model_dump"):
-        return value.model_dump()  # its JSON mode would turn some NaNs into null
+        return dump_model(value)
     if hasattr(value, "get_secret_value"):
         return str(value)
     try:

@@ -67,6 +67,19 @@ def test_python_values_are_encoded_without_loss():
     assert data_of([None, float("inf"), (-float("inf"),)]) == [None, "Infinity", ["-Infinity"]]
 
 
+def test_bytes_in_a_model_are_base64_once_whichever_way_they_are_declared():
+    class File(pydantic.BaseModel):
+        content: pydantic.Base64Bytes
+        plain: bytes
+
+    class Files(pydantic.BaseModel):
+        files: list[File]
+        token: pydantic.Base64UrlBytes
+
+    files = Files(files=[File(content=b"aGk=", plain=b"aGk=")], token=b"-_8=")
+    assert data_of(files) == {"files": [{"content": "aGk=", "plain": "YUdrPQ=="}], "token": "-_8="}
+
+
 @pytest.mark.parametrize("value", [object(), {(1, 2): 3}])
 def test_a_value_with_no_json_form_is_an_error_of_a_call_that_ran(value):
     outcome = shaper().shape(value)
