@@ -70,6 +70,8 @@ class QuotedScalar(Scalar):
 
 
 class YamlMap(dict[str, Any]):
+    null_keys: frozenset[str] = frozenset()  # where the word `null` stands, which in a schema names a type
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self.places: dict[str, Place] = {}  # of each key
@@ -78,6 +80,7 @@ class YamlMap(dict[str, Any]):
         both = YamlMap(winner.place)
         both.update(self | winner)
         both.places = self.places | winner.places
+        both.null_keys = (self.null_keys - winner.keys()) | winner.null_keys
         return both
 
 
@@ -324,20 +327,22 @@ class _YamlBuilder:
         return items
 
     def _mapping(self, depth: int, place: Place) -> YamlMap:
-        own = YamlMap(place)
+        own, nulls = YamlMap(place), []
         while type(event := next(self._events)) is not yaml.MappingEndEvent:
             place = self._place(event)
             if type(event) is not yaml.ScalarEvent:
                 raise place.problem("a key must be plain text; quote a value that starts with '{'")
             key, value = event.value, self._value(event := next(self._events), depth, place)
-            if key == "type" and value is None and type(event) is yaml.ScalarEvent and event.value:
-                value = Scalar(event.value)  # `null` is the name of a type in a schema, and not a gap
+            if value is None and type(event) is yaml.ScalarEvent and event.value.lower() == "null":
+                nulls.append(key)
             if key in own:
                 self._problems.add(
                     place.problem(f"the key {key!r} is repeated; it is also at {own.places[key]}")
                 )
             else:
                 own[key], own.places[key] = value, place
+        if nulls:
+            own.null_keys = frozenset(nulls)
         if "<<" in own:
             shared, place = own.pop("<<"), own.places.pop("<<")
             for each in shared if isinstance(shared, list) else [shared]:

@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from reach_workers.catalog import schemas
 from reach_workers.catalog.schemas import Schema
-from reach_workers.registry.documents import advice, near_miss, plain, typed_value
+from reach_workers.registry.documents import YamlMap, advice, near_miss, plain, typed_value
 from reach_workers.registry.fields import (
     Steps,
     all_invalid,
@@ -138,7 +138,8 @@ class _Translator:
         schema: Schema = {}
         # The type comes first, because it says how to read `default` and `enum`.
         for key in sorted(written, key="type".__ne__):
-            self._under(key, self._add, schema, key, written[key])
+            value = _type_or_schema(written, key) if key == "type" else written[key]
+            self._under(key, self._add, schema, key, value)
         if not self._faults:
             _settle_required(schema, written)
             _settle_nullable(schema)
@@ -166,7 +167,9 @@ class _Translator:
         if keyword in _MAP_OF_SCHEMAS:
             if not isinstance(value, dict):
                 raise ValueError("must be a mapping of keys to values")
-            return {name: self._under(name, self._schema, each, name) for name, each in value.items()}
+            return {
+                name: self._under(name, self._schema, _type_or_schema(value, name), name) for name in value
+            }
         if keyword in _LIST_OF_SCHEMAS or (keyword == "items" and listed):
             each_one = ("null" if each is None else each for each in comma_list(value))
             return [self._under(index, self._schema, each) for index, each in enumerate(each_one)]
@@ -185,6 +188,11 @@ class _Translator:
         if keyword in _TEXTS:
             return str(value) if keyword == "pattern" and isinstance(value, str) else text(value)
         return plain(value)
+
+
+def _type_or_schema(written: dict[str, Any], key: str) -> Any:
+    """Here the word `null` names a type, though a key with nothing after it is still a gap."""
+    return "null" if isinstance(written, YamlMap) and key in written.null_keys else written[key]
 
 
 def _is_boolean(written: Any) -> bool:

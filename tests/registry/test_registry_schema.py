@@ -42,9 +42,10 @@ def is_registry(document):
 
 def test_the_manuals_examples_the_shop_and_the_starter_fit(project, validator):
     docs = REPOSITORY / "docs"
-    # The example of a connector needs its package, and is checked with it.
+    # The examples of a connector and of a secret store need their packages, and are checked with them.
     pages = [page for page in docs.rglob("*.md") if page.name not in ("add-a-connector.md", "deploy.md")]
     texts = [text for page in pages for text in examples(page.relative_to(docs), "yaml")]
+    texts = [text for text in texts if "{json:" not in text]
     texts += [file.read_text() for top in (REPOSITORY, project) for file in top.glob("registry/*.yaml")]
     parsed = [yaml.load(text, yaml.CSafeLoader) for text in texts]
     documents = [each for each in parsed if is_registry(each)]

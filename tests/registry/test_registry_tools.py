@@ -87,6 +87,7 @@ def test_rates(tmp_path, written, count, seconds):
             ["a"],
         ),
         ("{a: {type: string, nullable: true}}", {"a": {"type": ["string", "null"]}}, None),
+        ("{a: null, b: {type: null}}", {"a": {"type": "null"}, "b": {"type": "null"}}, ["a"]),
         ("{properties: {type: object}}", {"properties": {"type": "object"}}, None),
         (
             "{a: {required: true, properties: {max_length: string}}}",
