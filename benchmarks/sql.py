@@ -24,7 +24,7 @@ from reach_workers.connectors.sql.database import Rows, driver_for
 from reach_workers.connectors.sql.guard import check
 from reach_workers.connectors.sql.runtime import read_schema
 from reach_workers.connectors.sql.spec import DEFAULT_ROWS, Database, quote
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 SETS = ("spider", "dail-gpt4")
 ROWS_PER_TABLE = 40

@@ -1,7 +1,7 @@
 """`Connector`, the class that adds a kind of tool, and the entry points through which each one is found.
 
 Only a worker, `reach check` and the sandbox of an installed connector import this. The built-in connectors
-run in a `sandbox.connector.Runtime` that loads no pydantic.
+run in a `sandbox.runtime.Runtime` that loads no pydantic.
 """
 
 from collections.abc import Mapping

@@ -12,10 +12,10 @@ import threading
 import msgspec
 
 from reach_workers.sandbox.confinement import confine
-from reach_workers.sandbox.connector import Sandbox, runtime_for
 from reach_workers.sandbox.failures import ErrorReporter
 from reach_workers.sandbox.jobs import JobServer, SandboxLoop, exit_sandbox, tie_to_worker
 from reach_workers.sandbox.protocol import Setup
+from reach_workers.sandbox.runtime import Sandbox, runtime_for
 
 
 def main(descriptor: int) -> None:

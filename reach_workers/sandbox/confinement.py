@@ -29,7 +29,7 @@ from reach_workers.tls import CERTIFICATE_VARIABLES
 if sys.platform == "linux" or TYPE_CHECKING:
     import py_landlock as landlock
 if TYPE_CHECKING:
-    from reach_workers.sandbox.connector import Runtime
+    from reach_workers.sandbox.runtime import Runtime
 
 _SINCE_LANDLOCK_VERSION = {"files": 1, "ports": 4, "signals": 6}
 _CAPABILITY_VERSION_3 = 0x20080522

@@ -25,8 +25,8 @@ from reach_workers.sandbox.confinement import (
     private_paths,
     within,
 )
-from reach_workers.sandbox.connector import Failed, Sandbox
 from reach_workers.sandbox.protocol import Setup, SetupFailed
+from reach_workers.sandbox.runtime import Failed, Sandbox
 
 _MAX_MESSAGE_CHARS = 2000
 _BLOCKED_ON_IMPORT = (
@@ -49,6 +49,7 @@ class ErrorReporter:
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
+        self._is_installed = sandbox.spec.kind == "installed"  # a connector from another package
 
     def outcome(self, error: BaseException) -> Outcome:
         """For an exception that escaped a tool's code."""
@@ -69,7 +70,7 @@ class ErrorReporter:
             return with_hold(
                 outcome, HttpResponse(status, getattr(vars(error).get("response"), "headers", {}), b"")
             )
-        if self._sandbox.spec.code or isinstance(error, MemoryError):
+        if self._sandbox.spec.code or self._is_installed or isinstance(error, MemoryError):
             return failure("ToolError", message, "yes")
         return failure("InternalError", message, "unknown")  # no tool code runs here, so the fault is ours
 
@@ -100,6 +101,8 @@ class ErrorReporter:
 
     def _with_advice(self, text: str, error: BaseException) -> str:
         hint = confinement_advice(error, self._sandbox.setup)
+        if hint and self._is_installed:
+            hint += "\nA connector declares such things in its needs()."
         return self._masked_and_cut(f"{text}\n{hint}" if hint else text)
 
     def _masked_and_cut(self, text: str) -> str:

@@ -23,9 +23,9 @@ from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.definitions import Operation
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import protocol
-from reach_workers.sandbox.connector import Failed, Outgrown, Runtime, Sandbox
 from reach_workers.sandbox.failures import ErrorReporter
 from reach_workers.sandbox.protocol import Declined, Described, Done, Job, MessagePipe, Ready, ToSandbox
+from reach_workers.sandbox.runtime import Failed, Outgrown, Runtime, Sandbox
 
 _PR_SET_PDEATHSIG = 1
 

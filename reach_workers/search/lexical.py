@@ -162,10 +162,10 @@ class Bm25:
         if len(matches) <= self._size * _COMMON_SHARE:
             self._rare[term] = scored
             return
-        lanes = self._zeros[:]
+        scores = self._zeros[:]
         for document, score in scored:
-            lanes[document] = score
-        self._common[term] = int.from_bytes(lanes, sys.byteorder)
+            scores[document] = score
+        self._common[term] = int.from_bytes(scores, sys.byteorder)
 
 
 def _count(fields: Iterable[WeightedTerms]) -> dict[str, float]:

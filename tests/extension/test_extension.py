@@ -93,6 +93,13 @@ def test_its_tools_are_checked_and_masked_like_any_others(fleet, cache_port):
     assert bot.call("sessions.get", {"key": "leak"}).data == {"value": "[masked]"}
 
 
+def test_an_error_of_its_library_is_reported_as_a_python_tool_s_would_be(fleet, cache_port):
+    with redis.Redis("127.0.0.1", cache_port, password=PASSWORD) as cache:
+        cache.rpush("a-list", "item")
+    error = fleet.client("cache-bot").call("sessions.get", {"key": "a-list"}).error
+    assert error.type == "ToolError" and error.message.startswith("ResponseError: WRONGTYPE")
+
+
 def test_overrides_reach_its_tools(fleet):
     renamed = "    overrides: {get: {name: sessions.read}}\n    rate_limit"
     fleet.write({"cache.yaml": REGISTRY.replace("    rate_limit", renamed)})

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.sql import measure
 from reach_workers.connectors.sql.database import QueryRefused
 from reach_workers.connectors.sql.guard import check
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 from tests.sql.databases import DIALECTS, PHONE
 from tests.support.programs import shared_data
 

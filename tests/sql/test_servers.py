@@ -23,7 +23,7 @@ from reach_workers.connectors.sql.spec import Database, Task
 from reach_workers.connectors.sql.statements import FixedStatement
 from reach_workers.errors import ConfigError
 from reach_workers.results.encoding import encode
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 from tests.sql.databases import PHONE, SLOW
 
 WRITES = [

@@ -10,7 +10,7 @@ import yaml
 
 from reach_workers.connectors.sql.database import driver_for
 from reach_workers.connectors.sql.spec import Database
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 from tests.sql.databases import DIALECTS
 from tests.support.fleet import Fleet
 from tests.support.mariadb import MariaDB

@@ -175,7 +175,7 @@ def by_celery(site, fields, headers=None):
         return app.send_task("reach.call", kwargs=request, queue="reach.orders.get", headers=headers).get(30)
 
 
-DOORS = {
+TRANSPORTS = {
     "client": lambda site, value: site.reach.call("orders.get", traceparent=value),
     "client over HTTP": lambda site, value: site.gateway.client().call("orders.get", traceparent=value),
     "header": by_header,
@@ -187,18 +187,18 @@ DOORS = {
 }
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_every_door_accepts_a_traceparent(site, door):
-    DOORS[door](site, site.traceparent)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_every_transport_accepts_a_traceparent(site, transport):
+    TRANSPORTS[transport](site, site.traceparent)
     spans = site.spans("execute_tool orders.get")
     assert outline(spans, CALLER) == [("call orders.get", ["execute_tool orders.get"])]
     assert passed_on(site) == [f"00-{site.trace}-{spans[-1].id}-01"]
     assert [row["status"] for row in site.fleet.audit("trace_id = ?", site.trace)] == ["success"]
 
 
-@pytest.mark.parametrize("door", DOORS)
-def test_a_malformed_traceparent_is_ignored(site, door):
-    DOORS[door](site, f"00-{site.trace}-{'0' * 16}-01")
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_malformed_traceparent_is_ignored(site, transport):
+    TRANSPORTS[transport](site, f"00-{site.trace}-{'0' * 16}-01")
     (passed,) = passed_on(site)
     assert site.trace not in passed
 

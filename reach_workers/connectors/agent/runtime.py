@@ -22,8 +22,8 @@ from reach_workers.client.transport import ToolInfo
 from reach_workers.errors import Unavailable
 from reach_workers.events import Note
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
 from reach_workers.sandbox.protocol import Job, ProgressUpdate
+from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
 
 T = TypeVar("T")
 
@@ -105,4 +105,4 @@ def _unfinished(run: Run) -> Outcome:
     return failure("ToolError", run.answer, executed)
 
 
-CONNECTOR = Agents
+RUNTIME = Agents

@@ -359,4 +359,4 @@ def _save(data: bytes, name: str, parent: int, mode: int | None) -> None:
         os.fsync(descriptor)
 
 
-CONNECTOR = FilesRuntime
+RUNTIME = FilesRuntime

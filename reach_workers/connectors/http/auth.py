@@ -13,7 +13,7 @@ import msgspec
 from reach_workers.calls import Outcome, failure
 from reach_workers.connectors.http.network import CONNECT_SECONDS, tls_context
 from reach_workers.connectors.http.spec import Auth, Server
-from reach_workers.sandbox.connector import Sandbox
+from reach_workers.sandbox.runtime import Sandbox
 
 _PREFETCH_SECONDS = 1
 _RENEW_AHEAD_SECONDS = 60

@@ -13,7 +13,7 @@ from yarl import URL
 
 from reach_workers.calls import failure
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 _WITHOUT_BODY = ("GET", "HEAD", "DELETE", "OPTIONS")
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")

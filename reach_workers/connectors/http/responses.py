@@ -15,7 +15,7 @@ from reach_workers.results import fields
 from reach_workers.results.content import blob
 from reach_workers.results.encoding import decode_json
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 MAX_ERROR_BYTES = 1 << 16
 

@@ -15,8 +15,8 @@ from reach_workers.connectors.http.responses import MAX_ERROR_BYTES, HttpRespons
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.confinement import NetworkRules
-from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
 from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
 
 _READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -167,4 +167,4 @@ def _no_response(error: TransportError) -> Outcome:
     return outcome
 
 
-CONNECTOR = HttpRuntime
+RUNTIME = HttpRuntime

@@ -10,9 +10,9 @@ from reach_workers.connectors.base import restored_connector
 from reach_workers.connectors.python.runtime import AsyncContext, ToolResources
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.confinement import require_confinement
-from reach_workers.sandbox.connector import Runtime, Sandbox
 from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.runtime import Runtime, Sandbox
 
 
 class InstalledRuntime(Runtime[str]):
@@ -40,4 +40,4 @@ class InstalledRuntime(Runtime[str]):
         return await shaper.shape(value, job.call_id)
 
 
-CONNECTOR = InstalledRuntime
+RUNTIME = InstalledRuntime

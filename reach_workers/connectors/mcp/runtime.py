@@ -16,8 +16,8 @@ from reach_workers.results import fields
 from reach_workers.results.encoding import decode_json
 from reach_workers.results.masking import MASK
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Failed, Runtime, Sandbox
 from reach_workers.sandbox.protocol import Job, Setup
+from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
 
 Block = dict[str, Any]  # one item of a result's `content`
 
@@ -185,4 +185,4 @@ def _readings(text: str) -> list[bytes]:
     return [_canonical(text), _canonical(_parsed(text)), text.strip().encode()]
 
 
-CONNECTOR = McpRuntime
+RUNTIME = McpRuntime

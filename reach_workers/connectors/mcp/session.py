@@ -19,8 +19,8 @@ from pydantic import ValidationError
 from reach_workers.calls import MAX_RESULT_BYTES, ErrorType, Executed, failure
 from reach_workers.catalog.definitions import MAX_TOOLS
 from reach_workers.errors import ConfigError
-from reach_workers.sandbox.connector import Failed
 from reach_workers.sandbox.failures import causes
+from reach_workers.sandbox.runtime import Failed
 
 ReportProgress = Callable[[float, float | None, str | None], None]
 

@@ -41,7 +41,7 @@ from reach_workers.connectors.mcp.session import LARGEST_MESSAGE, UNREADABLE, No
 from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
 from reach_workers.results.encoding import quote_long_decimals, repair_surrogates
 from reach_workers.sandbox.confinement import require_confinement
-from reach_workers.sandbox.connector import Failed, Sandbox
+from reach_workers.sandbox.runtime import Failed, Sandbox
 
 _EXIT_SECONDS = 0.4
 _ENDED = (

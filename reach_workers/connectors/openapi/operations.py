@@ -36,7 +36,7 @@ _DESCRIPTION_CHARS = 1000
 
 @dataclass
 class ApiOperation:
-    """One operation. What is read late raises `UnusableOperation`, so that a fault costs this operation alone."""
+    """One operation. A fault in it raises `UnusableOperation`, and costs no other operation."""
 
     document: ApiDocument
     method: str

@@ -24,8 +24,8 @@ from reach_workers.results import summary
 from reach_workers.results.encoding import Document, decode_json
 from reach_workers.results.masking import Scrubber
 from reach_workers.results.shaping import Shaper, offload_if_large
-from reach_workers.sandbox.connector import Runtime
 from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.runtime import Runtime
 
 # What a link may add that the document does not declare. Anything else could change what the call does.
 _PAGING_NAME = re.compile(
@@ -203,4 +203,4 @@ def _next_link(response: HttpResponse) -> str | None:
     return next((url for url, parameters in _LINK.findall(headers) if _REL_NEXT.search(parameters)), None)
 
 
-CONNECTOR = OpenApiRuntime
+RUNTIME = OpenApiRuntime

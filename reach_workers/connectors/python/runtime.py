@@ -21,9 +21,9 @@ from reach_workers.connectors.python.signature import Signature, describe
 from reach_workers.errors import ToolError
 from reach_workers.results.encoding import encode
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Runtime, Sandbox
 from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.runtime import Runtime, Sandbox
 
 if TYPE_CHECKING:
     from reach_workers.connectors.python.clients import Clients
@@ -222,4 +222,4 @@ class BlockingContext(_ToolContext):
         return future.result()
 
 
-CONNECTOR = PythonRuntime
+RUNTIME = PythonRuntime

@@ -19,7 +19,7 @@ from reach_workers.calls import failure
 from reach_workers.errors import ConfigError
 from reach_workers.results.encoding import encode
 from reach_workers.sandbox.code import RegistryModules
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 from reach_workers.tool import Context, options_of
 
 if TYPE_CHECKING:

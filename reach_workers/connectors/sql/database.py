@@ -24,7 +24,7 @@ from reach_workers.catalog.names import matches
 from reach_workers.connectors.sql.spec import Database, Dialect
 from reach_workers.errors import ConfigError, install_command
 from reach_workers.results.encoding import encode
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 # Errors, by who has to act
 
@@ -350,7 +350,7 @@ def _mark_unknown(failed: Failed) -> None:
     message = (
         f"{outcome.error.message.rstrip('.')}. The change may have been kept: check before you repeat it."
     )
-    outcome.executed, outcome.error = "unknown", replace(outcome.error, message=message, retryable=False)
+    outcome.executed, outcome.error = "unknown", replace(outcome.error, message=message)
 
 
 def _close(connection: DriverConnection) -> None:

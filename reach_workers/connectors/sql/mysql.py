@@ -33,7 +33,7 @@ from reach_workers.connectors.sql.database import (
     escape_account,
 )
 from reach_workers.connectors.sql.spec import Database
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 # Decimals, dates and times stay in the server's own words.
 _CONVERSIONS: dict[Any, Any] = {

@@ -33,7 +33,7 @@ from reach_workers.connectors.sql.database import (
 )
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.results.encoding import decode_json
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 # All other types stay in the server's own words: Python's have no room for `infinity`, 44 BC or `1 month`.
 _DECODED = {"bool", "int2", "int4", "int8", "float4", "float8", "bytea", "json", "jsonb"}

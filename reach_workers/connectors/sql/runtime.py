@@ -24,8 +24,8 @@ from reach_workers.connectors.sql.schema import SCHEMA_SECONDS, DatabaseSchema, 
 from reach_workers.connectors.sql.spec import Database, Task
 from reach_workers.connectors.sql.statements import FixedStatement
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.connector import Outgrown, Runtime
 from reach_workers.sandbox.protocol import Job, Setup
+from reach_workers.sandbox.runtime import Outgrown, Runtime
 
 Handler = Callable[[Transaction, dict[str, Any]], Any]
 
@@ -41,7 +41,7 @@ def _driver(setup: Setup) -> Driver:
     return driver_for(setup.secrets[database.credential_env], database, setup.root)
 
 
-class Sql(Runtime[Handler]):
+class SqlRuntime(Runtime[Handler]):
     @staticmethod
     def grant(setup: Setup) -> SandboxSpec:
         driver = _driver(setup)
@@ -97,4 +97,4 @@ class Sql(Runtime[Handler]):
         return rows.data()
 
 
-CONNECTOR = Sql
+RUNTIME = SqlRuntime

@@ -30,7 +30,7 @@ from reach_workers.connectors.sql.database import (
 )
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.sandbox.confinement import is_env_file
-from reach_workers.sandbox.connector import Failed
+from reach_workers.sandbox.runtime import Failed
 
 _STEPS_BETWEEN_TIME_CHECKS = 20_000
 _UNUSABLE = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)

@@ -14,7 +14,8 @@ class Cache(Connector):
         password_secret: str = Field(description="The secret that holds its password.")
 
     def tools(self):
-        key, value = {"key": "string"}, {"value": "string"}
+        key = {"key": {"type": "string", "required": True, "description": "Such as user:42."}}
+        value = {"value": {"type": "string", "required": True, "description": "The text to keep."}}
         return {
             "get": {"description": "Read one cached value.", "level": "L1", "input_schema": key},
             "set": {"description": "Store a value under a key.", "level": "L2", "input_schema": key | value},

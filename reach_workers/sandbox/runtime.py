@@ -1,4 +1,4 @@
-"""A connector runs one kind of tool. The module named by `SandboxSpec.kind` exports its class as `CONNECTOR`.
+"""`Runtime`, the part of a connector that runs in a sandbox: the `RUNTIME` of `connectors/KIND/runtime.py`.
 
 The sandbox does the rest: confinement, deadlines, cancelling, and turning exceptions into outcomes.
 """
@@ -48,7 +48,7 @@ class Outgrown(Exception):
 
 
 class Sandbox:
-    """What a connector has to work with. Use its methods on the event loop only."""
+    """What a runtime has to work with. Use its methods on the event loop only."""
 
     send: Callable[[SandboxMessage], None]  # from `start()` on
 
@@ -82,8 +82,8 @@ class Sandbox:
         number = next(self._numbers)
         return msgspec.json.decode(await self._reply(ChildCall(job.id, number, tool, arguments)), type=Result)
 
-    async def ask(self, job: Job, errand: bytes) -> bytes:
-        return await self._reply(HostCall(job.id, next(self._numbers), errand))
+    async def ask(self, job: Job, request: bytes) -> bytes:
+        return await self._reply(HostCall(job.id, next(self._numbers), request))
 
     async def _reply(self, message: ChildCall | HostCall) -> bytes:
         self.send(message)
@@ -138,6 +138,6 @@ class Runtime(ABC, Generic[Plan]):
 
 
 def runtime_for(kind: str) -> type[Runtime[Any]]:
-    """This runs before confinement, so importing a connector must start no thread and no tool code."""
-    connector: type[Runtime[Any]] = import_module(f"reach_workers.connectors.{kind}.runtime").CONNECTOR
-    return connector
+    """This runs before confinement, so importing a runtime must start no thread and no tool code."""
+    runtime: type[Runtime[Any]] = import_module(f"reach_workers.connectors.{kind}.runtime").RUNTIME
+    return runtime
