@@ -27,6 +27,7 @@ for command in (
     status.health,
     status.pause,
     status.resume,
+    status.adopt,
     serve.worker,
     serve.keeper,
     serve.gateway,

@@ -1,4 +1,4 @@
-"""Watching and steering a fleet: `reach status`, `health`, `limits set`, `pause` and `resume`."""
+"""Watching and steering a fleet: `reach status`, `health`, `limits set`, `pause`, `resume` and `adopt`."""
 
 import socket
 from datetime import UTC, datetime
@@ -228,6 +228,19 @@ def pause(tool: ToolName, as_json: AsJson = False) -> None:
 def resume(tool: ToolName, as_json: AsJson = False) -> None:
     """Let a paused tool run again."""
     _report_tool(_override(tool, paused=False), f"{tool} runs again.", as_json)
+
+
+def adopt() -> None:
+    """Give Redis to this project, after a change of fleet name, secret key or whole registry."""
+    import asyncio
+
+    from reach_workers.ledger.fleet import ADOPT_SECONDS, FleetIdentity
+
+    settings = Settings.load()
+    identity = FleetIdentity.of(settings, settings.get("SECRET_KEY"))
+    asyncio.run(identity.adopt())
+    owner = f"the fleet {identity.name}" if identity.name else "this fleet"
+    say(f"Redis now belongs to {owner}. For {ADOPT_SECONDS // 60} minutes, any registry may join.")
 
 
 def _read_rates(option: str, texts: list[str] | None) -> tuple["Rate", ...] | None:

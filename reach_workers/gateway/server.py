@@ -1,5 +1,6 @@
 """The gateway as a program: its processes, and the ASGI application that routes each request."""
 
+import asyncio
 import gc
 import os
 import re
@@ -130,9 +131,10 @@ def _stop_with_parent() -> None:
 
 
 def _check(services: Services) -> None:
-    """A wrong database URL or secret key stops the start. A database that is away does not."""
+    """A wrong database URL or secret key stops the start, as does a foreign Redis. An outage does not."""
     with suppress(Unavailable), services.store() as store:
         store.check()
+        asyncio.run(services.fleet.claim_for_database(store.has_stored))
 
 
 def _listen(host: str, port: int) -> socket.socket:

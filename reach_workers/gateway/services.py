@@ -1,9 +1,13 @@
 """What the HTTP API, the MCP server and the console share: who is asking, their calls, and approvals."""
 
 import asyncio
+import logging
+import os
+import signal
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from multiprocessing import parent_process
 from typing import TypeVar
 
 import msgspec
@@ -15,7 +19,7 @@ from reach_workers.client.redis_transport import EventAccess
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.tools import search_tools
 from reach_workers.client.transport import PendingApproval, ToolInfo, Undelivered
-from reach_workers.errors import Denied, Unavailable
+from reach_workers.errors import ConfigError, Denied, Unavailable
 from reach_workers.events import Event
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.auth.keys import KeyIndex
@@ -23,6 +27,7 @@ from reach_workers.gateway.auth.single_sign_on import SingleSignOn
 from reach_workers.gateway.auth.tokens import TokenVerifier
 from reach_workers.gateway.http_io import Headers, HttpProblem, bearer
 from reach_workers.ledger import AwaitingCall
+from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.gateway_state import SignIns
 from reach_workers.ledger.replies import not_found
 from reach_workers.logs import log
@@ -59,6 +64,7 @@ class Services:
         self.secret_key = settings.secret_key
         self._redis_url = settings.redis_url
         self._database_url = settings.database_url
+        self.fleet = FleetIdentity.of(settings, self.secret_key)
         self.tokens = TokenVerifier.from_settings(settings)
         self.single_sign_on = SingleSignOn.from_settings(settings, self.tokens, public_url)
         self._store: AuditStore | None = None
@@ -72,7 +78,8 @@ class Services:
         self.approvals = Approvals(self.session)
         self.events = EventAccess(self._redis_url, self.session.admission)
         self.sign_ins = SignIns(self._redis_url)
-        tasks = [asyncio.create_task(self.keys.run()), asyncio.create_task(self._announce())]
+        ours = asyncio.Event()
+        tasks = [asyncio.create_task(self.keys.run(ours)), asyncio.create_task(self._announce(ours))]
         try:
             await self.keys.catch_up()
             log("gateway_ready", "The gateway is taking requests.")
@@ -108,12 +115,24 @@ class Services:
             raise Denied("Only an admin may read the audit.")
         return await asyncio.to_thread(lambda: read(self.store()))
 
-    async def _announce(self) -> None:
-        """Tells workers where approval links lead. It repeats, because Redis may have been emptied."""
-        while True:
-            with suppress(Unavailable):
-                await self.session.ledger.announce_public_url(self.public_url)
-            await asyncio.sleep(_ANNOUNCE_SECONDS)
+    async def _announce(self, ours: asyncio.Event) -> None:
+        """Tells workers where approval links lead. It repeats, because Redis may have been emptied.
+
+        Redis may also have been away at the start, so `ours` is set once it proves to be this fleet's.
+        """
+        try:
+            while True:
+                with suppress(Unavailable):
+                    if not ours.is_set():
+                        await self.fleet.check()
+                        ours.set()
+                    await self.session.ledger.announce_public_url(self.public_url)
+                await asyncio.sleep(_ANNOUNCE_SECONDS if ours.is_set() else 0.2)
+        except ConfigError as error:
+            log("gateway_refused", str(error), logging.ERROR)
+            os.kill(
+                parent.pid if (parent := parent_process()) and parent.pid else os.getpid(), signal.SIGTERM
+            )
 
 
 def services_of(request: HTTPConnection) -> Services:

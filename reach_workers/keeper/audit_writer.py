@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Raw
 
 from reach_workers.keeper.metrics import EventCounters
+from reach_workers.keeper.recovery import Recovery
 from reach_workers.keeper.rows import prepare
 from reach_workers.keeper.tracing import SpanExporter
 from reach_workers.ledger.streams import EventBatch, EventStream
@@ -36,12 +37,14 @@ class AuditWriter:
         self,
         stream: EventStream,
         store: AuditStore,
+        recovery: Recovery,
         counters: EventCounters,
         with_webhooks: bool,
         tracing: SpanExporter | None = None,
     ) -> None:
         self._stream = stream
         self._store = store
+        self._recovery = recovery
         self._counters = counters
         self._with_webhooks = with_webhooks
         self._tracing = tracing
@@ -63,6 +66,7 @@ class AuditWriter:
             if self._outage.ongoing:  # cheaper than masking a whole batch only to fail again
                 await asyncio.to_thread(self._store.check)
             batch = await self._stream.read()
+            await self._recovery.follow(batch.epoch)
             self._busy = len(batch.entries) >= _BUSY_ENTRIES
             if batch.entries:
                 await asyncio.to_thread(self._store_batch, batch)

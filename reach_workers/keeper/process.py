@@ -12,10 +12,12 @@ import uvloop
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.keeper.audit_writer import RETRY_SECONDS, AuditWriter, pause
 from reach_workers.keeper.metrics import EventCounters, serve_metrics
+from reach_workers.keeper.recovery import Recovery
 from reach_workers.keeper.schedules import start_calls
 from reach_workers.keeper.tracing import SpanExporter
 from reach_workers.keeper.webhook import Webhook
 from reach_workers.ledger import Ledger
+from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.streams import EventStream
 from reach_workers.logs import OutageLog, log, log_to_stdout, warn
 from reach_workers.settings import Settings
@@ -41,6 +43,7 @@ class _Keeper:
         self._redis_url = settings.redis_url
         self._public_url = settings.get("PUBLIC_URL")
         self._database = settings.database_url, settings.secret_key
+        self._identity = FleetIdentity.of(settings, settings.secret_key)
         self._webhook = Webhook.from_settings(settings)
         self._retention = retention_period(settings)
         self._counters = EventCounters()
@@ -72,6 +75,7 @@ class _Keeper:
         while not self._stop.is_set():
             with outage:
                 await ledger.check()
+                await self._identity.check()
                 return
             await pause(self._stop, RETRY_SECONDS)
 
@@ -105,9 +109,9 @@ class _Keeper:
         log("keeper_ready", "The keeper is storing events.")
         stream = EventStream(self._redis_url)
         try:
-            await AuditWriter(stream, store, self._counters, bool(self._webhook), self._tracing).run(
-                self._stop
-            )
+            recovery = Recovery(self._identity, store)
+            writer = AuditWriter(stream, store, recovery, self._counters, bool(self._webhook), self._tracing)
+            await writer.run(self._stop)
         finally:
             await stream.close()
             for chore in chores:

@@ -77,6 +77,15 @@ class Ledger:
         version, bodies = reply
         return Catalog([msgspec.json.decode(body, type=Source) for body in bodies], version.decode())
 
+    async def sources(self) -> dict[str, Source]:
+        """The current catalog's parts, by name."""
+        flat = await self._redis.execute("HGETALL", "reach:current")
+        found = {}
+        for name, version in zip(flat[::2], flat[1::2], strict=True):
+            if body := await self._redis.execute("HGET", b"reach:source:%b@%b" % (name, version), "body"):
+                found[name.decode()] = msgspec.json.decode(body, type=Source)
+        return found
+
     async def submit(
         self, calls: list[Submission], catalog_version: str, move: tuple[str, str, str] | None = None
     ) -> list[Result | None] | None:

@@ -77,6 +77,10 @@ class WorkerSession:
         """Whether calls may have been started on an offer, and have not arrived yet."""
         return self._offers_end is not None
 
+    async def is_forgotten(self) -> bool:
+        """Whether it had joined, and its lease has run out or Redis has been emptied since."""
+        return self._epoch > 0 and not await self._redis.execute("EXISTS", f"reach:worker:{self._id}")
+
     async def join(
         self, description: WorkerStatus, sources: dict[str, PublishedSource], attempts: list[tuple[str, int]]
     ) -> tuple[set[tuple[str, int]], list[bytes]]:

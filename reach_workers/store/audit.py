@@ -160,6 +160,11 @@ class AuditStore:
                 run(connection, _MOVE_POSITION, epoch, *fresh[-1].id)
         return fresh
 
+    def has_stored(self, epoch: str) -> bool:
+        """Whether any event of this stream has been stored here."""
+        with self._database.read() as connection:
+            return run(connection, _POSITION, epoch).fetchone() is not None
+
     def search(
         self, filters: Filters | None = None, before: int | None = None, limit: int = 50
     ) -> list[dict[str, Any]]:

@@ -38,7 +38,7 @@ from reach_workers.sandbox.confinement import confines_files, in_force
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
-from reach_workers.worker.runner import Runner
+from reach_workers.worker.runner import Runner, claim_redis
 
 
 def start(settings: Settings, tools: list[str], exclude: list[str], name: str | None) -> int:
@@ -57,23 +57,24 @@ def start(settings: Settings, tools: list[str], exclude: list[str], name: str | 
         warn("unconfined", warning)
     url = settings.redis_url
     discovery = Discovery(settings, me)
-    loaded = asyncio.run(_prepare(url, discovery))
-    _require_matches(me, loaded)
+    loaded = asyncio.run(_prepare(settings, me, discovery))
     return run_celery(url, me.name, lambda: Runner(url, settings, me, discovery, loaded))
 
 
-async def _prepare(url: str, discovery: Discovery) -> LoadedRegistry:
+async def _prepare(settings: Settings, me: WorkerStatus, discovery: Discovery) -> LoadedRegistry:
     loaded = await discovery.load()
-    await _check_redis(url)
+    _require_matches(me, loaded)
+    await _check_redis(settings, loaded)
     return loaded
 
 
-async def _check_redis(url: str) -> None:
-    ledger, warned = Ledger(url), False
+async def _check_redis(settings: Settings, loaded: LoadedRegistry) -> None:
+    ledger, warned = Ledger(settings.redis_url), False
     try:
         while True:
             try:
-                return await ledger.check()
+                await ledger.check()
+                return await claim_redis(settings, loaded)
             except Unavailable as error:
                 if not warned:
                     warn("redis_away", f"{error} Waiting for it.")

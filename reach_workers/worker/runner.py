@@ -12,6 +12,7 @@ from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.celery_messages import CeleryTask, call_id_for, own_call_id, probe_tool, read_task
 from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
+from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.ledger.worker_session import (
     LEASE_SECONDS,
@@ -45,6 +46,7 @@ class Runner:
         self, url: str, settings: Settings, me: WorkerStatus, discovery: Discovery, loaded: LoadedRegistry
     ) -> None:
         self._me = me
+        self._settings = settings
         self._wake = asyncio.Event()
         self._draining = asyncio.Event()
         self._client = LedgerClient(url, settings.get("PUBLIC_URL"))
@@ -98,6 +100,7 @@ class Runner:
         sources = await asyncio.to_thread(
             lambda: {name: publishable(each) for name, each in loaded.sources.items()}
         )
+        self._loaded = loaded
         self._sources = dict.fromkeys(loaded.missing, NOT_LOADED) | sources
         self._me.problems = [*problems, *loaded.problems][:20]
         self.active.dispatcher.serve(loaded)
@@ -185,6 +188,8 @@ class Runner:
         return None
 
     async def _join(self) -> None:
+        if await self._session.is_forgotten():
+            await claim_redis(self._settings, self._loaded)
         # Set first: a reload that lands during the join must cause another.
         self._joined, self._next_tick = True, 0
         known = [*self.active.attempts, *((report.id, report.fence) for report in self.active.reports)]
@@ -283,6 +288,12 @@ class Runner:
             await asyncio.wait_for(self._session.leave(), 1)
         await self._client.close()
         log("worker_stopped", f"{self._me.name} has stopped")
+
+
+async def claim_redis(settings: Settings, loaded: LoadedRegistry) -> None:
+    """Raises `ConfigError` if Redis is another fleet's."""
+    identity = FleetIdentity.of(settings, settings.get("SECRET_KEY"))
+    await identity.claim_for_registry(loaded.sources, loaded.missing)
 
 
 def _only_waits(attempt: Attempt) -> bool:

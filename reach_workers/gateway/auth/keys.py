@@ -56,9 +56,13 @@ class KeyIndex:
     def loaded(self) -> bool:
         return self._list is not None
 
-    async def run(self) -> None:
+    async def run(self, redis_is_ours: asyncio.Event) -> None:
+        async def share() -> None:
+            await redis_is_ours.wait()
+            await self._from_redis.run()
+
         try:
-            await asyncio.gather(self._from_database.run(), self._from_redis.run())
+            await asyncio.gather(self._from_database.run(), share())
         finally:
             await self._mirror.close()
             self._thread.shutdown(wait=False, cancel_futures=True)

@@ -47,6 +47,7 @@
 --   marks              how far each schedule, and the triggers, have got
 --   inbox              events from outside                            inbox-state  its epoch, bounds and bytes
 --   sent:HASH          a sender's event id: fingerprint and position  working:HASH  a task's working memory
+--   fleet              the name and key of the fleet that owns them  adopted    for a while after `reach adopt`
 --   public-url         where people decide approvals
 --   events             the audit stream                              events-epoch  tells it from an emptied Redis's
 --   stirred            the tools whose queues may hold released calls
