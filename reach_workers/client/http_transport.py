@@ -253,6 +253,7 @@ class HttpTransport:
     ) -> Result:
         """Sends the call until it is answered. Under one nonce, every copy is the same call."""
         nonce, began, maybe_sent = new_call_id(), time.monotonic(), False
+        stop_connecting = 0.0
         while True:
             try:
                 response = await self._http.send(
@@ -266,8 +267,10 @@ class HttpTransport:
             except NoResponse as error:
                 cause = error
             maybe_sent = maybe_sent or not cause.unsent
+            # The first failure to connect may have been a stall of our own process, so count from it.
+            stop_connecting = stop_connecting or time.monotonic() + CONNECT_SECONDS
             await asyncio.sleep(_PAUSE)
-            if time.monotonic() - began > (_RESEND_SECONDS if maybe_sent else CONNECT_SECONDS):
+            if time.monotonic() > (began + _RESEND_SECONDS if maybe_sent else stop_connecting):
                 call_id = call_id_of(nonce, self._key, body)
                 if maybe_sent and (found := await self._find(call_id, deadline)):
                     return found

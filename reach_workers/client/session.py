@@ -283,7 +283,9 @@ class Submitter:
     def _give_up_after_outage(self, failed_at: float, error: Exception) -> None:
         now = time.monotonic()
         for item in self._queue:
-            item.failing_since = min(item.failing_since, failed_at)
+            # Without a connection, the time counts from the first failure: that may have been a stall of our
+            # own process, which deserves another try.
+            item.failing_since = min(item.failing_since, failed_at if item.maybe_sent else now)
             if now - item.failing_since >= (_RESEND_SECONDS if item.maybe_sent else _CONNECT_SECONDS):
                 executed = "unknown" if item.maybe_sent else "no"
                 item.fail(Undelivered(error, item.call.call_id, executed, item.call))  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.fleet.support import PATIENCE, outcome, read, registry
@@ -31,6 +32,16 @@ def test_an_async_client_serves_one_loop_after_another_and_several_at_once(fleet
     with ThreadPoolExecutor(3) as threads:
         found = list(threads.map(lambda name: asyncio.run(tags(name)), range(9)))
     assert found == [[f"{name}-{n}" for n in range(10)] for name in range(9)]
+
+
+async def test_a_program_that_stalls_while_it_connects_does_not_blame_redis(fleet):
+    """A blocked loop, or a starved process, lets the timeout for connecting pass while Redis is well."""
+    async with fleet.async_client() as client:
+        call = asyncio.create_task(client.call("look", {"tag": "late"}))
+        for _ in range(5):  # far enough to have begun connecting
+            await asyncio.sleep(0)
+        time.sleep(3.2)  # noqa: ASYNC251
+        assert (await call).error is None
 
 
 def test_a_client_works_on_both_sides_of_a_fork(bot):
