@@ -6,8 +6,10 @@ tools run (endpoints, code and secret aliases), and stays with the worker and it
 Approvals are tied to a hash of the JSON of `Operation`, so give every new field a default: it is left out.
 """
 
+import math
 import re
 from collections.abc import Mapping
+from itertools import product
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
@@ -68,9 +70,26 @@ def read_rate(text: str) -> tuple[Rate, ...]:
 
 
 def rate_text(rate: Rate) -> str:
-    unit = next((seconds for seconds in _UNITS if rate.seconds % seconds == 0), 1)
-    span = rate.seconds / unit
-    return f"{rate.count}/{'' if span == 1 else f'{span:g}'}{_UNITS[unit][0]}"
+    """In words that `parse_rate` reads back as the same rate."""
+    if rate.seconds % 1:
+        return _fractional_rate_text(rate)
+    unit = next(seconds for seconds in _UNITS if rate.seconds % seconds == 0)
+    span = int(rate.seconds // unit)
+    return f"{rate.count}/{'' if span == 1 else span}{_UNITS[unit][0]}"
+
+
+def _fractional_rate_text(rate: Rate) -> str:
+    """`1.5/s` is kept as one call in 0.667 seconds. Finds the shortest count that gives this period."""
+    for digits, unit in product((1, 2, 4, 6), reversed(_UNITS)):
+        count = round(rate.count * unit / rate.seconds, digits)
+        if (
+            count
+            and max(int(count), 1) == rate.count
+            and abs(unit * rate.count / count - rate.seconds) < 0.001
+        ):
+            return f"{count:.{digits}f}/{_UNITS[unit][0]}"
+    span = math.ceil(rate.seconds)
+    return f"{rate.count * span / rate.seconds:.6f}/{span}s"
 
 
 def limits_text(limits: Limits, override: Limits | None) -> str:

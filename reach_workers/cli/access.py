@@ -148,7 +148,7 @@ def list_approvals(as_json: AsJson = False) -> None:
 def approve(call_id: CallId, reason: Reason = None, as_json: AsJson = False) -> None:
     """Let a call run."""
     result = _decide(call_id, True, reason)
-    _report_decision(result, result.error is None, f"Approved: {result.tool_name} will now run.", as_json)
+    _report_decision(result, result.error is None, f"Approved: {result.tool_name} may now run.", as_json)
 
 
 @approvals_app.command()

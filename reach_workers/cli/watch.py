@@ -19,7 +19,7 @@ from reach_workers.catalog.names import matches
 from reach_workers.cli.common import with_ledger
 from reach_workers.cli.output import counted, json_text
 from reach_workers.errors import Unavailable
-from reach_workers.keeper.overview import Overview, ToolView, duration, overview, pace, share
+from reach_workers.keeper.overview import Overview, ToolView, latency, overview, pace, share
 from reach_workers.ledger import Ledger
 from reach_workers.logs import escape_controls
 from reach_workers.settings import Settings
@@ -33,7 +33,14 @@ _LONGEST_REASON = 200
 _FIGURES = ("RATE", "LATENCY", "FAILED", "QUEUED", "WORKERS")
 _PIPE_WIDTH = 200
 _BARS = " ▁▂▃▄▅▆▇█"
-_STYLES = {"failing": "bold red", "stopped": "red", "slow": "yellow", "ok": "green", "idle": "dim"}
+_STYLES = {
+    "failing": "bold red",
+    "held": "yellow",
+    "stopped": "red",
+    "slow": "yellow",
+    "ok": "green",
+    "idle": "dim",
+}
 
 
 def watch(settings: Settings, pattern: str, as_json: bool, show_all: bool) -> None:
@@ -91,7 +98,7 @@ def _rows(tools: list[ToolView]) -> Iterator[Text]:
     yield _cell_row(width, "TOOL", Text("STATE"), _FIGURES, "bold")
     for status, state, reasons, history in tools:
         total = history.total
-        figures = [pace(history.rate), duration(total.mean_ms), share(total.failed, total.calls)]
+        figures = [pace(history.rate), latency(total), share(total.failed, total.calls)]
         depths = [f"{status.waiting + status.released:,}", str(status.workers)]
         cells = (*(figures if total.calls else "---"), *depths)
         yield _cell_row(width, status.name, Text(state, _STYLES[state]), cells)

@@ -22,7 +22,11 @@ KINDS = {
     "rate": ChartKind({"run": lambda f: f.calls}, lambda f: f"{f.calls:,} ended"),
     "latency": ChartKind(
         {"run": lambda f: f.mean_run_ms, "wait": lambda f: f.mean_wait_ms},
-        lambda f: f"{duration(f.mean_run_ms)} running, {duration(f.mean_wait_ms)} waiting",
+        lambda f: (
+            f"{duration(f.mean_run_ms)} running, {duration(f.mean_wait_ms)} waiting"
+            if f.timed
+            else "none ran"
+        ),
     ),
     "failures": ChartKind(
         {"failed": lambda f: f.failed / (f.calls or 1), "refused": lambda f: f.refused / (f.calls or 1)},

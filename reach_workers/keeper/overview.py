@@ -1,7 +1,7 @@
 """Which tools are failing or slow, and why: what the console and `reach status --watch` show."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -16,9 +16,9 @@ FAILING_SHARE = 0.05
 SLOW_WAIT_MS = 500
 SLOW_SHARE_OF_TIMEOUT = 0.1
 
-State = Literal["failing", "stopped", "slow", "ok", "idle"]
-_ORDER = {state: place for place, state in enumerate(("failing", "stopped", "slow", "ok", "idle"))}
-_UNHEALTHY = ("failing", "stopped", "slow")
+State = Literal["failing", "held", "stopped", "slow", "ok", "idle"]
+_ORDER = {state: place for place, state in enumerate(get_args(State))}
+_UNHEALTHY = ("failing", "held", "stopped", "slow")
 _NOTHING = CallStats()
 
 
@@ -76,6 +76,11 @@ def duration(ms: float) -> str:
     return f"{ms / 3_600_000:,.1f} h"
 
 
+def latency(figures: CallStats) -> str:
+    """The mean time of a call, or a dash if none waited or ran."""
+    return duration(figures.mean_ms) if figures.timed else "–"
+
+
 def pace(per_second: float) -> str:
     if per_second >= 1:
         return f"{per_second:,.{int(per_second < 10)}f}/s"
@@ -103,17 +108,21 @@ def _ranked(
 
 
 def _state(tool: ToolStatus, figures: CallStats, catalog: Catalog) -> State:
-    if tool.breaker != "closed" or _fails(figures):
-        return "failing"
     if tool.paused or (tool.in_flight and not tool.workers):  # an idle pool may have been scaled to zero
         return "stopped"
+    if _fails(figures) or (tool.breaker == "open" and not tool.held):
+        return "failing"
+    if tool.held:
+        return "held"
     if _backed_up(tool) or _waits_long(figures) or _runs_long(tool, figures, catalog):
         return "slow"
     return "ok" if figures.calls or tool.in_flight else "idle"
 
 
 def _fails(figures: CallStats) -> bool:
-    return bool(figures.failed) and figures.failed >= FAILING_SHARE * (figures.calls - figures.refused)
+    """Calls that a breaker refused are left out, since its cause may be another tool."""
+    own = figures.failed - figures.held
+    return bool(own) and own >= FAILING_SHARE * (own + figures.succeeded)
 
 
 def _backed_up(tool: ToolStatus) -> bool:
@@ -136,8 +145,8 @@ def _runs_long(tool: ToolStatus, figures: CallStats, catalog: Catalog) -> bool:
 def _urgency(state: State, tool: ToolStatus, figures: CallStats) -> tuple[int, ...]:
     """Healthy rows do not trade places with every refresh: only twice the traffic moves one."""
     queued = tool.waiting + tool.released if state in _UNHEALTHY else 0
-    failed = figures.failed if state == "failing" else 0
-    return _ORDER[state], -failed, -queued.bit_length(), -figures.calls.bit_length()
+    failed = figures.failed - figures.held if state == "failing" else 0
+    return _ORDER[state], tool.held, -failed, -queued.bit_length(), -figures.calls.bit_length()
 
 
 def _reasons(tool: ToolStatus, figures: CallStats, history: ActivityHistory, catalog: Catalog) -> list[str]:
@@ -145,11 +154,15 @@ def _reasons(tool: ToolStatus, figures: CallStats, history: ActivityHistory, cat
     if _fails(figures) and history.errors:
         top = history.errors[0]
         reasons.append(f"{top.type}: {top.message}" if top.message else top.type)
+    elif figures.held and tool.breaker != "open":
+        reasons.append(f"a breaker refused {figures.held:,} of its calls earlier")
     # Every call is released for a moment, which is no news while the tool keeps up.
     reasons += (tool if _backed_up(tool) or _waits_long(figures) else replace(tool, released=0)).waits()
     if _waits_long(figures) and not (tool.waiting or tool.released):
         reasons.append(f"calls waited {duration(figures.mean_wait_ms)} on average")
     if _runs_long(tool, figures, catalog):
         timeout = duration(catalog.tools[tool.name].timeout_seconds * 1000)
-        reasons.append(f"runs for {duration(figures.mean_run_ms)} on average, of {timeout} allowed")
+        reasons.append(
+            f"a call's attempts run for {duration(figures.mean_run_ms)} in all; each may take {timeout}"
+        )
     return reasons

@@ -193,7 +193,10 @@ def _other_row(event: Event) -> AuditRow:
     if event.noted:
         return _note_row(event, event.noted)
     detail = mask_tokens_json(_encode(event.detail)).decode() if event.detail else None
-    return AuditRow(at=event.at, event=event.event[:MAX_NAME_CHARS], actor=event.actor, detail=detail)
+    row = AuditRow(at=event.at, event=event.event[:MAX_NAME_CHARS], actor=event.actor, detail=detail)
+    if event.event == "limits_changed" and event.detail:
+        row.tool_name = event.detail.get("tool")
+    return row
 
 
 def _unreadable_row(entry_id: EntryId, event: UnreadableEvent) -> AuditRow:

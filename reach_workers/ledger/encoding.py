@@ -211,6 +211,8 @@ def _tool_gate(tool: Tool) -> dict[str, Any]:
         "timeout": _ms(tool.timeout_seconds),
         "approval_timeout": _ms(tool.approval_timeout_seconds),
     }
+    if tool.hidden:
+        gate["hidden"] = True
     if tool.upstream:
         gate["upstream"] = tool.upstream
     if tool.circuit_breaker or not tool.upstream:

@@ -26,12 +26,13 @@ from reach_workers.ledger.encoding import (
     read_result,
     task_key,
 )
-from reach_workers.ledger.status import FleetStatus, read_status
+from reach_workers.ledger.status import FleetStatus, read_audit_lag, read_status
 from reach_workers.settings import DEFAULT_PUBLIC_URL
 
 TICK_SECONDS = 0.25
 _ANYONE = Owner()
 _PAGE = 100
+_GATE_FIELDS = {"concurrency": "concurrency", "rate_limit": "rates", "user_rate_limit": "user_rates"}
 _PIECE_BYTES = 1 << 18
 _STAGED_SECONDS = 900  # as long as a result is kept: its report may have to wait out an outage
 
@@ -42,6 +43,17 @@ class AwaitingCall(Struct):
     call: Call
     asked_at: int
     expires_at: int
+
+
+class Decision(Struct, kw_only=True):
+    """What a person decided. It outlives the call, so the arguments are masked as in the audit."""
+
+    call: Call
+    asked_at: int
+    person: str
+    approved: bool
+    reason: str | None
+    at: int
 
 
 class _Record(Struct):
@@ -167,13 +179,33 @@ class Ledger:
         ]
 
     async def decide(
-        self, call_id: str, person: str, approve: bool, reason: str | None = None
+        self,
+        call_id: str,
+        person: str,
+        approve: bool,
+        reason: str | None = None,
+        record: Decision | None = None,
     ) -> tuple[bool, Result | None]:
         """Whether this decision counted, and the call's envelope. The caller has checked who may decide."""
         counted, envelope = await self.operate(
-            "decide", id=call_id, person=person, approve=approve, reason=reason
+            "decide",
+            id=call_id,
+            person=person,
+            approve=approve,
+            reason=reason,
+            record=record and _json(record),
         )
         return bool(counted), read_result(envelope) if envelope else None
+
+    async def decision(self, call_id: str) -> Decision | None:
+        """The `record` of the decision that counted, for 7 days."""
+        record = await self._redis.execute("GET", f"reach:decision:{call_id}")
+        return msgspec.json.decode(record, type=Decision) if record else None
+
+    async def approvals_of(self, run_id: str) -> list[str]:
+        """The calls for which an agent's run has asked approval, oldest first."""
+        ids = await self._redis.execute("LRANGE", f"reach:run-approvals:{run_id}", 0, -1)
+        return [each.decode() for each in ids]
 
     async def announce_public_url(self, url: str) -> None:
         await self._redis.execute("SET", "reach:public-url", url.rstrip("/"))
@@ -181,6 +213,9 @@ class Ledger:
     async def leave_once(self, name: str, value: str, seconds: int) -> None:
         """Stores a value that `take_once` gives out a single time."""
         await self._redis.execute("SET", f"reach:once:{name}", value, "EX", seconds)
+
+    async def holds_once(self, name: str) -> bool:
+        return bool(await self._redis.execute("EXISTS", f"reach:once:{name}"))
 
     async def take_once(self, name: str) -> str | None:
         value: bytes | None = await self._redis.execute("GETDEL", f"reach:once:{name}")
@@ -202,15 +237,17 @@ class Ledger:
         user_rate_limit: tuple[Rate, ...] | None = None,
         paused: bool | None = None,
         reset: bool = False,
+        restore: tuple[str, ...] = (),
     ) -> None:
-        """Changes a tool's limits for the whole fleet, until they are reset."""
+        """Changes a tool's limits for the whole fleet. Those named in `restore` go back to the registry's."""
         await self._require_tool(tool)
         limits = Limits(
             concurrency=concurrency, rate_limit=rate_limit or (), user_rate_limit=user_rate_limit or ()
         )
         pause = {} if paused is None else {"paused": paused}
         detail = {"tool": tool, **msgspec.to_builtins(limits), **pause} | ({"reset": True} if reset else {})
-        changes = _json(gate_limits(limits) | pause)
+        detail |= {"restored": restore} if restore else {}
+        changes = _json({_GATE_FIELDS[name]: False for name in restore} | gate_limits(limits) | pause)
         await self.operate(
             "override", tool=tool, actor=actor, reset=reset, changes=changes, detail=_json(detail)
         )
@@ -243,6 +280,9 @@ class Ledger:
                 [Source(tools=(catalog.tools[only],), upstreams=catalog.upstreams)], catalog.version
             )
         return await read_status(self._redis, catalog)
+
+    async def audit_lag(self) -> float:
+        return await read_audit_lag(self._redis)
 
     async def consumes(self, worker_id: str, seconds: float = 5) -> bool:
         """Whether this worker takes messages and reaches the ledger. Blocks the other methods meanwhile."""

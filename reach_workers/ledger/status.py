@@ -46,6 +46,8 @@ class ToolStatus(Struct, kw_only=True):
     running: int
     binding: str | None  # the limit that calls wait on: "<tool|upstream|agent> <name> <limit>"
     breaker: BreakerState
+    breaker_of: str | None  # the upstream, if the tool shares its breaker
+    opened_by: str | None  # the tool whose error opened the breaker
     paused: bool
     limits: Limits  # in force
     override: Limits | None  # the part of them that an operator set
@@ -55,10 +57,17 @@ class ToolStatus(Struct, kw_only=True):
     def in_flight(self) -> int:
         return self.awaiting_approval + self.waiting + self.released + self.running
 
+    @property
+    def held(self) -> bool:
+        """Whether its calls are refused because of another tool's errors."""
+        return self.breaker == "open" and self.breaker_of is not None and self.opened_by != self.name
+
     def stoppages(self) -> list[str]:
+        culprit = self.opened_by or "one of its tools"
         notes = {
             "paused": self.paused,
-            f"breaker {self.breaker.replace('_', ' ')}": self.breaker != "closed",
+            "breaker open": self.breaker == "open" and not self.held,
+            f"held by the breaker of upstream {self.breaker_of}, because {culprit} fails": self.held,
             "no worker serves it": not self.workers,
         }
         return [note for note, applies in notes.items() if applies]
@@ -68,6 +77,7 @@ class ToolStatus(Struct, kw_only=True):
             f"waits on {self.binding or 'a retry or a limit'}": self.waiting and not self.paused,
             "waits on workers": self.released and self.workers,
             "waits on a person": self.awaiting_approval,
+            "breaker half open: the next call tests it": self.breaker == "half_open",
         }
         return [note for note, applies in notes.items() if applies]
 
@@ -82,17 +92,27 @@ class FleetStatus(Struct, kw_only=True):
 
     def warnings(self) -> list[str]:
         notes = [] if self.workers else ["No worker is running. Start one with `reach worker`."]
-        if self.audit_lag_seconds >= LATE_SECONDS:
-            late = f"The figures and the audit are {self.audit_lag_seconds:,.0f} s behind."
-            notes.append(f"{late} Is `reach keeper` running, and its database up?")
+        notes += lag_warnings(self.audit_lag_seconds)
         return notes + [note for worker in self.workers for note in worker.warnings()]
+
+
+def lag_warnings(seconds: float) -> list[str]:
+    late = f"The figures and the audit are {seconds:,.0f} s behind."
+    return [f"{late} Is `reach keeper` running, and its database up?"] if seconds >= LATE_SECONDS else []
+
+
+async def read_audit_lag(redis: RedisConnection) -> float:
+    """The age, in seconds, of the oldest event that no keeper has stored."""
+    seconds, micros = await redis.execute("TIME")
+    oldest = await redis.execute("XRANGE", "reach:events", "-", "+", "COUNT", 1)
+    now = int(seconds) * 1000 + int(micros) // 1000
+    return max(0, now - int(oldest[0][0].partition(b"-")[0])) / 1000 if oldest else 0
 
 
 async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetStatus:
     seconds, micros = await redis.execute("TIME")
     now = int(seconds) * 1000 + int(micros) // 1000
     workers = await read_workers(redis, now)
-    oldest = await redis.execute("XRANGE", "reach:events", "-", "+", "COUNT", 1)
     return FleetStatus(
         catalog_version=catalog.version if catalog else None,
         tools=await _read_tools(redis, catalog, workers, now) if catalog else [],
@@ -101,7 +121,7 @@ async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetS
             msgspec.json.decode(each) for each in await redis.execute("LRANGE", "reach:changes", 0, -1)
         ],
         audit_backlog=await redis.execute("XLEN", "reach:events"),
-        audit_lag_seconds=max(0, now - int(oldest[0][0].partition(b"-")[0])) / 1000 if oldest else 0,
+        audit_lag_seconds=await read_audit_lag(redis),
     )
 
 
@@ -134,8 +154,9 @@ def _tool_status(
     tool: Tool, gates: dict[str, Any], override: dict[str, Any], workers: list[WorkerStatus], now: int
 ) -> ToolStatus:
     gate = gates.get(f"tool:{tool.name}", {})
-    shares_breaker = tool.upstream and not tool.circuit_breaker
-    open_until = (gates.get(f"upstream:{tool.upstream}", {}) if shares_breaker else gate).get("open_until")
+    breaker_of = None if tool.circuit_breaker else tool.upstream
+    breaker = gates.get(f"upstream:{breaker_of}", {}) if breaker_of else gate
+    open_until = breaker.get("open_until")
     changed = read_limits(override)
     return ToolStatus(
         name=tool.name,
@@ -145,6 +166,8 @@ def _tool_status(
         running=gate.get("running", 0),
         binding=gate.get("binding") if gate.get("waiting") else None,
         breaker="closed" if not open_until else "open" if open_until > now else "half_open",
+        breaker_of=breaker_of,
+        opened_by=breaker.get("opened_by") if open_until else None,
         paused=override.get("paused", False),
         limits=Limits(
             concurrency=override.get("concurrency", tool.limits.concurrency),

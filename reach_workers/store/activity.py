@@ -13,12 +13,14 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct
 from sqlalchemy import BigInteger, Connection, cast, func, select, text
 
-from reach_workers.store.causes import FAILURES, cause_of
+from reach_workers.store.causes import FAILURES, PAUSED_DETAIL, cause_of
 from reach_workers.store.database import StoreDatabase
 from reach_workers.store.tables import AuditRow, activity, events, now_ms
 
 FLEET = ""  # in place of a tool's name
 
+_HELD = "CircuitOpen"  # the effect of other calls' errors, and never a cause
+_OUT_OF_TIME = ("Expired", "RateLimited", "Overloaded", "Cancelled")
 _LONGEST_MS = 30 * 86_400_000  # so that no sum can overflow
 _ADD = """INSERT INTO tool_activity AS old
 (span, tool, error, at, calls, timed, wait_ms, run_ms, slowest_ms, example)
@@ -110,13 +112,18 @@ def _sum(entries: Iterable[EntryRows], step: int) -> _Sums:
             if row.error_type:
                 each[5] = row.call_id or ""
             wait, run = row.wait_ms or 0, row.run_ms or 0
-            if (row.attempts or wait) and wait + run < _LONGEST_MS:  # a refusal took no time to average
+            if (row.attempts or (wait and _gave_up_waiting(row))) and wait + run < _LONGEST_MS:
                 each[1] += 1
                 each[2] += wait
                 each[3] += run
                 if wait + run > each[4]:
                     each[4] = wait + run
     return sums
+
+
+def _gave_up_waiting(row: AuditRow) -> bool:
+    """Of the calls that never ran, only these say how fast a tool is. A refusal or a pause says nothing."""
+    return row.error_type in _OUT_OF_TIME and row.detail != PAUSED_DETAIL
 
 
 def _error_key(error_type: str, row: AuditRow) -> str:
@@ -161,11 +168,13 @@ class CallStats(Struct, gc=False):
     wait_ms: int = 0
     run_ms: int = 0
     slowest_ms: int = 0
+    held: int = 0  # the failed calls that a circuit breaker refused
 
     def add(self, error: str, calls: int, timed: int, wait_ms: int, run_ms: int, slowest_ms: int) -> None:
         self.calls += calls
         if error and _is_failure(error):
             self.failed += calls
+            self.held += calls if error == _HELD else 0
         elif error:
             self.refused += calls
         self.timed += timed
@@ -205,7 +214,7 @@ class ActivityHistory(NamedTuple):
     now: int
     steps: list[CallStats]
     total: CallStats
-    errors: list[ErrorGroup]  # failures before refusals, the most frequent first
+    errors: list[ErrorGroup]  # failures, then `CircuitOpen`, then refusals; the most frequent first
 
     @classmethod
     def empty(cls, window: Window, now: int) -> "ActivityHistory":
@@ -253,7 +262,7 @@ class ActivityReader:
                     alike.calls, alike.call_id = alike.calls + calls, example
             _add_messages(connection, errors.values())
         for (tool, _), alike in sorted(
-            errors.items(), key=lambda it: (not _is_failure(it[0][1]), -it[1].calls)
+            errors.items(), key=lambda it: (not _is_failure(it[0][1]), it[0][1] == _HELD, -it[1].calls)
         ):
             found[tool].errors.append(alike)
         return found

@@ -16,6 +16,7 @@ Cause = Literal["model", "policy", "tool", "fleet", "cancelled"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 # Only these say something about a tool's health. The rest are a caller's mistake or a person's choice.
 FAILURES: tuple[Cause, ...] = ("tool", "fleet")
+PAUSED_DETAIL = json_text({"paused": True})  # of a call that expired because its tool was paused
 
 
 def upstream_detail(status: int) -> str:
@@ -39,6 +40,7 @@ _RULES = (
     _CauseRule("policy", ("RateLimited",), {"attempts": 0}),
     _CauseRule("policy", ("Unauthorized", "Forbidden", "Rejected")),
     _CauseRule("policy", ("Expired",), {"decision": "approval", "actor": None}),  # nobody approved it
+    _CauseRule("policy", ("Expired",), {"detail": PAUSED_DETAIL}),
     _CauseRule("tool", ("ToolError", "UpstreamError", "Timeout", "CircuitOpen", "RateLimited", "TooLarge")),
     _CauseRule("cancelled", ("Cancelled",)),
 )

@@ -64,7 +64,11 @@ class RunHost:
             case SaveRun(checkpoint, notes, exchange):
                 for note in notes:
                     note.trace_id, note.user_id = call.trace_id or call.call_id, call.user_id
-                await self._runs.save(bytes(checkpoint), _json(exchange) if exchange else None)
+                # By the id, a chat finds its answer when the call's result is no longer kept.
+                turn = (
+                    _json(msgspec.structs.asdict(exchange) | {"call_id": call.call_id}) if exchange else None
+                )
+                await self._runs.save(bytes(checkpoint), turn)
                 return (
                     await self._session.ledger.annotate(self._agent, notes, call.call_id) if notes else None
                 )

@@ -56,7 +56,7 @@ def test_the_one_broken_tool_comes_first_with_the_same_figures_in_the_terminal(a
     admin.fleet.audit()
     page = admin.get("/")
     assert names(page)[0] == "bulk.t4321"
-    assert all(words in page.text for words in ("breaker open", "CircuitOpen: ", "30 failed"))
+    assert all(words in page.text for words in ("breaker open", "UpstreamError: ", "30 failed"))
     watching = admin.fleet.spawn("status", "--watch", "--json")
     eventually(lambda: "\n" in watching.log.read_text(), 60)
     watching.kill()

@@ -1,5 +1,7 @@
 -- Calls that await a person's decision.
 
+local HISTORY_LIFETIME = 7 * 24 * 3600000
+
 local function asked_key(call)
   return 'reach:asked:' .. call.print .. call.digest
 end
@@ -8,6 +10,14 @@ end
 function approvals.identical(call)
   local id = command('GET', asked_key(call))
   return id and records.get(id)
+end
+
+-- A chat shows all that its run has asked for, including what the agents below it have.
+local function list_under_run(call)
+  local top = call
+  while top.parent and records.get(top.parent) do top = records.get(top.parent) end
+  command('RPUSH', 'reach:run-approvals:' .. top.id, call.id)
+  command('PEXPIRE', 'reach:run-approvals:' .. top.id, call.deadline - now + HISTORY_LIFETIME)
 end
 
 function approvals.ask(call)
@@ -23,6 +33,7 @@ function approvals.ask(call)
   command('HINCRBY', 'reach:asking', call.lane, 1)
   command('ZADD', 'reach:approvals', now, call.id)
   command('SET', asked_key(call), call.id, 'NX')
+  if call.key then list_under_run(call) end
   timers.set_call(call)
   audit.stage(call)
   records.save(call)
@@ -44,7 +55,7 @@ function approvals.expire(call)
   calls.fail(call, 'Expired', 'Nobody approved the call in time' .. ((call.executed or 'no') == 'no' and ', so it did not run.' or '.'))
 end
 
--- A person approves or rejects a call. Input: id, person, approve, reason.
+-- A person approves or rejects a call. Input: id, person, approve, reason, record (to keep if it counts).
 -- Reply: {1 if this decision counted, the call's envelope}.
 register('decide', function()
   local call = records.get(input.id)
@@ -57,6 +68,7 @@ register('decide', function()
 
   calls.withdraw(call)
   call.approver = input.person
+  if input.record then command('SET', 'reach:decision:' .. call.id, input.record, 'PX', HISTORY_LIFETIME) end
   local reason = input.reason and ',"detail":{"reason":' .. cjson.encode(input.reason) .. '}'
   audit.about(call, input.approve and 'approved' or 'rejected', nil, reason)
   if not input.approve then

@@ -15,6 +15,7 @@
 --   claims       the gates that reserve for it    held       the gates whose permits it holds
 --   verdict      of its last attempt              shown      the request to audit, if the worker's view differs
 --   counts_from  see `gates.enter`                was_asked  it has awaited approval
+--   detail       for its last audit event, as JSON
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended
@@ -143,7 +144,10 @@ function calls.miss_deadline(call, gate, reason, opens)
   end
   local cause = reason and 'it is held back by ' .. gates.label(gate, reason)
     or 'no worker for this tool was free (see `reach status`)'
-  if reason == 'paused' then cause = 'an operator has paused the tool' end
+  if reason == 'paused' then
+    cause = 'an operator has paused the tool'
+    call.detail = not call.verdict and '{"paused":true}' or nil -- so that it does not count as a failure
+  end
   local message = call.tool .. ' could not start in time: ' .. cause .. '. Try again later, or raise max_wait.'
   calls.give_up(call, opens and 'RateLimited' or 'Expired', message, opens or now)
 end

@@ -110,7 +110,7 @@ end
 --   running   permits held by running calls      claims   permits reserved for released calls
 --   lanes     how many lanes are parked here     timer    when they are next looked at
 --   windows   period -> rate window              hold     nothing starts before this time (Retry-After)
---   failures, open_until   its circuit breaker
+--   failures, open_until   its circuit breaker      opened_by   the tool whose error opened that
 -- Only a tool's gate has:
 --   waiting, awaiting   counts of its calls, for status      binding   the limit that they wait on
 --   flowing   a worker has lately taken one of its calls (see `release` in lanes.lua)
@@ -257,8 +257,13 @@ function breaker.stops(call)
   local gate = gate_of(call)
   local open_until = gate.state.open_until
   if not open_until or open_until <= now then return false end
-  local message = call.tool .. ' has failed repeatedly, so its calls are refused for a while. Try again later.'
-  calls.give_up(call, 'CircuitOpen', message, open_until)
+  local culprit, cause = gate.state.opened_by, call.tool .. ' has failed repeatedly'
+  if gate ~= gates.of_tool(call) and culprit ~= call.tool then
+    local name = culprit and not limits.of('tool:' .. culprit).hidden and culprit or 'a tool'
+    cause = call.tool .. ' is held by the circuit breaker of upstream ' .. gates.of_tool(call).spec.upstream
+      .. ', where ' .. name .. ' has failed repeatedly'
+  end
+  calls.give_up(call, 'CircuitOpen', cause .. ', so its calls are refused for a while. Try again later.', open_until)
   return true
 end
 
@@ -277,9 +282,13 @@ function breaker.on_finish(call, upstream_ok)
   if upstream_ok or not policy or policy[1] == 0 then
     gates.set(gate, 'failures', nil)
     gates.set(gate, 'open_until', nil)
+    gates.set(gate, 'opened_by', nil)
   elseif upstream_ok == false then
     gates.count(gate, 'failures', 1)
-    if gate.state.failures >= policy[1] then gates.set(gate, 'open_until', now + policy[2]) end
+    if gate.state.failures >= policy[1] then
+      gates.set(gate, 'open_until', now + policy[2])
+      gates.set(gate, 'opened_by', call.tool)
+    end
   elseif call.probe and gate.state.open_until then
     gates.set(gate, 'open_until', now)
   end
