@@ -105,7 +105,7 @@ class Policy:
         auto_approvals = tuple(
             self._auto_approvals(each.agent_id, tool, rule) for each in (caller, *caller.above)
         )
-        return Grant(f"{rule}; L2", _approver(tool), auto_approvals)
+        return Grant(f"{rule}; L2", approver_of(tool), auto_approvals)
 
     def _auto_approvals(self, agent_id: str, tool: Tool, rule: str) -> tuple[AutoApprovalRule, ...]:
         return tuple(
@@ -130,7 +130,7 @@ class Policy:
         """Sets `rule` and `approval` from the final arguments. Refuses a nested call that would wait."""
         rule, approval = grant.rule, grant.approval
         if call.require_confirmation:
-            rule, approval = f"{rule}; require_confirmation", _approver(tool)
+            rule, approval = f"{rule}; require_confirmation", approver_of(tool)
         elif grant.auto_approvals and all(
             matched := [_matching_rule(each, call) for each in grant.auto_approvals]
         ):
@@ -236,12 +236,12 @@ def _matching_rule(auto_approvals: tuple[AutoApprovalRule, ...], call: Call) -> 
     return ""
 
 
-def _approver(tool: Tool) -> Approval:
+def approver_of(tool: Tool) -> Approval:
     return "admin" if tool.level == "L3" else "approvers" if tool.approvers else "user"
 
 
 def _approval_covers(parent: Tool, child: Tool) -> bool:
-    given, needed = _approver(parent), _approver(child)
+    given, needed = approver_of(parent), approver_of(child)
     if given == needed == "approvers":
         return set(parent.approvers) <= set(child.approvers)
     return given == "admin" or needed == "user"

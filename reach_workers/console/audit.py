@@ -1,5 +1,6 @@
 """Searching the audit, and showing one trace as a waterfall."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import islice
@@ -13,6 +14,7 @@ from starlette.responses import Response
 from reach_workers.calls import MAX_CALL_DEPTH
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.gateway.http_io import HttpProblem
+from reach_workers.ledger.status import lag_warnings
 from reach_workers.store import AuditStore, Filters
 from reach_workers.store.audit import SearchPage, browse
 
@@ -22,42 +24,66 @@ LONGEST_TRACE = 400
 Event = dict[str, Any]
 
 _OF_A_CALL = ("finished", "retried", "approval_requested", "approved", "rejected")
+EVENTS = (*_OF_A_CALL, "run_ended", "feedback", "limits_changed", "catalog_changed", "console_call")
+_SEARCHED = {
+    "tool": ("tool_name",),
+    "agent": ("agent_id",),
+    "user": ("user_id", "actor"),
+    "event": ("event",),
+}
+
+_Text = Annotated[str, Meta(max_length=1000)]
 
 
 class AuditSearch(Struct):
     id: str = ""  # of a trace or a call
-    tool: str = ""
-    agent: str = ""
-    user: str = ""
+    tool: _Text = ""
+    agent: _Text = ""
+    user: _Text = ""
     outcome: str = ""  # a status or an error's type
-    event: str = ""
+    event: _Text = ""
     since: str = ""
     until: str = ""
     before: Annotated[int, Meta(ge=0)] | None = None
 
-    def filters(self) -> Filters:
+    def filters(self, tools: Container[str]) -> Filters:
+        """A name in quotes, or a tool's full name, is looked up in an index. Other text is searched for."""
+        exact: dict[str, Any] = {}
+        globs = []
+        for name, columns in _SEARCHED.items():
+            text = getattr(self, name).strip()
+            text = "_".join(text.split()) if name == "event" else text
+            if (name == "tool" and text in tools) or (name == "event" and text in EVENTS):
+                exact[columns[0]] = text
+            elif len(text) > 2 and text[0] == text[-1] == '"':
+                exact[columns[0]] = text[1:-1]
+            elif text:
+                globs.append((columns, text if "*" in text else f"*{text}*"))
         is_status = self.outcome in ("success", "error")
         return Filters(
             trace_id=self.id.strip() or None,
-            tool_name=self.tool.strip() or None,
-            agent_id=self.agent.strip() or None,
-            user_id=self.user.strip() or None,
-            event=self.event.strip() or None,
             status=self.outcome if is_status else "error" if self.outcome else None,
             error_type=None if is_status else self.outcome or None,
             since=_moment(self.since),
             until=_moment(self.until),
+            globs=tuple(globs),
+            **exact,
         )
 
 
 async def search(request: PageRequest) -> Response:
-    wanted = request.query(AuditSearch)
-    filters = wanted.filters()
+    wanted, session = request.query(AuditSearch), request.services.session
+    filters = wanted.filters((await session.admission()).catalog.tools)
     found = await request.services.read_audit(
         request.identity, lambda store: _find(store, filters, wanted.before)
     )
     return await request.render_in_thread(
-        "audit.html", wanted=wanted, found=found, older=_older(request, found)
+        "audit.html",
+        wanted=wanted,
+        found=found,
+        older=_older(request, found),
+        events=EVENTS,
+        warnings=lag_warnings(await session.ledger.audit_lag()),
     )
 
 

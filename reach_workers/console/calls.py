@@ -1,4 +1,4 @@
-"""Calls that a person makes from the console, and the approval pages on which they decide others' calls."""
+"""Calls that a person makes from the console: who may make which, and the page that follows one."""
 
 import secrets
 from collections.abc import Iterator
@@ -11,14 +11,13 @@ from reach_workers.admission import Admission
 from reach_workers.calls import Call, Request, Result
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Tool
 from reach_workers.client.requests import new_call
-from reach_workers.client.transport import PendingApproval
+from reach_workers.console.cards import Card, card_of, cards_of
 from reach_workers.console.pages import PageRequest, page
+from reach_workers.console.try_form import fields_of
 from reach_workers.errors import Denied
 from reach_workers.events import Event
-from reach_workers.gateway.api.admin import ApprovalsQuery
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.http_io import HttpProblem
-from reach_workers.gateway.services import MAX_REASON_CHARS
 from reach_workers.gateway.signing import Signer
 from reach_workers.ledger.encoding import Owner
 
@@ -71,7 +70,8 @@ class CallView(NamedTuple):
 
     result: Result
     receipt: str  # a call's id is no secret, so only this shows that the person made the call
-    card: PendingApproval | None  # what it waits for, if this person may decide that
+    cards: list[Card]
+    secret: list[str]  # the arguments that were typed into password fields
 
 
 async def rights_of(request: PageRequest) -> CallRights:
@@ -82,26 +82,26 @@ def new_form_id() -> str:
     return secrets.token_hex(16)
 
 
-def call_for(request: PageRequest, tool: Tool, acting_as: ActingAs, arguments: Any) -> Call:
+def call_for(tool: Tool, acting_as: ActingAs, arguments: Any, form_id: str) -> Call:
     call = Request(
         tool_name=tool.name,
         arguments=arguments,
         agent_id=acting_as.agent,
         user_id=acting_as.user,
         # A form that is sent twice is one call.
-        req_id=f"console-{(request.form.get('form_id') or new_form_id())[:64]}",
+        req_id=f"console-{form_id[:64]}",
         # `auto_approve` is trust in the agent's judgement, not in whoever uses its name.
         require_confirmation=tool.level != "L1",
     )
     return new_call(call)
 
 
-async def make_call(request: PageRequest, call: Call, wait: float) -> CallView:
+async def make_call(request: PageRequest, call: Call, wait: float) -> Result:
     services, person = request.services, request.identity
     detail = {"req_id": call.req_id, "tool": call.tool_name, "agent": call.agent_id}
     await services.session.ledger.record(Event(event="console_call", actor=person.person, detail=detail))
     caller = Identity(agent=call.agent_id, user=call.user_id, roles=person.roles if call.user_id else ())
-    return await _call_view(request, await services.calls.make(caller, call, wait=wait))
+    return await services.calls.make(caller, call, wait=wait)
 
 
 async def show_call(request: PageRequest) -> Response:
@@ -109,47 +109,22 @@ async def show_call(request: PageRequest) -> Response:
     if not _signer(request).verifies(f"{call_id} {request.identity.person}", signature):
         raise HttpProblem(404, "NotFound", "You made no such call.")
     result = await request.services.session.wait(call_id, Owner(), 0, full=False)
-    return await request.render_in_thread("call.html", call_view=await _call_view(request, result))
+    return await request.render_in_thread("call.html", call_view=await call_view(request, result))
 
 
-async def _call_view(request: PageRequest, result: Result) -> CallView:
-    card = None
-    if result.approval_url:
-        with suppress(Denied, HttpProblem):  # it is for someone else, or was decided just now
-            card = await request.services.approvals.get(
-                request.identity, result.approval_url.rpartition("/")[2]
-            )
+async def call_view(request: PageRequest, result: Result) -> CallView:
     signature = _signer(request).signature(f"{result.call_id} {request.identity.person}")
-    return CallView(result, f"{result.call_id}.{signature}", card)
+    tool = (await request.services.session.admission()).find(result.tool_name)
+    secret = [each.name for each in (fields_of(tool) if tool else None) or [] if each.secret]
+    cards = await cards_of(request, result)
+    if not result.approval_url and await request.services.session.ledger.decision(result.call_id):
+        with suppress(Denied):
+            cards.append(await card_of(request, result.call_id))
+    return CallView(result, f"{result.call_id}.{signature}", cards, secret)
 
 
 def _signer(request: PageRequest) -> Signer:
     return Signer(request.services.secret_key, "receipt")
 
 
-async def inbox(request: PageRequest) -> Response:
-    first = request.query(ApprovalsQuery).page
-    waiting, next_page = await request.services.approvals.waiting(request.identity, first)
-    return request.render("inbox.html", waiting=waiting, next_page=next_page)
-
-
-async def show_approval(request: PageRequest) -> Response:
-    call = await request.services.approvals.get(request.identity, request.http.path_params["call_id"])
-    return await request.render_in_thread("approval.html", call=call, longest_reason=MAX_REASON_CHARS)
-
-
-async def decide(request: PageRequest) -> Response:
-    decision, reason = request.form.get("decision"), request.form.get("reason", "")
-    if decision not in ("approve", "reject") or len(reason) > MAX_REASON_CHARS:
-        message = f"Choose Approve or Reject, with a reason of at most {MAX_REASON_CHARS:,} characters."
-        raise HttpProblem(400, "ValidationError", message)
-    call_id, approved = request.http.path_params["call_id"], decision == "approve"
-    result = await request.services.approvals.decide(request.identity, call_id, approved, reason)
-    return request.render("decided.html", result=result, approved=approved)
-
-
-ROUTES = [
-    page("/calls/{receipt}", get=show_call),
-    page("/approvals", get=inbox),
-    page("/approvals/{call_id}", get=show_approval, post=decide),
-]
+ROUTES = [page("/calls/{receipt}", get=show_call)]

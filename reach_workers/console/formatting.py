@@ -3,11 +3,18 @@
 import html
 import json
 import re
+from contextlib import suppress
+from functools import cache
 from itertools import groupby
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
+from markdown_it import MarkdownIt
+from markdown_it.rules_core import StateCore
 from markupsafe import Markup
+
+from reach_workers.store.tables import iso_time
 
 # Letters and marks that draw nothing, though Python counts them as printable.
 _BLANK = re.compile(
@@ -47,8 +54,46 @@ def one_line(value: Any) -> Markup:
     return visible(text if len(text) <= _LINE_CHARS else f"{text[:_LINE_CHARS]}…")
 
 
-def moment(iso_time: str) -> str:
-    return f"{iso_time[:16].replace('T', ' ')} UTC"
+def moment(time: str | int) -> str:
+    """From ISO 8601, or from milliseconds since 1970."""
+    text = time if isinstance(time, str) else iso_time(time) or ""
+    return f"{text[:16].replace('T', ' ')} UTC"
+
+
+def markdown(text: str) -> Markup:
+    """A model's answer. It can hold no HTML and load nothing, and each link shows where it leads."""
+    return Markup(_markdown().render(text))
+
+
+@cache
+def _markdown() -> MarkdownIt:
+    parser = MarkdownIt("js-default", {"breaks": True}).disable("image")
+    parser.core.ruler.push("restrict", _restrict)
+    return parser
+
+
+def _restrict(state: StateCore) -> None:
+    for block in state.tokens:
+        block.attrs.pop("style", None)  # a column's alignment, which the content security policy forbids
+        if block.type.startswith("heading"):
+            block.tag = "h2"  # under the page's own title
+        host = None
+        for token in block.children or ():
+            if token.type == "link_open":
+                host = _host(str(token.attrs["href"]))
+                token.attrs = (
+                    {"href": token.attrs["href"], "rel": "noreferrer", "data-host": host} if host else {}
+                )
+            if token.type in ("link_open", "link_close") and not host:
+                token.tag = "span"
+
+
+def _host(address: str) -> str | None:
+    """None unless the address is one on the web."""
+    with suppress(ValueError):
+        parts = urlsplit(address)
+        return parts.hostname if parts.scheme in ("http", "https") else None
+    return None
 
 
 def prose(text: str) -> Markup:

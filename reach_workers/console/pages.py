@@ -20,9 +20,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from reach_workers.calls import ErrorType
-from reach_workers.catalog.definitions import limits_text, rate_text
+from reach_workers.catalog.definitions import MAX_MESSAGE_CHARS, limits_text, rate_text
 from reach_workers.console import charts
-from reach_workers.console.formatting import moment, one_line, prose, visible
+from reach_workers.console.formatting import markdown, moment, one_line, prose, visible
 from reach_workers.errors import Denied, ReachError
 from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.gateway.auth.single_sign_on import ATTEMPT_SECONDS, SignInAttempt
@@ -34,7 +34,7 @@ from reach_workers.gateway.http_io import (
     read_headers,
     read_query,
 )
-from reach_workers.gateway.services import services_of
+from reach_workers.gateway.services import MAX_REASON_CHARS, services_of
 from reach_workers.gateway.signing import Signer
 from reach_workers.keeper.overview import duration, latency, pace, share
 from reach_workers.ledger.gateway_state import LONGEST_SECONDS
@@ -62,6 +62,11 @@ _HEADERS = {
 }
 
 ISSUER_SESSION_SECONDS = 3600  # short, since nothing tells us when the issuer ends an account
+_VISIT_SECONDS = 30 * 86_400  # a tab that is restored after a restart still has a form that counts
+
+
+class StaleForm(Denied):
+    """A form's token is not this browser's, or not this person's."""
 
 
 class _SessionCookie(Struct, omit_defaults=True):
@@ -125,17 +130,28 @@ class BrowserSession:
 
     @property
     def form_token(self) -> str:
-        return self._forms.signature(f"{self._visit} {self._session}")
+        """Its first half stands for the browser, and its second for the person. Both outlast a session."""
+        session = self._sessions.read(self._session, _SessionCookie)
+        person = session.person if session else ""
+        return self._forms.signature(self._visit) + self._forms.signature(f"{self._visit} {person}")
 
-    def check_form(self, token: str) -> None:
+    def sent(self, token: str) -> bool:
+        """Whether a form came from one of our pages in this browser."""
         # SameSite alone would trust other ports and subdomains, and would not cover signing in.
-        foreign = self._request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none")
-        if foreign or not self._forms.verifies(f"{self._visit} {self._session}", token):
-            raise Denied("This form is out of date, or came from another site. Go back and reload the page.")
+        own_site = self._request.headers.get("sec-fetch-site", "same-origin") in ("same-origin", "none")
+        return own_site and self._forms.verifies(self._visit, token[: len(token) // 2])
+
+    def check_form(self, token: str, same_person: bool) -> None:
+        if not self.sent(token):
+            raise StaleForm("This form is out of date, or came from another site. Nothing was done.")
+        if same_person and not secrets.compare_digest(token.encode(), self.form_token.encode()):
+            raise StaleForm(
+                "This form was opened by someone else, who has since signed out. Nothing was done."
+            )
 
     def remember_visit(self, response: Response) -> None:
         if self._request.cookies.get(self._visit_cookie) != self._visit:
-            self._set(response, self._visit_cookie, self._visit, None)
+            self._set(response, self._visit_cookie, self._visit, _VISIT_SECONDS)
 
     async def sign_in(self, response: Response, who: Identity) -> None:
         assert who.person
@@ -200,13 +216,13 @@ class PageRequest:
 View = Callable[[PageRequest], Awaitable[Response]]
 
 
-def page(path: str, audience: Audience = "people", **views: View) -> Route:
+def page(path: str, audience: Audience = "people", *, form_bytes: int = SMALL_BYTES, **views: View) -> Route:
     """The route of a page that only `audience` may see. `views` are by method: `get=...`, `post=...`."""
 
     async def endpoint(http: Request) -> Response:
         request = PageRequest(http)
         try:
-            await _admit(request, audience)
+            await _admit(request, audience, form_bytes)
             response = await views.get(http.method.lower(), views.get("get"))(request)  # type: ignore[misc]
         except ReachError as error:
             response = _explain(request, error, audience)
@@ -216,7 +232,11 @@ def page(path: str, audience: Audience = "people", **views: View) -> Route:
     return Route(path, endpoint, methods=[method.upper() for method in views])
 
 
-async def _admit(request: PageRequest, audience: Audience) -> None:
+async def _admit(request: PageRequest, audience: Audience, form_bytes: int) -> None:
+    posted = request.http.method not in ("GET", "HEAD")
+    if posted:  # first, so that what was typed is at hand if the session has ended
+        body = await read_body(request.http.receive, read_headers(request.http.scope), form_bytes)
+        request.form = {name: typed.replace("\r\n", "\n") for name, typed in read_form(body).items()}
     if audience != "anyone":
         request.identity = await request.browser.identity()
     if audience == "key holders":
@@ -226,18 +246,22 @@ async def _admit(request: PageRequest, audience: Audience) -> None:
         request.admin = await request.services.is_admin(request.identity)
     if audience == "admins" and not request.admin:
         raise Denied("This page is for admins.")
-    if request.http.method not in ("GET", "HEAD"):
-        body = await read_body(request.http.receive, read_headers(request.http.scope), SMALL_BYTES)
-        request.form = {name: typed.replace("\r\n", "\n") for name, typed in read_form(body).items()}
-        request.browser.check_form(request.form.get("form_token", ""))
+    if posted:
+        request.browser.check_form(request.form.get("form_token", ""), same_person=audience != "anyone")
 
 
 def _explain(request: PageRequest, error: ReachError, audience: Audience) -> Response:
     status, result = error_reply(error)
-    if not isinstance(error, Unauthenticated):
+    signed_out = isinstance(error, Unauthenticated)
+    resendable = audience != "anyone" and request.browser.sent(request.form.get("form_token", ""))
+    if resendable and (signed_out or status == HTTPStatus.SERVICE_UNAVAILABLE):
+        return request.render("resend.html", status, form=request.form, signed_out=signed_out)
+    if isinstance(error, StaleForm) and audience == "anyone":
+        return request.render("sign_in.html", status, next=request.form.get("next", ""), problem=str(error))
+    if not signed_out:
         return request.render("problem.html", status, title=HTTPStatus(status).phrase, error=result.error)
     path, query = quote(request.http.scope["path"]), request.http.url.query
-    wanted = f"{path}?{query}" if query else path
+    wanted = "/" if request.http.method == "POST" else f"{path}?{query}" if query else path
     if audience in ("admins", "people"):
         return request.redirect(f"/sign-in?{urlencode({'next': wanted})}")
     # Programs ask for these too, and must not take a sign-in page for a success.
@@ -256,8 +280,9 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    helpers = (visible, one_line, moment, prose, duration, latency, pace, rate_text)
+    helpers = (visible, one_line, markdown, moment, prose, duration, latency, pace, rate_text)
     environment.filters |= {each.__name__: each for each in helpers} | {"count": "{:,}".format}
     environment.globals |= {"share": share, "limits_text": limits_text, "charts": charts}
+    environment.globals |= {"longest_reason": MAX_REASON_CHARS, "longest_message": MAX_MESSAGE_CHARS}
     environment.globals |= {"error_types": get_args(ErrorType), "is_refusal": is_refusal}
     return environment

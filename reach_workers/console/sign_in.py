@@ -15,6 +15,7 @@ from reach_workers.gateway.signing import LINK_PATH, SignInLinks
 
 HOME = "/"
 _OWN_PATH = re.compile(r"(/[\w%-][\w.%-]*)+(\?[\w.%+=&~-]*)?", re.ASCII)
+_SPENT = "That link was used or has expired. `reach console` prints a new one."
 _LONGEST_PATH = 1500  # it travels in a cookie
 
 
@@ -35,17 +36,16 @@ async def with_key(request: PageRequest) -> Response:
 
 async def offer_link(request: PageRequest) -> Response:
     """Opening the link does not spend it, since previews and scanners open links too."""
-    return request.render("link.html", code=request.http.query_params.get("code", ""))
+    code = request.http.query_params.get("code", "")
+    if not await _links(request).works(code):
+        return _form(request, HOME, 401, _SPENT)
+    return request.render("link.html", code=code)
 
 
 async def with_link(request: PageRequest) -> Response:
-    ledger = request.services.session.ledger
-    operator = await SignInLinks(ledger, request.services.secret_key).use(request.form.get("code", ""))
-    if not operator:
-        return _form(
-            request, HOME, 401, "That link was used or has expired. `reach console` prints a new one."
-        )
-    await ledger.record(Event(event="link_used", actor=operator))
+    if not (operator := await _links(request).use(request.form.get("code", ""))):
+        return _form(request, HOME, 401, _SPENT)
+    await request.services.session.ledger.record(Event(event="link_used", actor=operator))
     return await _let_in(request, Identity(person=operator, operator=True), HOME)
 
 
@@ -95,6 +95,10 @@ async def _let_in(request: PageRequest, identity: Identity, wanted: str) -> Resp
     response = request.redirect(wanted)
     await request.browser.sign_in(response, identity)
     return response
+
+
+def _links(request: PageRequest) -> SignInLinks:
+    return SignInLinks(request.services.session.ledger, request.services.secret_key)
 
 
 def _flow(request: PageRequest) -> SingleSignOn:

@@ -2,29 +2,24 @@
 
 import asyncio
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Rate, Tool, read_rate
-from reach_workers.catalog.schemas import is_closed, layers, properties, required
 from reach_workers.client.formats import export
-from reach_workers.console.calls import call_for, make_call, new_form_id, rights_of
+from reach_workers.console.calls import call_for, call_view, make_call, new_form_id, rights_of
 from reach_workers.console.overview import ToolFilter, read_overview
 from reach_workers.console.pages import PageRequest, page
+from reach_workers.console.try_form import arguments_from, fields_of
 from reach_workers.errors import Denied, ReachError
-from reach_workers.gateway.http_io import HttpProblem
+from reach_workers.gateway.http_io import CALL_BYTES, HttpProblem
 from reach_workers.store.activity import WINDOWS
 
 _TRY_SECONDS = 3  # after which the page follows the call by itself
 _MOST_CONCURRENCY = 1_000_000
-
-WHOLE = "arguments"  # the one field of a tool that does not list its arguments
-_PREFIX = "argument:"
-_MOST_FIELDS = 60
+_LIMITS = ("concurrency", "rate_limit", "user_rate_limit")
 
 
 class ToolQuery(Struct):
@@ -55,7 +50,10 @@ async def show(request: PageRequest, status: int = 200, **news: Any) -> Response
         "form_id": new_form_id(),
         "typed": request.form,
         "call_view": None,
+        "try_problem": None,
         "problem": None,
+        "unsaved": {},
+        "upstream": admission.catalog.upstreams.get(tool.upstream or ""),
     }
     if request.admin:
         values |= await _health(request, tool)
@@ -68,17 +66,26 @@ async def try_it(request: PageRequest) -> Response:
     acting_as = next((each for each in choices if each.key == request.form.get("as")), None)
     if not acting_as:
         raise Denied("You may not call this tool as that agent, or for that user.")
-    call = call_for(request, tool, acting_as, arguments_from(request.form))
-    return await show(request, call_view=await make_call(request, call, _TRY_SECONDS))
+    try:
+        arguments = arguments_from(tool, request.form)
+    except ReachError as error:
+        return await show(request, 400, try_problem=str(error))
+    call = call_for(tool, acting_as, arguments, request.form.get("form_id") or new_form_id())
+    return await show(
+        request, call_view=await call_view(request, await make_call(request, call, _TRY_SECONDS))
+    )
 
 
 async def steer(request: PageRequest) -> Response:
-    tool = await _tool(request)
+    tool, action, edited = await _tool(request), request.form.get("action"), _edited(request.form)
     try:
-        changes = _changes(request.form)
+        changes = _changes(action, edited)
     except ReachError as error:
-        return await show(request, 400, problem=str(error))
-    await request.services.session.ledger.override(tool.name, request.identity.person or "", **changes)
+        return await show(request, 400, problem=str(error), unsaved=edited)
+    if edited or action != "limits":
+        await request.services.session.ledger.override(tool.name, request.identity.person or "", **changes)
+    if edited and action in ("pause", "resume"):
+        return await show(request, unsaved=edited)
     return request.redirect(f"/tools/{tool.name}")
 
 
@@ -100,17 +107,21 @@ async def _health(request: PageRequest, tool: Tool) -> dict[str, Any]:
     return {"view": seen.tools[0], "warnings": seen.warnings, "window": window, "windows": WINDOWS}
 
 
-def _changes(form: dict[str, str]) -> dict[str, Any]:
-    action = form.get("action")
+def _edited(form: dict[str, str]) -> dict[str, str]:
+    """The limits that were changed in this form. Someone else may have set the others since it was loaded."""
+    typed = {name: form.get(name, "").strip() for name in _LIMITS}
+    return {name: text for name, text in typed.items() if text != form.get(f"was:{name}", "")}
+
+
+def _changes(action: str | None, edited: dict[str, str]) -> dict[str, Any]:
     if action in ("pause", "resume"):
         return {"paused": action == "pause"}
     if action == "reset":
         return {"reset": True}
     if action != "limits":
         raise ReachError("Choose to pause, resume, set limits or reset them.")
-    # The form holds the whole override, so a field that was emptied goes back to the registry's value.
-    rates = {name: _rates(form.get(name, "")) for name in ("rate_limit", "user_rate_limit")}
-    return {"reset": True, "concurrency": _concurrency(form.get("concurrency", "").strip()), **rates}
+    given = {name: (_concurrency if name == "concurrency" else _rates)(text) for name, text in edited.items()}
+    return given | {"restore": tuple(name for name, value in given.items() if not value)}
 
 
 def _concurrency(text: str) -> int | None:
@@ -125,60 +136,8 @@ def _rates(text: str) -> tuple[Rate, ...]:
     return tuple(rate for part in parts if part.strip() for rate in read_rate(part.strip()))
 
 
-class FormField(NamedTuple):
-    """One argument in the try-it form. It goes to admission as text, which is read by the schema."""
-
-    key: str
-    name: str
-    kind: str
-    required: bool
-    description: str
-    choices: list[str]
-    hint: str
-    secret: bool
-
-
-def fields_of(tool: Tool) -> list[FormField] | None:
-    """None when the arguments are better typed as one JSON object."""
-    named, needed = properties(tool.input_schema), required(tool.input_schema)
-    if len(named) > _MOST_FIELDS or not (named or is_closed(tool.input_schema)):
-        return None
-    return [_field(tool, name, schema, name in needed) for name, schema in named.items()]
-
-
-def arguments_from(form: Mapping[str, str]) -> Any:
-    """A blank field is an argument that was left out."""
-    if WHOLE in form:
-        return form[WHOLE]
-    return {key.removeprefix(_PREFIX): text for key, text in form.items() if key.startswith(_PREFIX)}
-
-
-def _field(tool: Tool, name: str, schema: Any, needed: bool) -> FormField:
-    parts = list(layers(schema))
-    merged = {key: value for part in reversed(parts) for key, value in part.items()}
-    types = (part.get("type", []) for part in parts)
-    kinds = dict.fromkeys(kind for each in types for kind in ([each] if isinstance(each, str) else each))
-    kind = " or ".join(each for each in kinds if each != "null") or "any"
-    choices = [True, False] if kind == "boolean" else merged.get("enum", [])
-    examples = merged.get("examples") or [merged.get("default")]
-    return FormField(
-        key=_PREFIX + name,
-        name=name,
-        kind=kind,
-        required=needed,
-        description=merged.get("description", ""),
-        choices=[_as_text(each) for each in choices if each is not None],
-        hint="" if examples[0] is None else _as_text(examples[0]),
-        secret=name in tool.sensitive,
-    )
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
 ROUTES = [
     page("/tools", get=listing),
-    page("/tools/{name}", get=show, post=try_it),
+    page("/tools/{name}", form_bytes=CALL_BYTES, get=show, post=try_it),
     page("/tools/{name}/steer", "admins", post=steer),
 ]

@@ -27,13 +27,16 @@ from reach_workers.gateway.auth.single_sign_on import SingleSignOn
 from reach_workers.gateway.auth.tokens import TokenVerifier
 from reach_workers.gateway.http_io import Headers, HttpProblem, bearer
 from reach_workers.ledger import AwaitingCall
+from reach_workers.ledger.chats import Chats
 from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.gateway_state import SignIns
+from reach_workers.ledger.operations import Decision
 from reach_workers.ledger.replies import not_found
 from reach_workers.logs import log
+from reach_workers.results.audit import mask_arguments
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
-from reach_workers.store.tables import iso_time
+from reach_workers.store.tables import iso_time, json_value, now_ms
 
 T = TypeVar("T")
 
@@ -57,6 +60,7 @@ class Services:
     approvals: "Approvals"
     events: EventAccess
     sign_ins: SignIns
+    chats: Chats
 
     def __init__(self, settings: Settings, public_url: str) -> None:
         self.settings = settings
@@ -78,6 +82,7 @@ class Services:
         self.approvals = Approvals(self.session)
         self.events = EventAccess(self._redis_url, self.session.admission)
         self.sign_ins = SignIns(self._redis_url)
+        self.chats = Chats(self._redis_url)
         ours = asyncio.Event()
         tasks = [asyncio.create_task(self.keys.run(ours)), asyncio.create_task(self._announce(ours))]
         try:
@@ -91,6 +96,7 @@ class Services:
             await self.calls.drain()
             await self.events.close()
             await self.sign_ins.close()
+            await self.chats.close()
             await self.session.close()
 
     def authenticate(self, headers: Headers) -> Awaitable[Identity]:
@@ -250,34 +256,50 @@ class Approvals:
         while parked := await self._ledger.parked_page(page):
             if len(found) >= _PAGE_SIZE:
                 return found, page
-            mine = (each for each in parked if _may_decide(admission, each.call, person, identity))
-            found += (_shown(each, admission) for each in mine)
+            mine = (each for each in parked if may_decide(admission, each.call, person, identity))
+            found += (as_pending(each, admission) for each in mine)
             page += 1
         return found, None
 
-    async def get(self, identity: Identity, call_id: str) -> PendingApproval:
+    async def awaiting(self, identity: Identity, call_id: str) -> AwaitingCall | None:
+        """The call, if it awaits a decision."""
         person, admission = await self.person(identity), await self._session.admission()
         parked = await self._ledger.parked(call_id)
-        if not parked:
-            raise _not_waiting(call_id, (await self._ledger.look([call_id]))[0])
-        if not _may_decide(admission, parked.call, person, identity):
+        if parked and not may_decide(admission, parked.call, person, identity):
             raise Denied(
                 f"You may not decide this call. It needs {_WHO_DECIDES[parked.call.approval or 'admin']}."
             )
-        return _shown(parked, admission)
+        return parked
+
+    async def get(self, identity: Identity, call_id: str) -> PendingApproval:
+        return as_pending(await self._require(identity, call_id), await self._session.admission())
 
     async def decide(self, identity: Identity, call_id: str, approve: bool, reason: str | None) -> Result:
         """The call as the decision leaves it. Its data is for the agent alone."""
         try:
-            await self.get(identity, call_id)
+            parked = await self._require(identity, call_id)
         except Denied as denial:
             await self._record_attempt(identity, call_id, denial)
             raise
-        reason = (reason or "").strip() or None
-        counted, result = await self._ledger.decide(call_id, await self.person(identity), approve, reason)
+        person, reason = await self.person(identity), (reason or "").strip() or None
+        masked = json_value(mask_arguments(parked.call.arguments, parked.call.sensitive))
+        record = Decision(
+            call=msgspec.structs.replace(parked.call, arguments=masked),
+            asked_at=parked.asked_at,
+            person=person,
+            approved=approve,
+            reason=reason,
+            at=now_ms(),
+        )
+        counted, result = await self._ledger.decide(call_id, person, approve, reason, record)
         if not counted or not result:
-            raise _not_waiting(call_id, result)
+            raise not_waiting(call_id, result)
         return msgspec.structs.replace(result, data=None, summary=None)
+
+    async def _require(self, identity: Identity, call_id: str) -> AwaitingCall:
+        if parked := await self.awaiting(identity, call_id):
+            return parked
+        raise not_waiting(call_id, (await self._ledger.look([call_id]))[0])
 
     async def _record_attempt(self, identity: Identity, call_id: str, denial: Denied) -> None:
         """Audits a refused decision. Only for a call that waits, made-up ids cannot fill it."""
@@ -287,13 +309,13 @@ class Approvals:
             await self._ledger.record(Event(event="decision_refused", actor=actor, detail=detail))
 
 
-def _may_decide(admission: Admission, call: Call, person: str, identity: Identity) -> bool:
+def may_decide(admission: Admission, call: Call, person: str, identity: Identity) -> bool:
     if identity.operator:
         return call.approval != "admin" or call.user_id != person
     return admission.may_decide(call, person, identity.roles)
 
 
-def _not_waiting(call_id: str, result: Result | None) -> HttpProblem:
+def not_waiting(call_id: str, result: Result | None) -> HttpProblem:
     if result is None:
         return HttpProblem(404, "NotFound", "No call with this id awaits approval.", call_id)
     kind = result.error.type if result.error else None
@@ -302,7 +324,7 @@ def _not_waiting(call_id: str, result: Result | None) -> HttpProblem:
     return HttpProblem(409, "Conflict", f"This call no longer awaits approval: it {fate}.", call_id)
 
 
-def _shown(parked: AwaitingCall, admission: Admission) -> PendingApproval:
+def as_pending(parked: AwaitingCall, admission: Admission) -> PendingApproval:
     call = parked.call
     tool = admission.find(call.tool_name)
     return PendingApproval(

@@ -53,6 +53,9 @@ class SignInLinks:
         await self._ledger.leave_once(self._signer.signature(code), operator, _LINK_SECONDS)
         return f"{public_url.rstrip('/')}{LINK_PATH}?code={code}"
 
+    async def works(self, code: str) -> bool:
+        return await self._ledger.holds_once(self._signer.signature(code))
+
     async def use(self, code: str) -> str | None:
         """Whom it was made for. Of all who try a link, on any gateway, one gets an answer."""
         return await self._ledger.take_once(self._signer.signature(code))

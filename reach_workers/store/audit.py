@@ -1,5 +1,6 @@
 """The audit store: what the keeper appends to, and the searches with which people read it."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -60,6 +61,8 @@ class Filters:
     error_type: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    # Each is some columns, and a glob that one of them must match in any case. No index serves these.
+    globs: tuple[tuple[tuple[str, ...], str], ...] = ()
 
 
 def page_query(
@@ -97,6 +100,18 @@ def _matches(filters: Filters, force_index: bool) -> Iterator[ColumnElement[bool
         # No index serves an expression.
         column = literal_column(f"+{name}") if force_index and name != leading else _c[name]
         yield column == storable_text(value)
+    for names, glob in filters.globs:
+        yield or_(*(_fits(_c[name], storable_text(glob), force_index) for name in names))
+
+
+def _fits(column: ColumnElement[Any], glob: str, sqlite: bool) -> ColumnElement[bool]:
+    """Only `*` is special in the glob."""
+    if not sqlite:
+        return column.ilike(re.sub(r"[\\%_]", r"\\\g<0>", glob).replace("*", "%"), escape="\\")
+    # SQLite's LIKE knows the cases of ASCII letters only.
+    cases = ({each, each.lower()[0], each.upper()[0]} for each in glob)
+    pattern = ("*" if "*" in each else f"[{''.join(each)}]" if each != {"^"} else "^" for each in cases)
+    return column.bool_op("GLOB")("".join(pattern))
 
 
 def _hints(filters: Filters) -> Iterator[ColumnElement[bool]]:

@@ -90,10 +90,10 @@ async def echo(
 
 
 @contextmanager
-def open_shop(folder, env=None):
-    """A `Gateway`; `.model` is the script behind the agent `helper`."""
+def open_shop(folder, env=None, more=None):
+    """A `Gateway`; `.model` is the script behind the agent `helper`. `more` are further registry files."""
     with ScriptedModel() as model:
-        files = {"access.yaml": REGISTRY.replace("MODEL", model.url), "code.py": CODE}
+        files = {"access.yaml": REGISTRY.replace("MODEL", model.url), "code.py": CODE, **(more or {})}
         with Fleet(folder, files, env) as fleet:
             fleet.keeper()
             gateway = Gateway(fleet)

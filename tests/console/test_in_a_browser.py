@@ -2,35 +2,13 @@ import json
 import re
 from urllib.parse import urlencode
 
-import pytest
 from playwright.sync_api import expect
 
 from reach_workers.testing.model import use
 from tests.console.shop import HOSTILE
-from tests.support.browser import chromium, sign_in, tab
 from tests.support.fleet import eventually
 
 SOON = {"timeout": 60_000}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as opened:
-        yield opened
-
-
-@pytest.fixture
-def page(shop, browser):
-    """An admin's. Whatever a test does in it, no script fails and nothing comes from another host."""
-    with tab(browser) as opened:
-        failures = []
-        opened.on("pageerror", lambda error: failures.append(error))
-        opened.goto(shop.url)
-        sign_in(opened, shop.key(person="root"))
-        opened.get_by_role("heading", name="Overview").wait_for()
-        yield opened
-        assert not failures and not opened.violations
-        assert all(url.startswith(shop.url) for url in opened.requested)
 
 
 def test_trouble_rises_to_the_top_with_its_reason_while_focus_and_typing_stay(shop, page):
@@ -81,6 +59,7 @@ def test_an_admin_pauses_a_tool_and_sets_and_resets_its_limits(shop, page):
     expect(page.locator("#limits")).to_contain_text("10 at once, 5/s 100/h (override)")
     assert status()["paused"]
     page.get_by_role("button", name="Reset").click()
+    expect(page.get_by_role("button", name="Reset")).to_be_hidden()
     page.get_by_role("button", name="Resume", exact=True).click()
     expect(page.get_by_role("button", name="Pause", exact=True)).to_be_visible()
     assert (now := status())["override"] is None and not now["paused"]
@@ -92,12 +71,15 @@ def test_a_chat_is_confirmed_by_keyboard_and_its_trace_runs_from_request_to_answ
     page.get_by_role("link", name="Chat").click()
     page.get_by_label("Message").fill("Refund SO-1")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("form", name="Confirm orders.refund")).to_contain_text("SO-1", **SOON)
+    expect(page.locator(".confirm")).to_contain_text("SO-1", **SOON)
     page.keyboard.press("Shift+Tab")
     expect(page.get_by_role("button", name="Approve")).to_be_focused()
+    expect(page.get_by_role("button", name="Approve")).to_be_enabled()
     page.keyboard.press("Enter")
     expect(page.locator(".bubble").last).to_have_text(f"Refunded. {HOSTILE}", **SOON)
     trace = page.get_by_role("link", name="Trace").get_attribute("href")
+    for _ in range(2):
+        page.keyboard.press("Tab")
     page.keyboard.type("Thanks\n")
     expect(page.locator(".bubble").last).to_have_text("You are welcome.", **SOON)
     page.reload()
@@ -165,5 +147,6 @@ def test_hostile_text_stays_text_and_every_page_fits_a_phone(shop, page):
 def test_a_page_says_when_it_is_no_longer_live(page):
     expect(page.get_by_role("button", name="Live")).to_be_visible()
     page.context.clear_cookies()
-    expect(page.get_by_role("button", name="Signed out")).to_be_visible(**SOON)
+    expect(page.get_by_role("button", name="Not live")).to_be_visible(**SOON)
+    expect(page.get_by_text("Your session has ended.")).to_be_visible()
     expect(page.locator(".health")).to_be_visible()

@@ -40,7 +40,7 @@ def test_a_person_opens_the_link_signs_in_sees_what_will_run_and_approves(bank, 
             sign_in(page, key)
             expect(page.get_by_role("alert")).to_contain_text(complaint)
         sign_in(page, f" {bank.key(person='dana')} ")
-        expect(page.get_by_role("heading", level=1)).to_contain_text("bank.pay")
+        expect(page.get_by_role("heading", level=2)).to_contain_text("bank.pay")
         shown = page.locator(".arguments").inner_text()
         assert "<img src=x onerror=alert(1)> invoiceU+202Efdp.exeU+200B×2 U+E0041 U+FE0F↵\n物流" in shown
         assert "120.5" in shown and '"toU+2066"' in shown and '"<b>"' in shown
@@ -48,10 +48,10 @@ def test_a_person_opens_the_link_signs_in_sees_what_will_run_and_approves(bank, 
         page.get_by_label("Reason").press("Enter")
         assert not bank.upstream.seen(tag)
         page.get_by_role("button", name="Approve").click()
-        expect(page.get_by_role("heading")).to_have_text("Approved")
+        expect(page.locator(".outcome")).to_contain_text("Approved by dana")
         assert bank.client().wait(call_id, 20).status == "success"
         page.reload()
-        expect(page.get_by_role("alert")).to_contain_text("no longer awaits approval")
+        expect(page.locator(".outcome")).to_contain_text("It ran, and succeeded.")
         assert not page.violations
     assert len(bank.upstream.seen(tag)) == 1
 
@@ -62,9 +62,10 @@ def test_a_person_rejects_from_the_list_and_signs_out(bank, browser):
         page.goto(bank.url)
         sign_in(page, bank.key(person="mona"))
         page.get_by_role("link", name="bank.lend").click()
+        page.wait_for_url("**/approvals/*")
         page.get_by_label("Reason").fill("额度 <too> high")
         page.get_by_role("button", name="Reject").click()
-        expect(page.get_by_role("heading")).to_have_text("Rejected")
+        expect(page.locator(".outcome")).to_contain_text("Rejected by mona")
         page.get_by_role("button", name="Sign out").click()
         expect(page.get_by_role("heading")).to_have_text("Sign in")
         page.goto(f"{bank.url}/approvals")

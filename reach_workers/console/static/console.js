@@ -1,66 +1,115 @@
-// Keeps the parts of a page that are marked `data-live` up to date. Every page also works without it.
-const EVERY_MS = 3000, OFTEN_MS = 600, PATIENCE_MS = 15000;
+// Keeps the parts of a page that are marked `data-live` up to date, and sends the forms that are marked
+// `data-in-place` without leaving the page. Every page also works without it.
+const EVERY_MS = 3000, OFTEN_MS = 600, PATIENCE_MS = 15000, SETTLE_MS = 1000;
+const APPROVE = "button[value=approve]";
 const toggle = document.getElementById("live-switch");
-const rendered = new WeakMap();
-let paused = false, pressing = false;
+const rendered = new WeakMap([...document.querySelectorAll("[data-live]")].map((each) => [each, each.innerHTML]));
+let paused = false, pressing = false, settling, sent = 0;
 
-async function load(address) {
-  const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (!response.ok) throw new Error("Cannot update");
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (response.redirected) throw new Error("Signed out");
-  return page;
-}
+// ---- Talking to the gateway
 
-function inUse(region) {
-  const selection = getSelection();
-  return pressing || (!selection.isCollapsed && region.contains(selection.anchorNode));
-}
-
-function adopt(region, fresh) {
-  if (!fresh || inUse(region)) return;
-  if (!("live" in fresh.dataset)) delete region.dataset.live;
-  if (fresh.innerHTML === (rendered.get(region) ?? region.innerHTML)) return;
-  rendered.set(region, fresh.innerHTML);
-  const focused = region.contains(document.activeElement) && document.activeElement.id;
-  region.replaceChildren(...fresh.childNodes);
-  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
-  if (region.closest(".talk")) document.querySelector(".composer").scrollIntoView({ block: "nearest" });
+// Gives the page that came back, or what went wrong: "signed-out" or "unreachable".
+async function load(address, options) {
+  try {
+    const response = await fetch(address, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (response.status === 401 || new URL(response.url).pathname.endsWith("/sign-in")) return { trouble: "signed-out" };
+    return response.status >= 500 || !(response.ok || options) ? { trouble: "unreachable" } : { page };
+  } catch {
+    return { trouble: "unreachable" };
+  }
 }
 
 function showState(trouble) {
+  for (const notice of document.querySelectorAll("[data-trouble]")) notice.hidden = notice.dataset.trouble !== trouble;
   if (!toggle) return;
-  toggle.textContent = paused ? "Paused" : trouble ?? "Live";
+  toggle.textContent = paused ? "Paused" : trouble ? "Not live" : "Live";
   toggle.dataset.state = paused ? "paused" : trouble ? "stale" : "live";
   toggle.title = paused ? "Resume live updates" : "Pause live updates";
 }
 
-async function follow(selector, ms, wanted) {
-  await new Promise((resolve) => setTimeout(resolve, ms));
-  const regions = [...document.querySelectorAll(selector)];
-  if (!regions.length) return;
-  if (!document.hidden && wanted()) {
-    try {
-      const page = await load(regions[0].dataset.live || location.href);
-      regions.forEach((region) => adopt(region, page.getElementById(region.id)));
-      showState();
-    } catch (error) {
-      showState(error.message === "Signed out" ? error.message : "Cannot update");
-    }
-  }
-  follow(selector, ms, wanted);
+// ---- Changing the page
+
+// A card may have moved under a finger that is already on its way down, so Approve first waits for a quiet second.
+function holdApprovals() {
+  const mark = (held) => document.querySelectorAll(APPROVE).forEach((each) => (each.ariaDisabled = held));
+  clearTimeout(settling);
+  mark("true");
+  settling = setTimeout(mark, SETTLE_MS, null);
 }
 
-// A confirmation card is decided where it stands. If that fails, the ordinary page says why.
-document.addEventListener("submit", async (event) => {
-  const form = event.target;
-  if (!("inPlace" in form.dataset)) return;
-  event.preventDefault();
-  const body = new URLSearchParams(new FormData(form, event.submitter));
-  form.inert = true;
-  const response = await fetch(form.action, { method: "POST", body }).catch(() => null);
-  if (!response?.ok || response.redirected) location.assign(form.action);
-  document.querySelector(".composer textarea")?.focus();
+function replace(region, fresh, keepTyped) {
+  const before = new Map([...region.querySelectorAll("[id]")].map((each) => [each.id, each]));
+  const focused = region.contains(document.activeElement) && document.activeElement;
+  const focusedCard = focused && focused.closest(".confirm");
+  rendered.set(region, fresh.innerHTML);
+  region.replaceChildren(...fresh.childNodes);
+  for (const field of keepTyped ? region.querySelectorAll("input[id], textarea[id]") : []) {
+    if (before.has(field.id)) field.replaceWith(before.get(field.id));
+  }
+  if (focused) (document.getElementById(focused.id) ?? document.getElementById(focusedCard?.id))?.focus({ preventScroll: true });
+  [...region.querySelectorAll("[data-news]")].find((each) => !before.has(each.id))?.scrollIntoView({ block: "nearest" });
+  holdApprovals();
+}
+
+function adopt(region, fresh) {
+  const selection = getSelection();
+  if (!fresh || pressing || (!selection.isCollapsed && region.contains(selection.anchorNode))) return;
+  if (!("live" in fresh.dataset)) delete region.dataset.live;
+  if (fresh.innerHTML !== rendered.get(region)) replace(region, fresh, true);
+}
+
+async function follow(selector, ms, wanted) {
+  for (;;) {
+    await new Promise((resolve) => setTimeout(resolve, ms));
+    const regions = [...document.querySelectorAll(selector)], sentBefore = sent;
+    if (!regions.length || document.hidden || !wanted()) continue;
+    const { page, trouble } = await load(regions[0].dataset.live || location.href);
+    if (sent !== sentBefore) continue; // this page may be older than a form's answer
+    if (page) regions.forEach((region) => adopt(region, page.getElementById(region.id)));
+    showState(trouble);
+  }
+}
+
+// The form names the regions that its answer replaces. If the answer is some other page, the browser goes there.
+async function sendInPlace(form, button) {
+  const names = form.dataset.inPlace.split(" "), body = new URLSearchParams(new FormData(form, button));
+  form.ariaBusy = "true";
+  const { page, trouble } = await load(form.getAttribute("action"), { method: "POST", body });
+  form.ariaBusy = null;
+  sent += 1;
+  showState(trouble);
+  if (!page) return;
+  if (!page.getElementById(names[0])) {
+    delete form.dataset.inPlace;
+    return form.requestSubmit(button);
+  }
+  for (const name of names) replace(document.getElementById(name), page.getElementById(name), false);
+  document.getElementById(names[0]).scrollIntoView({ block: "nearest" });
+}
+
+// ---- What the person does
+
+document.addEventListener("submit", (event) => {
+  const form = event.target, button = event.submitter;
+  const refused = form.ariaBusy || button?.ariaDisabled;
+  if (refused || "inPlace" in form.dataset) event.preventDefault();
+  if (form.querySelector(APPROVE) && (refused || "inPlace" in form.dataset)) holdApprovals();
+  if (!refused && "inPlace" in form.dataset) sendInPlace(form, button);
+});
+
+// Unlike `maxlength`, this does not cut what is pasted.
+document.addEventListener("input", ({ target: field }) => {
+  if (!field.dataset.most) return;
+  const [length, most] = [[...field.value].length, Number(field.dataset.most)];
+  const excess = `This has ${length.toLocaleString("en")} characters, and may have ${most.toLocaleString("en")}.`;
+  field.setCustomValidity(length > most ? excess : "");
+});
+
+document.addEventListener("click", ({ target }) => {
+  if (!target.matches("[data-select-all]")) return;
+  const boxes = [...target.form.querySelectorAll("[type=checkbox]")], all = boxes.every((each) => each.checked);
+  boxes.forEach((each) => (each.checked = !all));
 });
 
 document.addEventListener("keydown", (event) => {
@@ -78,6 +127,8 @@ document.addEventListener("keydown", (event) => {
 document.addEventListener("pointerdown", (event) => (pressing = event.button === 0));
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (pressing = false));
 
+// ---- At the start
+
 if (toggle) {
   toggle.hidden = false;
   toggle.addEventListener("click", () => {
@@ -86,8 +137,13 @@ if (toggle) {
   });
   showState();
 }
-// A reload then reads the conversation, and does not offer to send its last message again.
-if (document.querySelector(".talk")) history.replaceState(null, "", location.href);
+// A reload then reads the page, and does not offer to send its form again.
+if (document.querySelector("[data-reloads]")) history.replaceState(null, "", location.href);
+// Going to an address's fragment takes the focus, so this waits. On a phone, the keyboard would cover the chat.
+addEventListener("load", () => {
+  if (!matchMedia("(pointer: coarse)").matches) document.querySelector(".composer textarea")?.focus({ preventScroll: true });
+});
+holdApprovals();
 
 follow("[data-live]:not([data-often])", EVERY_MS, () => !paused);
 follow("[data-live][data-often]", OFTEN_MS, () => true);
