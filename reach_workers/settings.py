@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reach_workers.errors import ConfigError
+from reach_workers.proxies import export_proxy_variables
 from reach_workers.tls import export_certificate_variables
 
 DEFAULT_PUBLIC_URL = "http://127.0.0.1:8000"
@@ -40,6 +41,7 @@ class Settings:
         env = read_environment(root / ".env", as_guest=as_guest)
         if not as_guest:
             export_certificate_variables(env, root)
+            export_proxy_variables(env)
         return cls(root, env)
 
     def get(self, name: str) -> str | None:

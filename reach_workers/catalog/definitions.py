@@ -241,6 +241,17 @@ class Code(Definition, frozen=True, kw_only=True):
     files: dict[str, str]  # path within the folder -> text
 
 
+class ClientCertificate(Definition, frozen=True, kw_only=True):
+    """The aliases of the secrets that hold a certificate for mutual TLS."""
+
+    certificate_env: str
+    key_env: str | None = None  # without it, the key is in the same secret
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return (self.certificate_env, self.key_env) if self.key_env else (self.certificate_env,)
+
+
 class SandboxSpec(Definition, frozen=True, kw_only=True):
     """What one sandbox runs and may reach. Tools with equal specs share a sandbox."""
 

@@ -58,7 +58,7 @@ from reach_workers.registry.fields import (
     written_as,
 )
 from reach_workers.registry.input_schema import Condition, InputSchema
-from reach_workers.registry.servers import AuthSetting, HeaderValues, Url
+from reach_workers.registry.servers import AuthSetting, ClientCertificateSetting, HeaderValues, Url
 from reach_workers.results import expressions
 
 if TYPE_CHECKING:
@@ -261,6 +261,7 @@ class UpstreamEntry(LimitFields):
     base_url: Url | None = field(None, "The URL that the paths of its tools start from.")
     auth: AuthSetting | None = field(None, "How to sign in to it.")
     headers: HeaderValues = field({}, "Headers to send with every request.")
+    client_certificate: ClientCertificateSetting | None = field(None, "What it is shown, for mutual TLS.")
     circuit_breaker: CircuitBreaker | None = field(None, "Shared by its tools that have none of their own.")
 
 

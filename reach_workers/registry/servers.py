@@ -6,6 +6,7 @@ from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from pydantic import BeforeValidator, model_validator
 
+from reach_workers.catalog.definitions import ClientCertificate
 from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.registry.documents import KEEP_IT_SECRET
 from reach_workers.registry.fields import (
@@ -72,7 +73,8 @@ def origin(url: str) -> str:
 
 
 def secrets_of(server: Server) -> tuple[str, ...]:
-    return (server.auth.credential_env,) if server.auth else ()
+    certificate = server.client_certificate.secrets if server.client_certificate else ()
+    return (server.auth.credential_env, *certificate) if server.auth else certificate
 
 
 def addresses_of(server: Server) -> set[str]:
@@ -145,6 +147,14 @@ class AuthEntry(Entry):
 
 
 AuthSetting = Annotated[Auth, written_as(AuthEntry)]
+
+
+class ClientCertificateEntry(Entry):
+    certificate_env: SecretAlias = field(..., "The secret that holds the certificate and its chain, as PEM.")
+    key_env: SecretAlias | None = field(None, "The secret that holds its private key, if that is another.")
+
+
+ClientCertificateSetting = Annotated[ClientCertificate, written_as(ClientCertificateEntry)]
 
 
 class PathsEntry(Entry):

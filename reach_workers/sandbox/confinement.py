@@ -23,6 +23,7 @@ from os.path import realpath
 from typing import TYPE_CHECKING, Any, Literal
 
 from reach_workers.errors import ConfigError
+from reach_workers.proxies import Proxies
 from reach_workers.sandbox.protocol import Setup
 from reach_workers.tls import CERTIFICATE_VARIABLES
 
@@ -133,7 +134,8 @@ def _apply_landlock(files: "FileRules", network: "NetworkRules", version: "landl
     ruleset = landlock.create_ruleset(handled)
     _allow_paths(ruleset, files.rules, handled.handled_access_fs)
     if ports and handled.handled_access_net:
-        for port in {*ports, _DNS_PORT}:  # a long DNS answer comes over TCP
+        # A long DNS answer comes over TCP.
+        for port in {*ports, *Proxies(os.environ).ports(), _DNS_PORT}:
             landlock.add_rule(ruleset, landlock.NetPortAttr(landlock.AccessNet.CONNECT_TCP, port))
     landlock.restrict_self(ruleset, None)
     os.close(ruleset)

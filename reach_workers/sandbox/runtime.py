@@ -4,6 +4,7 @@ The sandbox does the rest: confinement, deadlines, cancelling, and turning excep
 """
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -16,6 +17,7 @@ import msgspec
 from reach_workers.calls import Outcome, Progress, Result
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.errors import ConfigError
+from reach_workers.proxies import Proxies
 from reach_workers.results.masking import Scrubber
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.code import RegistryModules
@@ -56,7 +58,9 @@ class Sandbox:
         self.setup = setup
         self.spec = setup.spec
         self.secrets = setup.secrets  # replaced, never changed, so a running job keeps its values
-        self.scrubber = Scrubber([*setup.secrets.values(), *setup.spec.masked])
+        self.scrubber = Scrubber(
+            [*setup.secrets.values(), *setup.spec.masked, *Proxies(os.environ).passwords()]
+        )
         self.children: dict[int, asyncio.Future[bytes]] = {}
         self._numbers = count()
 

@@ -15,8 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from reach_workers.catalog.definitions import SandboxSpec
-from reach_workers.errors import ReachError
+from reach_workers.errors import ConfigError, ReachError
 from reach_workers.logs import log, warn
+from reach_workers.proxies import Proxies
 from reach_workers.results.audit import SensitiveValues, Spellings
 from reach_workers.results.masking import Scrubber, mask_tokens
 from reach_workers.sandbox.protocol import (
@@ -78,9 +79,10 @@ class SandboxProcess:
     async def start(self, settings: Settings, secrets: dict[str, str], secret_files: list[str]) -> Ready:
         """Raises `SandboxFailed`."""
         private = [str(settings.env_file), str(settings.home), *secret_files]
+        variables = certificate_variables(settings.env, settings.root) | self._proxy_variables(settings)
         try:
             self._temp = TempFolder()
-            await self._spawn(self._temp.path, certificate_variables(settings.env, settings.root))
+            await self._spawn(self._temp.path, variables)
         except OSError as error:
             if self._temp and not self._child:
                 self._temp.remove()
@@ -121,9 +123,21 @@ class SandboxProcess:
         if self._reaper:
             await asyncio.shield(self._reaper)
 
-    async def _spawn(self, temp: str, certificates: dict[str, str]) -> None:
+    def _proxy_variables(self, settings: Settings) -> dict[str, str]:
+        """A sandbox that has no use for the proxy gets neither its password nor a way to it."""
+        proxies = Proxies(settings.env)
+        if not proxies.needed_for(self._spec.network):
+            return {}
+        try:
+            proxies.ports()
+        except ConfigError as error:
+            raise SandboxFailed(str(error)) from None
+        self._scrubber.add(*proxies.passwords())
+        return proxies.variables()
+
+    async def _spawn(self, temp: str, variables: dict[str, str]) -> None:
         loop = asyncio.get_running_loop()
-        env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | certificates
+        env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | variables
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(  # noqa: ASYNC220 (the parent-death signal follows this thread)

@@ -131,10 +131,10 @@ def test_without_a_token_nothing_is_sent(signed_in, upstream, issuer, client, ex
     assert "HTTP 503" in outcome.error.message and not upstream.seen
 
 
-def self_signed(folder):
+def self_signed(folder, host="127.0.0.1"):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(host))])
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
     pem = serialization.Encoding.PEM
     (folder / "cert").write_bytes(

@@ -28,11 +28,11 @@ def closed_address():
 class Upstream(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, tls=None, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.address = f"127.0.0.1:{self.server_port}"
+        self.address = f"{host}:{self.server_port}"
         self.url = f"{'https' if tls else 'http'}://{self.address}"
         self.seen = []
         self.script = []  # answers to give first, in order

@@ -20,6 +20,7 @@ _SOURCES = {
     "mariadb-install-db": (_APT, "mariadb-server"),
     "mariadbd": (_APT, "mariadb-server"),
     "mount": (_APT, "mount"),
+    "tinyproxy": (_APT, "tinyproxy-bin"),
     "promtool": (_APT, "prometheus"),
     "docker-compose": (_CONDA, "docker-compose"),
     "helm": (_CONDA, "kubernetes-helm"),

@@ -3,7 +3,7 @@
 import asyncio
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Protocol, TypeVar
 from urllib.parse import quote, quote_plus, unquote_plus, urlencode
@@ -11,8 +11,9 @@ from urllib.parse import quote, quote_plus, unquote_plus, urlencode
 import msgspec
 
 from reach_workers.calls import Outcome, failure
-from reach_workers.connectors.http.network import CONNECT_SECONDS, tls_context
+from reach_workers.connectors.http.network import CONNECT_SECONDS, client_certificate, httpx_options
 from reach_workers.connectors.http.spec import Auth, Server
+from reach_workers.errors import ConfigError
 from reach_workers.sandbox.runtime import Sandbox
 
 _PREFETCH_SECONDS = 1
@@ -48,6 +49,7 @@ class AuthHeaders:
     credential: str = ""
     headers: dict[str, str] = field(default_factory=dict)
     query: str = ""
+    certificate: str = ""  # for mutual TLS; it goes wherever the credential does
 
     def added_to(self, url: str) -> str:
         """For a URL without a fragment. A parameter of the same name is replaced, as a header would be."""
@@ -64,9 +66,9 @@ class Credentials:
 
     def __init__(self, server: Server, sandbox: Sandbox) -> None:
         self._auth = auth = server.auth
-        self._sandbox = sandbox
+        self._server, self._sandbox = server, sandbox
         self._latest = AuthHeaders()
-        self._tokens = _OAuthTokens(auth, sandbox) if auth and auth.type == "oauth2" else None
+        self._tokens = _OAuthTokens(auth, server, sandbox) if auth and auth.type == "oauth2" else None
         self.renewable = self._tokens is not None
 
     async def warm(self) -> None:
@@ -76,6 +78,8 @@ class Credentials:
 
     async def current(self, refused: AuthHeaders | None = None) -> AuthHeaders:
         """Raises `CredentialError`. It needs the sandbox's event loop only if `renewable`."""
+        if self._server.client_certificate:
+            self._latest = replace(self._latest, certificate=_certificate(self._server, self._sandbox))
         if not self._auth:
             return self._latest
         if not (credential := self._sandbox.secrets.get(self._auth.credential_env)):
@@ -83,7 +87,9 @@ class Credentials:
         if self._tokens:
             credential = await self._tokens.current(credential, refused.credential if refused else None)
         if credential != self._latest.credential:
-            self._latest = _auth_headers(self._auth, credential)
+            self._latest = replace(
+                _auth_headers(self._auth, credential), certificate=self._latest.certificate
+            )
         return self._latest
 
 
@@ -104,6 +110,13 @@ async def send_with_auth(
         await close(response)
         response = await send(await current(auth))
     return response
+
+
+def _certificate(server: Server, sandbox: Sandbox) -> str:
+    try:
+        return client_certificate(server.client_certificate, sandbox.secrets)
+    except ConfigError as error:
+        raise CredentialError(str(error)) from None
 
 
 def _auth_headers(auth: Auth, credential: str) -> AuthHeaders:
@@ -139,8 +152,8 @@ class _TokenResponse(msgspec.Struct):
 class _OAuthTokens:
     """Access tokens from the client credentials grant. All calls share one token, and one fetch of it."""
 
-    def __init__(self, auth: Auth, sandbox: Sandbox) -> None:
-        self._auth, self._sandbox = auth, sandbox
+    def __init__(self, auth: Auth, server: Server, sandbox: Sandbox) -> None:
+        self._auth, self._server, self._sandbox = auth, server, sandbox
         self._token = self._secret = ""
         self._renew_at = 0.0
         self._fetch: asyncio.Task[None] | None = None
@@ -175,7 +188,7 @@ class _OAuthTokens:
     async def _request_token(self, secret: str, *, in_header: bool) -> tuple[int, _TokenResponse]:
         import httpx  # few upstreams use OAuth, and the import would slow every sandbox's start
 
-        url, client_id = httpx.URL(str(self._auth.token_url)), self._auth.client_id or ""
+        url, client_id = str(self._auth.token_url), self._auth.client_id or ""
         headers = {"Accept": "application/json", "Accept-Encoding": "identity", "User-Agent": "reach-workers"}
         form = {"grant_type": "client_credentials"}
         if self._auth.scopes:
@@ -188,7 +201,7 @@ class _OAuthTokens:
         try:
             async with (
                 asyncio.timeout(CONNECT_SECONDS),
-                httpx.AsyncClient(verify=tls_context(url.scheme), trust_env=False) as client,
+                httpx.AsyncClient(**httpx_options(url, _certificate(self._server, self._sandbox))) as client,
                 client.stream("POST", url, headers=headers, data=form) as response,
             ):
                 async for chunk in response.aiter_bytes():
@@ -196,7 +209,8 @@ class _OAuthTokens:
                         break
         except (httpx.HTTPError, TimeoutError) as error:
             # A parser's message quotes the response, which may hold a token that is not masked yet.
-            cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
+            unreachable = isinstance(error, httpx.ConnectError | httpx.ProxyError)
+            cause = str(error) if unreachable else type(error).__name__
             raise CredentialError(
                 f"The OAuth token endpoint did not answer: {cause}", transient=True
             ) from None

@@ -133,7 +133,7 @@ def _whole_url(entry: EndpointTool, server: Server) -> str:
 
 
 def _check_origin(entry: EndpointTool, url: str, server: Server, first_url: str) -> None:
-    if not (server.auth or server.headers):
+    if not (server.auth or server.headers or server.client_certificate):
         return
     home, elsewhere = servers.origin(server.base_url or first_url), servers.origin(url)
     if elsewhere != home:

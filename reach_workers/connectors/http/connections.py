@@ -9,12 +9,13 @@ import asyncio
 import os
 import re
 import sys
+from base64 import b64encode
 from collections.abc import AsyncIterable
 from contextlib import suppress
 from functools import cache, lru_cache
 
 from reach_workers.compression import decompress
-from reach_workers.connectors.http.network import KEEP_ALIVE_SECONDS, TransportError, tls_context
+from reach_workers.connectors.http.network import KEEP_ALIVE_SECONDS, TransportError, proxy_for, tls_context
 
 
 def _import_aiohttp() -> None:
@@ -36,7 +37,7 @@ if "aiohttp" not in sys.modules:
 
 # ruff: noqa: E402
 from aiohttp import ClientError, ClientPayloadError, ClientRequest, ClientTimeout, StreamReader, TCPConnector
-from aiohttp.client_exceptions import ServerDisconnectedError
+from aiohttp.client_exceptions import ClientHttpProxyError, ServerDisconnectedError
 from aiohttp.connector import _SSL_CONTEXT_VERIFIED, Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
@@ -66,6 +67,8 @@ def restore_aiohttp_certificates() -> None:
 
 
 def _transport_error(error: BaseException, *, sent: bool) -> TransportError:
+    if isinstance(error, ClientHttpProxyError):
+        return TransportError(f"the proxy answered HTTP {error.status} {error.message}", sent=False)
     # A parser's own message quotes a piece of the response, which may be half of a secret.
     unreadable = isinstance(error, HttpProcessingError | ClientPayloadError) or (
         isinstance(error, ServerDisconnectedError) and not isinstance(error.message, str)
@@ -75,15 +78,29 @@ def _transport_error(error: BaseException, *, sent: bool) -> TransportError:
 
 
 class Origin:
-    """A scheme, host and port."""
+    """A scheme, host and port, and how to connect to it."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, certificate: str) -> None:
         url = URL(text, encoded=True)
         if url.scheme not in ("http", "https") or not url.raw_host:
             raise ValueError(_NOT_HTTP)
         self.address = url.scheme, url.raw_host.lower(), url.port or 0
+        proxy = URL(through) if (through := proxy_for(text)) else None
+        self.proxy_headers = {}
+        if proxy and (proxy.user or proxy.password):
+            login = b64encode(f"{proxy.user or ''}:{proxy.password or ''}".encode()).decode()
+            self.proxy_headers["Proxy-Authorization"] = f"Basic {login}"
+        # A proxy forwards plain http, given the whole URL. For https, the pool has it open a tunnel.
+        self.forwarded_as = str(url.origin()) if proxy and url.scheme == "http" else None
         # Never sent. It tells the pool where to connect, and works out Host, Accept and the like.
-        self.template = ClientRequest("GET", url, headers=_HEADERS, ssl=tls_context(url.scheme))
+        self.template = ClientRequest(
+            "GET",
+            url,
+            headers=_HEADERS,
+            ssl=tls_context(text, certificate),
+            proxy=proxy and proxy.origin(),  # without the password, which errors would quote
+            proxy_headers=self.proxy_headers,
+        )
 
     def headers(self) -> CIMultiDict[str]:
         return self.template.headers.copy()
@@ -92,12 +109,12 @@ class Origin:
 _origin = lru_cache(256)(Origin)
 
 
-def split_url(url: str) -> tuple[Origin, str]:
+def split_url(url: str, certificate: str = "") -> tuple[Origin, str]:
     """The origin and the request target of a URL that is percent-encoded already."""
     if not (found := _ORIGIN_AND_TARGET.match(url)):
         raise TransportError(_NOT_HTTP, sent=False)
     try:
-        return _origin(found[1]), f"/{found[2]}"
+        return _origin(found[1], certificate), f"/{found[2]}"
     except ValueError as error:
         raise _transport_error(error, sent=False) from None
 
@@ -163,6 +180,9 @@ class ConnectionPool:
         read_seconds: float | None = None,
     ) -> ResponseStream:
         """Whoever gives a stream as the body also gives its Content-Length or Transfer-Encoding."""
+        if origin.forwarded_as:
+            target = origin.forwarded_as + target
+            headers.update(origin.proxy_headers)
         connection = await self._connect(origin, _timeout(connect_seconds))
         protocol = connection.protocol
         assert protocol is not None

@@ -86,7 +86,9 @@ class Sender:
         self, tool: HttpTool, method: str, request: HttpRequest, auth: AuthHeaders | None
     ) -> ResponseStream:
         """Without `auth`, a redirect has led to another origin, which gets none of the upstream's headers."""
-        origin, target = split_url(auth.added_to(request.url) if auth else request.url)
+        origin, target = (
+            split_url(auth.added_to(request.url), auth.certificate) if auth else split_url(request.url)
+        )
         _, host, port = origin.address
         if not self._allows(host, port):
             how = "The tool's address is" if auth else "The upstream redirected to"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import field
 
-from reach_workers.catalog.definitions import Definition
+from reach_workers.catalog.definitions import ClientCertificate, Definition
 
 RequestPart = Literal["path", "query", "header", "body"]
 
@@ -25,6 +25,7 @@ class Server(Definition, frozen=True, kw_only=True):
     base_url: str | None = None
     auth: Auth | None = None
     headers: dict[str, str] = field(default_factory=dict)
+    client_certificate: ClientCertificate | None = None
 
 
 class Placement(Definition, frozen=True, kw_only=True):

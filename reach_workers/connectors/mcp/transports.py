@@ -34,7 +34,7 @@ from mcp_types import (
 
 from reach_workers.calls import failure
 from reach_workers.connectors.http.auth import AuthHeaders, CredentialError, Credentials, send_with_auth
-from reach_workers.connectors.http.network import CONNECT_SECONDS, KEEP_ALIVE_SECONDS, tls_context
+from reach_workers.connectors.http.network import CONNECT_SECONDS, KEEP_ALIVE_SECONDS, httpx_options
 from reach_workers.connectors.http.responses import HttpResponse, rate_limited, with_hold
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.session import LARGEST_MESSAGE, UNREADABLE, NotDelivered, outage, too_large
@@ -50,7 +50,7 @@ _ENDED = (
 )
 _TIMEOUT = httpx2.Timeout(None, connect=CONNECT_SECONDS)  # the tool's own timeout bounds the rest
 _LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
-_UNREACHABLE = httpx2.ConnectError, httpx2.ConnectTimeout
+_UNREACHABLE = httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError
 _UNKNOWN_SESSION = re.compile(rb"session.?id|session not found|not initiali[sz]ed", re.IGNORECASE)
 
 
@@ -252,15 +252,19 @@ class RemoteTransport:
         )
 
 
-class _HttpTransport(httpx2.AsyncHTTPTransport):
+class _HttpTransport(httpx2.AsyncBaseTransport):
     """Adds the credential to the SDK's requests, and reads each status and body before the SDK does.
 
     The SDK would reduce any status to one vague error, and read a body that is not an event without limit.
     """
 
     def __init__(self, server: RemoteServer, credentials: Credentials) -> None:
-        super().__init__(verify=tls_context(httpx2.URL(server.url).scheme), limits=_LIMITS)
-        self._credentials, self._is_sse = credentials, server.transport == "sse"
+        self._url, self._credentials, self._is_sse = server.url, credentials, server.transport == "sse"
+        self._pools: dict[str, httpx2.AsyncHTTPTransport] = {}  # by client certificate, which may rotate
+
+    async def aclose(self) -> None:
+        for pool in self._pools.values():
+            await pool.aclose()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         # On the older transport, a POST that fails in any other way silently ends the SDK's sending for good.
@@ -288,7 +292,10 @@ class _HttpTransport(httpx2.AsyncHTTPTransport):
         request.headers.update(auth.headers)
         if auth.query:
             request.url = httpx2.URL(auth.added_to(str(request.url)))
-        response = await super().handle_async_request(request)
+        if auth.certificate not in self._pools:
+            options = httpx_options(self._url, auth.certificate)
+            self._pools[auth.certificate] = httpx2.AsyncHTTPTransport(**options, limits=_LIMITS)
+        response = await self._pools[auth.certificate].handle_async_request(request)
         status, headers = response.status_code, response.headers.copy()
         for name in ("content-encoding", "content-length"):
             headers.pop(name, None)

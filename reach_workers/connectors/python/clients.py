@@ -7,7 +7,7 @@ of a redirect is checked too.
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import httpx
@@ -18,7 +18,7 @@ from reach_workers.connectors.http.network import (
     CONNECT_SECONDS,
     KEEP_ALIVE_SECONDS,
     TransportError,
-    tls_context,
+    httpx_options,
 )
 from reach_workers.connectors.http.responses import is_utf8
 from reach_workers.connectors.http.spec import Server
@@ -117,17 +117,17 @@ class _AsyncTransport(httpx.AsyncBaseTransport):
                 return await self._send(request)
             return await send_with_auth(
                 clients.credentials.current,
-                lambda auth: self._send(clients.for_upstream(request, auth)),
+                lambda auth: self._send(clients.for_upstream(request, auth), auth.certificate),
                 httpx.Response.aclose,
                 renew=clients.may_renew(request),
             )
 
-    async def _send(self, request: httpx.Request) -> httpx.Response:
+    async def _send(self, request: httpx.Request, certificate: str = "") -> httpx.Response:
         from multidict import CIMultiDict
 
         url, given, timeouts = request.url, request.headers, request.extensions.get("timeout", {})
         stream = await self._pool.send(
-            self._split_url(f"{url.scheme}://{url.netloc.decode()}")[0],
+            self._split_url(f"{url.scheme}://{url.netloc.decode()}", certificate)[0],
             request.method,
             url.raw_path.decode(),
             # From the bytes, which keep the names' letter case.
@@ -177,19 +177,23 @@ class _BlockingTransport(httpx.BaseTransport):
         )
 
     async def _send(self, request: httpx.Request, auth: AuthHeaders) -> httpx.Response:
-        return _send_blocking(self._clients.for_upstream(request, auth))
+        return _send_blocking(self._clients.for_upstream(request, auth), auth.certificate)
 
     async def _close(self, response: httpx.Response) -> None:
         response.close()
 
 
-def _send_blocking(request: httpx.Request) -> httpx.Response:
-    return _with_web_charset(_blocking_pool(request.url.scheme).handle_request(request))
+def _send_blocking(request: httpx.Request, certificate: str = "") -> httpx.Response:
+    pool = _blocking_pool(f"{request.url.scheme}://{request.url.netloc.decode()}", certificate)
+    try:
+        return _with_web_charset(pool.handle_request(request))
+    except httpx.ProxyError as error:  # it opened no tunnel, so nothing was sent
+        raise httpx.ConnectError(f"the proxy answered HTTP {error}") from error
 
 
-@cache
-def _blocking_pool(scheme: str) -> httpx.HTTPTransport:
-    return httpx.HTTPTransport(verify=tls_context(scheme), limits=_LIMITS)
+@lru_cache(256)
+def _blocking_pool(origin: str, certificate: str) -> httpx.HTTPTransport:
+    return httpx.HTTPTransport(**httpx_options(origin, certificate), limits=_LIMITS)
 
 
 def _run_inline(coroutine: Coroutine[Any, Any, T]) -> T:
