@@ -96,6 +96,12 @@ class Settings:
             raise ConfigError(f"{path} is empty. Restore it from a backup, or set REACH_SECRET_KEY.")
         return key
 
+    @property
+    def secret_keys(self) -> tuple[str, ...]:
+        """The secret key, and then those that it has replaced, which only read."""
+        old = (each.strip() for each in (self.get("OLD_SECRET_KEYS") or "").split(","))
+        return self.secret_key, *filter(None, old)
+
     def make_home(self) -> Path:
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         return self.home

@@ -24,6 +24,7 @@ x-with-key: &with-key
   environment:
     <<: *addresses
     REACH_SECRET_KEY: ${REACH_SECRET_KEY:?run ./make-passwords}
+    REACH_OLD_SECRET_KEYS: ${REACH_OLD_SECRET_KEYS:-}
 
 services:
   redis:

@@ -46,7 +46,7 @@ _STYLES = {
 def watch(settings: Settings, pattern: str, as_json: bool, show_all: bool) -> None:
     """Until Ctrl-C. Into a pipe, each overview follows the last."""
     console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
-    url, database = settings.redis_url, (settings.database_url, settings.secret_key)
+    url, database = settings.redis_url, (settings.database_url, *settings.secret_keys)
     store = cache(lambda: AuditStore(*database))
     live = Live(console=console, screen=True, auto_refresh=False) if sys.stdout.isatty() else None
 

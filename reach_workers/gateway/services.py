@@ -108,7 +108,7 @@ class Services:
     def store(self) -> AuditStore:
         """Blocks. It opens on first use, since the gateway must start while the database is away."""
         with self._opening:
-            self._store = self._store or AuditStore(self._database_url, self.secret_key)
+            self._store = self._store or AuditStore(self._database_url, *self.settings.secret_keys)
             return self._store
 
     async def is_admin(self, identity: Identity) -> bool:

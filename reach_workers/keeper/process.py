@@ -42,7 +42,7 @@ class _Keeper:
         # Every setting is read now, so that a wrong one fails at once and not after an outage.
         self._redis_url = settings.redis_url
         self._public_url = settings.get("PUBLIC_URL")
-        self._database = settings.database_url, settings.secret_key
+        self._database = settings.database_url, *settings.secret_keys
         self._identity = FleetIdentity.of(settings, settings.secret_key)
         self._webhook = Webhook.from_settings(settings)
         self._retention = retention_period(settings)

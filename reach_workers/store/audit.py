@@ -14,8 +14,9 @@ from sqlalchemy import ColumnElement, Select, literal_column, or_, select
 from reach_workers.errors import ReachError
 from reach_workers.settings import Settings
 from reach_workers.store.activity import ActivityReader, ActivityWriter, EntryRows
-from reach_workers.store.chain import Chain, Keyring, prune, verify
+from reach_workers.store.chain import Chain, prune, verify
 from reach_workers.store.database import StoreDatabase, run
+from reach_workers.store.keyring import Keyring
 from reach_workers.store.keys import Keys
 from reach_workers.store.memory import MemoryStore
 from reach_workers.store.outbox import WebhookMessage, WebhookOutbox, enqueue
@@ -136,9 +137,9 @@ E = TypeVar("E", bound=StreamEntry)
 class AuditStore:
     """Synchronous and safe to share between threads. Raises `Unavailable` while the database is away."""
 
-    def __init__(self, database_url: str, secret_key: str) -> None:
+    def __init__(self, database_url: str, secret_key: str, *old_keys: str) -> None:
         self._database = StoreDatabase(database_url)
-        self._chain = Chain(Keyring(secret_key))
+        self._chain = Chain(Keyring(secret_key, *old_keys))
         self._buckets = ActivityWriter()
         self.activity = ActivityReader(self._database)
         self.keys = Keys(self._database, self._chain)
@@ -147,7 +148,7 @@ class AuditStore:
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
-        return cls(settings.database_url, settings.secret_key)
+        return cls(settings.database_url, *settings.secret_keys)
 
     def close(self) -> None:
         self._database.close()
@@ -237,7 +238,8 @@ class AuditStore:
         try:
             return json_value(self._chain.keyring.unseal(seq, sealed))
         except InvalidTag:
-            raise ReachError(f"The arguments in row {seq} were changed. Run `reach audit verify`.") from None
+            problem = f"The arguments in row {seq} were changed, or need a key that is not set."
+            raise ReachError(f"{problem} Run `reach audit verify`.") from None
 
     def _fetch(
         self,

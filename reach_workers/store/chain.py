@@ -2,70 +2,38 @@
 
 Each row's hash covers the row and the hash before it, and a signed head marks both ends of the chain.
 
-Every hash and every encrypted value starts with a stamp: one byte for the format, and four that name the key.
-So a later release can read rows of several formats and keys. FORMAT must rise with any change to what is
-hashed, the fields of `AuditRow` included, or to how.
+When the secret key is replaced, the chain goes on under the new one. It never returns to a key that it has
+left, so whoever has an old key cannot add to it unnoticed.
 """
 
-import hmac
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from hashlib import blake2b
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-import msgspec
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec.structs import astuple
 from sqlalchemy import Connection, CursorResult, delete, select
 
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.store.database import NEWER, insert_many, run
-from reach_workers.store.tables import AuditRow, events, iso_time, new_row
-
-FORMAT = 1
-STAMP_BYTES = 5
-_HEADER_BYTES = STAMP_BYTES + 16  # and a salt
-_pack = msgspec.msgpack.Encoder().encode
+from reach_workers.store.keyring import FORMAT, STAMP_BYTES, Keyring, stamp_of
+from reach_workers.store.tables import AuditRow, events, iso_time, json_value, new_row
 
 HEAD_REPLACED = "head_replaced"
-WRONG_KEY = "REACH_SECRET_KEY is not the key that this audit was written with. Set the original key."
+KEY_ROTATED = "secret_key_rotated"
+WRONG_KEY = (
+    "REACH_SECRET_KEY is not the key that this audit was written with. Set that key or, to replace it, "
+    "put it in REACH_OLD_SECRET_KEYS."
+)
+_LEFT_KEY = "This audit has replaced the key in REACH_SECRET_KEY, and cannot return to it. Use a newer key."
 _HEAD_COLUMNS = "seq, hash, floor_seq, floor_hash, stamp, signature"
+# The second condition lets the index of rare events apply.
+_ROTATIONS = f"SELECT detail FROM audit_events WHERE event = '{KEY_ROTATED}' AND event != 'finished'"
+_DETAIL = AuditRow.__struct_fields__.index("detail")
 
 MAX_PROBLEMS = 100
 
 PRUNED_AT_ONCE = 5000  # the write lock is held meanwhile
-
-
-class Keyring:
-    """The two keys that come from the secret key: one signs the chain, and one encrypts arguments."""
-
-    def __init__(self, secret_key: str) -> None:
-        secret = secret_key.encode()
-        self._signer = blake2b(key=hmac.digest(secret, b"reach audit chain", "sha256"), digest_size=32)
-        self._sealing_key = hmac.digest(secret, b"reach audit arguments", "sha256")
-        self.stamp = bytes([FORMAT]) + hmac.digest(secret, b"reach audit key id", "sha256")[: STAMP_BYTES - 1]
-
-    def sign(self, prefix: bytes, values: tuple[Any, ...]) -> bytes:
-        signer = self._signer.copy()
-        signer.update(_pack((prefix, values)))
-        return self.stamp + signer.digest()
-
-    def sealer(self) -> Callable[[int, bytes], bytes]:
-        """Encrypts for one transaction. The row's number is the nonce, so a value opens in no other row.
-
-        Each transaction has a key of its own: a rolled-back one's numbers are used again.
-        """
-        header = self.stamp + os.urandom(_HEADER_BYTES - STAMP_BYTES)
-        encrypt = self._cipher(header).encrypt
-        return lambda seq, plain: header + encrypt(seq.to_bytes(12), plain, None)
-
-    def unseal(self, seq: int, sealed: bytes) -> bytes:
-        return self._cipher(sealed[:_HEADER_BYTES]).decrypt(seq.to_bytes(12), sealed[_HEADER_BYTES:], None)
-
-    def _cipher(self, header: bytes) -> AESGCM:
-        return AESGCM(hmac.digest(self._sealing_key, header, "sha256"))
 
 
 class Head(NamedTuple):
@@ -77,8 +45,9 @@ class Head(NamedTuple):
 
 class StoredHead(NamedTuple):
     head: Head
-    signed: bool  # by our key
+    signed: bool  # by one of our keys
     other_key: bool
+    stamp: bytes
 
 
 class Chain:
@@ -108,12 +77,12 @@ class Chain:
         if not (stored := run(connection, f"SELECT {_HEAD_COLUMNS} FROM audit_head").fetchone()):
             return None
         head, (stamp, signature) = Head(*stored[:4]), stored[4:]
-        signed = signature == self.keyring.sign(b"head", head)
-        foreign = not signed and stamp != self.keyring.stamp
+        signed = signature == self.keyring.sign(b"head", head, like=signature)
+        foreign = not signed and not self.keyring.knows(stamp)
         # A newer keeper may have begun beside this one, which must not take its head for a forgery.
         if foreign and len(stamp) == STAMP_BYTES and stamp[0] > FORMAT:
             raise ConfigError(NEWER)
-        return StoredHead(head, signed, other_key=foreign)
+        return StoredHead(head, signed, foreign, stamp_of(signature) if signed else self.keyring.stamp)
 
     def write_head(self, connection: Connection, head: Head) -> None:
         signed = (*head, self.keyring.stamp, self.keyring.sign(b"head", head))
@@ -124,6 +93,10 @@ class Chain:
         stored = self.read_head(connection)
         if stored and stored.other_key:
             raise ConfigError(WRONG_KEY)
+        if stored and stored.stamp != self.keyring.stamp:
+            rotations = run(connection, _ROTATIONS).fetchall()
+            if self.keyring.stamp in (_previous_key(detail) for (detail,) in rotations):
+                raise ConfigError(_LEFT_KEY)
         return stored
 
     def _head_to_extend(self, connection: Connection) -> tuple[Head, list[AuditRow]]:
@@ -134,9 +107,19 @@ class Chain:
         if stored is None and newest is None:
             return Head(), []
         if stored and stored.signed and stored.head.seq >= seq:
-            return stored.head, []
+            if stored.stamp == self.keyring.stamp:
+                return stored.head, []
+            return stored.head, [new_row(KEY_ROTATED, None, {"previous": stored.stamp.hex()})]
         head = stored.head if stored else Head()
         return head._replace(seq=seq, hash=link), [new_row(HEAD_REPLACED, None, {})]
+
+
+def _previous_key(detail: str) -> bytes | None:
+    """The stamp that a row of `KEY_ROTATED` names."""
+    match json_value(detail or ""):
+        case {"previous": str(stamp)} if re.fullmatch("([0-9a-f]{2})+", stamp):
+            return bytes.fromhex(stamp)
+    return None
 
 
 def rows_in_order(connection: Connection) -> CursorResult[Any]:
@@ -155,7 +138,7 @@ def verify(connection: Connection, chain: Chain, anchor: str | None) -> dict[str
     if stored and stored.other_key and not walk.intact:
         walk.problems = [{"row": None, "kind": "wrong_key", "message": WRONG_KEY}]
     else:
-        walk.finish(head_is_signed=stored.signed if stored else not walk.count)
+        walk.finish(stored.signed and stored.stamp not in walk.left_keys if stored else not walk.count)
     ok = not walk.problems
     new_anchor = f"{head.seq}:{head.hash.hex()}" if ok and head.seq else None
     return {"ok": ok, "rows": walk.count, "anchor": new_anchor, "problems": walk.problems}
@@ -172,7 +155,9 @@ class _ChainCheck:
     """Takes the rows in order, and collects those that break the chain."""
 
     def __init__(self, chain: Chain, head: Head, anchor: tuple[int, bytes] | None) -> None:
-        self._sign = chain.keyring.sign
+        self._keyring = chain.keyring
+        self._stamp: bytes | None = None  # of the last intact row
+        self.left_keys: set[bytes] = set()
         self._head = head
         self._anchor = anchor
         self._anchored_hash = head.floor_hash if anchor and anchor[0] == head.floor_seq else None
@@ -198,16 +183,32 @@ class _ChainCheck:
 
     def _check(self, seq: int, values: Sequence[Any], stored: bytes) -> None:
         for link in self._links:
-            expected = self._sign(link, tuple(values))
+            expected = self._keyring.sign(link, tuple(values), like=stored)
             if expected == stored:
                 self.intact += 1
                 self._links = (stored,)
+                self._check_key(seq, stamp_of(stored))
+                if values[2] == KEY_ROTATED:
+                    self._check_rotation(seq, _previous_key(values[_DETAIL]))
                 if values[2] == HEAD_REPLACED:
                     self._report(seq, "head", f"The signed head was forged or removed before row {seq}.")
                 return
         # Either the row or only its hash was changed; the next row is innocent if it follows from one.
         self._links = (stored, expected)
         self._report(seq, "changed", f"Row {seq} was edited, or it or the row before it was moved.")
+
+    def _check_key(self, seq: int, stamp: bytes) -> None:
+        if stamp in self.left_keys:
+            self._report(seq, "added", f"Row {seq} was signed with a key that had been replaced by then.")
+        elif stamp != self._stamp:
+            self.left_keys |= {self._stamp} if self._stamp else set()
+            self._stamp = stamp
+
+    def _check_rotation(self, seq: int, previous: bytes | None) -> None:
+        """Without the earlier key, every row before this one has looked edited."""
+        if previous and not self._keyring.knows(previous) and seq > self._head.floor_seq + 1:
+            message = f"The rows before row {seq} need an earlier key. Add it to REACH_OLD_SECRET_KEYS."
+            self.problems = [{"row": seq, "kind": "wrong_key", "message": message}]
 
     def finish(self, head_is_signed: bool) -> None:
         head = self._head
@@ -241,7 +242,8 @@ class _ChainCheck:
 def prune(connection: Connection, chain: Chain, before_ms: int) -> int:
     """Removes some of the oldest rows, and moves the signed start of the chain past them."""
     stored = chain.check_key(connection)
-    if not stored or not stored.signed:
+    # A new key signs its first head in `append`, which records the change.
+    if not stored or not stored.signed or stored.stamp != chain.keyring.stamp:
         return 0
     head = _raise_floor(connection, chain, stored.head, before_ms)
     count = head.floor_seq - stored.head.floor_seq
@@ -258,7 +260,7 @@ def _raise_floor(connection: Connection, chain: Chain, head: Head, before_ms: in
     seq, link = head.floor_seq, head.floor_hash
     with rows_in_order(connection) as rows:
         for row in islice(rows, PRUNED_AT_ONCE):
-            intact = chain.keyring.sign(link, row[:-1]) == row.hash
+            intact = chain.keyring.sign(link, row[:-1], like=row.hash) == row.hash
             if not intact and seq == head.floor_seq:
                 raise ReachError(
                     f"Retention stops at row {seq + 1}, a broken link. Run `reach audit verify`."

@@ -18,7 +18,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 class AuditRow(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """The chain's hash covers these fields in this order: a change needs a new `chain.FORMAT`."""
+    """The chain's hash covers these fields in this order: a change needs a new `keyring.FORMAT`."""
 
     seq: int = 0
     at: int
