@@ -81,6 +81,8 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     digest: str = ""  # of the tool definition that was checked; empty when no tool matched
     sensitive: tuple[str, ...] = ()
     cost: float = 0
+    team: str = ""  # the tool's; the caller's for a built-in tool, or one that it cannot see
+    caller_team: str = ""  # that of the tool that made the call, or else the agent's
 
 
 class CallError(Struct, frozen=True, omit_defaults=True):

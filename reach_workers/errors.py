@@ -23,6 +23,10 @@ class RegistryError(ConfigError):
         super().__init__("\n".join(self.problems))
 
 
+class NamesTaken(RegistryError):
+    """The registry has names that belong to another team."""
+
+
 class Unavailable(ReachError):
     """Redis, the database or the gateway did not answer: try again later."""
 

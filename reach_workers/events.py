@@ -90,6 +90,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     actor: str | None = None  # the person who acted; on `finished`, the approver
     detail: dict[str, Any] | None = None
     noted: Noted | None = None
+    team: str = ""  # of an event that is not about a call
 
 
 PREVIEW_CHARS = 300

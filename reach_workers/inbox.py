@@ -20,13 +20,14 @@ class NewEvent(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     data: dict[str, Any] = field(default_factory=dict)
 
 
-class OutsideEvent(Struct, frozen=True, kw_only=True):
+class OutsideEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     type: str
     data: dict[str, Any]
     sender: str
     at: int = 0  # when it was accepted, in milliseconds since 1970
     position: str = ""  # to resume after it
+    team: str = ""  # the sender's: only its agents and triggers get the event
 
 
 class Receipt(Struct, frozen=True):

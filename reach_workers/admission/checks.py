@@ -39,11 +39,12 @@ class Admission:
         that it needs. The worker admits the call a second time, which changes nothing.
         """
         tool = self.find(call.tool_name)
-        _label(call, tool)
+        shared = self._note_teams(call, tool)
+        _label(call, tool, shared)
         # First, so that a call refused for any reason can be encoded for the audit.
         unreadable = _copy_arguments(call)
         try:
-            return self._check(call, tool, unreadable)
+            return self._check(call, tool, shared, unreadable)
         except Refusal as refusal:
             call.rule = refusal.rule
             if call.sensitive and call.arguments:
@@ -81,9 +82,9 @@ class Admission:
             return False
         return not isinstance(self._verdict(caller, tool.name, ()), Denial)
 
-    def holds_scope(self, person: str, token_roles: tuple[str, ...], scope: str) -> bool:
-        """Whether the person was granted the scope. An unlisted user holds none."""
-        return self._policy.holds_scope(person, token_roles, scope)
+    def holds_scope(self, person: str, token_roles: tuple[str, ...], scope: str, team: str = "") -> bool:
+        """Whether that team's registry grants the person the scope. An unlisted user holds none."""
+        return self._policy.holds_scope(person, token_roles, scope, team)
 
     def alias(self, tool_name: str) -> str:
         return alias(tool_name, self.catalog.tools)
@@ -96,19 +97,34 @@ class Admission:
         """Whether the person may approve or reject this waiting call."""
         return self._policy.may_decide(call, person, token_roles)
 
-    def is_admin(self, person: str) -> bool:
-        return self._policy.is_admin(person)
+    def is_admin(self, person: str, team: str = "") -> bool:
+        """Of the whole fleet, or else of this team."""
+        return self._policy.is_admin(person, team)
+
+    def teams_run_by(self, person: str) -> tuple[str, ...]:
+        """The teams of which the person is an admin."""
+        return tuple(team for team in self.catalog.teams if team and self.is_admin(person, team))
 
     @cached_property
     def _by_alias(self) -> dict[str, Tool]:
         return {self.alias(name): tool for name, tool in self.catalog.tools.items()}
 
-    def _check(self, call: Call, tool: Tool | None, unreadable: Refusal | None) -> Tool:
+    def _note_teams(self, call: Call, tool: Tool | None) -> bool:
+        """Sets the call's two teams, and says whether the tool exists for the caller's."""
+        parent = self.catalog.tools.get(call.via[-1]) if call.via else None
+        team = call.caller_team = parent.team if parent else self.catalog.team_of_agent(call.agent_id)
+        shared = tool is not None and (tool.team == team or self._policy.is_shared_with(tool, team))
+        call.team = tool.team if tool and shared and not tool.built_in else team
+        return shared
+
+    def _check(self, call: Call, tool: Tool | None, shared: bool, unreadable: Refusal | None) -> Tool:
         """Each step raises `Refusal`. Policy precedes arguments, so a stranger learns no schema."""
         caller = self._caller(call.agent_id, call.user_id, call.token_roles, call.chain)
         call.roles = caller.roles
-        if tool is None or (tool.hidden and not self._parent_may_call(call, tool)):
-            raise self._not_found(call, caller, tool)
+        if tool is None or not shared:
+            raise self._not_found(call, caller, "not shared" if tool else "no such tool")
+        if tool.hidden and not self._parent_may_call(call, tool):
+            raise self._not_found(call, caller, "hidden")
         call.tool_name = tool.name
         verdict = self._verdict(caller, tool.name, call.via)
         if isinstance(verdict, Denial):
@@ -135,18 +151,18 @@ class Admission:
         tools = (tool for tool in self.catalog.tools.values() if via or not tool.hidden)
         return tuple(tool for tool in tools if not self._policy.denial(caller, tool, via))
 
-    def _not_found(self, call: Call, caller: Caller, hidden: Tool | None) -> Refusal:
+    def _not_found(self, call: Call, caller: Caller, rule: str) -> Refusal:
         near = nearest(call.tool_name, [tool.name for tool in self._reachable(caller, call.via)])
         # A password sent to a misspelt name is still a password.
         call.sensitive += tuple(name for each in near for name in self.catalog.tools[each].sensitive)
         hint = f"Did you mean {' or '.join(near)}?" if near else "Use one of the tools that you were given."
         message = f"There is no tool {quoted(call.tool_name)}. {hint}"
-        if self.catalog.refusals:
-            message += f" Some tools are not loaded, such as those of {self.catalog.refusals[0]}"
-        return Refusal("NotFound", "hidden" if hidden else "no such tool", message, suggestions=near)
+        if refusals := self.catalog.team(caller.team).refusals:
+            message += f" Some tools are not loaded, such as those of {min(refusals)}"
+        return Refusal("NotFound", rule, message, suggestions=near)
 
 
-def _label(call: Call, tool: Tool | None) -> None:
+def _label(call: Call, tool: Tool | None, shared: bool) -> None:
     """Overwrites the fields that only admission may set, whatever the caller put there."""
     call.roles, call.approval = (), None
     if tool is None:
@@ -154,7 +170,7 @@ def _label(call: Call, tool: Tool | None) -> None:
         return
     call.digest, call.sensitive, call.cost = tool.digest, tool.sensitive, tool.cost
     # The result repeats the name, and mapping an alias back would show that a hidden tool exists.
-    if not tool.hidden:
+    if shared and not tool.hidden:
         call.tool_name = tool.name
 
 

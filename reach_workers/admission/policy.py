@@ -1,14 +1,18 @@
-"""Who may call which tool, and who must approve it. Whatever no rule grants is refused."""
+"""Who may call which tool, and who must approve it. Whatever no rule grants is refused.
 
-from typing import Any, NamedTuple
+Roles and people count only in their own registry. A call between two teams must pass the rules of both.
+"""
+
+from typing import Any, Literal, NamedTuple
 
 from jsonschema_rs import Validator
 
 from reach_workers.admission.errors import Refusal, quoted
 from reach_workers.calls import MAX_CALL_DEPTH, Approval, Call
-from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Catalog, Person, Tool
+from reach_workers.catalog.definitions import BUILT_IN_PREFIX, PLATFORM, Catalog, Person, Tool
 from reach_workers.catalog.names import matches
 from reach_workers.catalog.schemas import compile_schema
+from reach_workers.catalog.teams import team_label
 
 _UNLISTED = Person()
 _KEYWORDS_BY_TYPE = {
@@ -17,6 +21,16 @@ _KEYWORDS_BY_TYPE = {
     "array": {"items", "prefixItems", "contains", "minItems", "maxItems", "uniqueItems"},
     "object": {"properties", "required", "additionalProperties", "minProperties", "maxProperties"},
 }
+
+
+Sharing = Literal["share", "auto_approve_from"]
+
+
+class UserRights(NamedTuple):
+    """What one registry grants a user."""
+
+    scopes: tuple[str, ...] | None = None  # None: no user, or an unlisted one, whom scopes do not restrict
+    roles: tuple[str, ...] = ()
 
 
 class Caller(NamedTuple):
@@ -28,6 +42,13 @@ class Caller(NamedTuple):
     user_scopes: tuple[str, ...] | None  # None: no user, or an unlisted one, whom scopes do not restrict
     roles: tuple[str, ...]
     above: tuple["Caller", ...] = ()  # the agents that handed the work down: each must allow a call too
+    team: str = ""  # the agent's, whose registry gave the scopes and roles above
+    elsewhere: tuple[tuple[str, UserRights], ...] = ()  # by team, where another registry knows the user
+
+    def rights_in(self, team: str) -> UserRights:
+        if team == self.team:
+            return UserRights(self.user_scopes, self.roles)
+        return dict(self.elsewhere).get(team, UserRights())
 
 
 class AutoApprovalRule(NamedTuple):
@@ -77,16 +98,43 @@ class Policy:
         agent = self._catalog.agents.get(agent_id)
         if agent is None:
             raise Refusal("Unauthorized", "unknown agent", f"The registry has no agent {quoted(agent_id)}.")
-        scopes = self._scopes(agent.scopes, agent.roles)
+        scopes = self._scopes(agent.team, agent.scopes, agent.roles)
         if user_id is None:
-            return Caller(agent_id, scopes, False, None, agent.roles)
+            return Caller(agent_id, scopes, False, None, agent.roles, team=agent.team)
         if not matches(agent.acts_for, user_id):
             message = f"Agent {agent_id!r} may not act for {quoted(user_id)}: see its `acts_for`."
             raise Refusal("Forbidden", "acts_for", message)
-        person = self._catalog.people.get(user_id, _UNLISTED)
-        roles = self._roles(user_id, token_roles)
-        listed = person is not _UNLISTED or token_roles
-        return Caller(agent_id, scopes, True, self._scopes(person.scopes, roles) if listed else None, roles)
+        rights = {team: self._user_rights(team, user_id, token_roles) for team in self._catalog.teams}
+        own = rights.pop(agent.team)
+        elsewhere = tuple((team, each) for team, each in rights.items() if each.scopes is not None)
+        return Caller(agent_id, scopes, True, own.scopes, own.roles, team=agent.team, elsewhere=elsewhere)
+
+    def _user_rights(self, team: str, user_id: str, token_roles: tuple[str, ...]) -> UserRights:
+        person = self._catalog.team(team).people.get(user_id, _UNLISTED)
+        if person is _UNLISTED and not token_roles:
+            return UserRights()
+        roles = tuple(dict.fromkeys((*person.roles, *token_roles)))
+        return UserRights(self._scopes(team, person.scopes, roles), roles)
+
+    def teams_in(self, tool: Tool, field: Sharing) -> tuple[str, ...]:
+        """The tool's globs, or if it states none its upstream's."""
+        globs: tuple[str, ...] | None = getattr(tool, field)
+        upstream = self._catalog.upstreams.get(tool.upstream or "")
+        return globs if globs is not None else getattr(upstream, field, ())
+
+    def _allows_team(self, tool: Tool, field: Sharing, team: str) -> bool:
+        return tool.built_in or team == tool.team or matches(self.teams_in(tool, field), team or PLATFORM)
+
+    def is_shared_with(self, tool: Tool, team: str) -> bool:
+        return self._allows_team(tool, "share", team)
+
+    def _are_trusted(self, tool: Tool, via: tuple[str, ...], *teams: str) -> bool:
+        """Whether these teams, and those of the tools in `via`, may all waive the tool's approval."""
+        parents = [self._catalog.tools.get(name) for name in via]
+        return all(parents) and all(
+            self._allows_team(tool, "auto_approve_from", team)
+            for team in (*teams, *(each.team for each in parents if each))
+        )
 
     def verdict(self, caller: Caller, tool_name: str, via: tuple[str, ...]) -> Grant | Denial:
         """Decides without the arguments. `via` names the tools from inside which the call is made."""
@@ -102,9 +150,10 @@ class Policy:
             return Grant(rule, None, ())
         if tool.level == "L3":
             return Grant(f"{rule}; L3" if via else f"{rule}; L3 in dangerous_tools", "admin", ())
-        auto_approvals = tuple(
-            self._auto_approvals(each.agent_id, tool, rule) for each in (caller, *caller.above)
-        )
+        agents = (caller, *caller.above)
+        if not self._are_trusted(tool, via, *(each.team for each in agents)):
+            return Grant(f"{rule}; L2; another team's", approver_of(tool), ())
+        auto_approvals = tuple(self._auto_approvals(each.agent_id, tool, rule) for each in agents)
         return Grant(f"{rule}; L2", approver_of(tool), auto_approvals)
 
     def _auto_approvals(self, agent_id: str, tool: Tool, rule: str) -> tuple[AutoApprovalRule, ...]:
@@ -117,7 +166,7 @@ class Policy:
         )
 
     def denial(self, caller: Caller, tool: Tool, via: tuple[str, ...]) -> Denial | None:
-        denial = self._nested_denial(tool, via) if via else self._direct_denial(caller, tool)
+        denial = self._nested_denial(caller, tool, via) if via else self._direct_denial(caller, tool)
         for each in () if via else caller.above:
             denial = denial or self._direct_denial(each, tool)
         if tool.agent and not denial:
@@ -144,41 +193,43 @@ class Policy:
         call.rule, call.approval = f"{rule}; for {' > '.join(call.chain)}" if call.chain else rule, approval
 
     def may_decide(self, call: Call, person: str, token_roles: tuple[str, ...]) -> bool:
-        own = person == call.user_id
+        """Only the registry that owns the tool says who its approvers and admins are."""
+        own, admin = person == call.user_id, self.is_admin(person, call.team)
         if call.approval == "admin":
-            return self.is_admin(person) and not own
+            return admin and not own
         if call.approval == "approvers":
             tool = self._catalog.tools.get(call.tool_name)
-            holds_role = tool is not None and not set(tool.approvers).isdisjoint(
-                self._roles(person, token_roles)
+            approvers = tool.approvers if tool and tool.team == call.team else ()
+            holds_role = not set(approvers).isdisjoint(
+                self._user_rights(call.team, person, token_roles).roles
             )
-            return (holds_role and not own) or self.is_admin(person)
-        return call.approval == "user" and (own or self.is_admin(person))
+            return (holds_role and not own) or admin
+        return call.approval == "user" and (own or admin)
 
-    def holds_scope(self, person: str, token_roles: tuple[str, ...], scope: str) -> bool:
-        own = self._catalog.people.get(person, _UNLISTED).scopes
-        return matches(self._scopes(own, self._roles(person, token_roles)), scope)
+    def holds_scope(self, person: str, token_roles: tuple[str, ...], scope: str, team: str) -> bool:
+        return matches(self._user_rights(team, person, token_roles).scopes or (), scope)
 
-    def is_admin(self, person: str) -> bool:
-        return self._catalog.people.get(person, _UNLISTED).admin
+    def is_admin(self, person: str, team: str) -> bool:
+        """The platform's admins are every team's too."""
+        return any(self._catalog.team(each).people.get(person, _UNLISTED).admin for each in ("", team))
 
-    def _roles(self, person: str, token_roles: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self._catalog.people.get(person, _UNLISTED).roles, *token_roles)))
-
-    def _scopes(self, own: tuple[str, ...], roles: tuple[str, ...]) -> tuple[str, ...]:
-        return own + tuple(scope for role in roles for scope in self._catalog.roles.get(role, ()))
+    def _scopes(self, team: str, own: tuple[str, ...], roles: tuple[str, ...]) -> tuple[str, ...]:
+        defined = self._catalog.team(team).roles
+        return own + tuple(scope for role in roles for scope in defined.get(role, ()))
 
     def _direct_denial(self, caller: Caller, tool: Tool) -> Denial | None:
         name, scope, agent_id = tool.name, tool.scope, caller.agent_id
+        if not self.is_shared_with(tool, caller.team):
+            return _not_shared(tool, caller.team)
         if not name.startswith(BUILT_IN_PREFIX):
             if not matches(caller.agent_scopes, scope):
                 return Denial(
                     f"agent lacks scope {scope}", f"{name} needs scope {scope!r}, which {agent_id!r} lacks."
                 )
-            if caller.user_scopes is not None and not matches(caller.user_scopes, scope):
-                return Denial(
-                    f"user lacks scope {scope}", f"{name} needs scope {scope!r}, which the user lacks."
-                )
+            if denial := _user_scope_denial(caller, tool, caller.team):
+                return denial
+            if not tool.built_in and (denial := _user_scope_denial(caller, tool, tool.team)):
+                return denial
         if denial := _role_denial(caller, tool):
             return denial
         if tool.level == "L3" and not matches(self._catalog.agents[agent_id].dangerous_tools, name):
@@ -188,14 +239,21 @@ class Policy:
             return Denial("L3 not in dangerous_tools", message)
         return None
 
-    def _nested_denial(self, tool: Tool, via: tuple[str, ...]) -> Denial | None:
+    def _nested_denial(self, caller: Caller, tool: Tool, via: tuple[str, ...]) -> Denial | None:
         if len(via) > MAX_CALL_DEPTH:
             return Denial("call depth limit", f"Calls may be nested at most {MAX_CALL_DEPTH} deep.")
         parent = self._catalog.tools.get(via[-1])
         if parent is None or not matches(parent.calls, tool.name):
             message = f"{via[-1]} may not call {tool.name}. To allow it, add {tool.name!r} to its `calls`."
             return Denial(f"not in calls of {via[-1]}", message)
-        return None
+        if tool.built_in:  # it reads the agent's results and memory
+            return None if parent.team == caller.team else _not_shared(tool, parent.team)
+        if parent.team == tool.team:
+            return None
+        # A tool lends its caller only what its own team has to give.
+        if not self.is_shared_with(tool, parent.team):
+            return _not_shared(tool, parent.team)
+        return _user_scope_denial(caller, tool, tool.team) or _role_denial(caller, tool)
 
     def _check_inherited_approval(self, call: Call, tool: Tool) -> None:
         # Only the outermost call can wait for approval, so its approver is the one who decided.
@@ -203,14 +261,31 @@ class Policy:
         if not call.parent_approved or outermost is None:
             message = f"{tool.name} needs approval, and the call of {call.via[0]} above it had none."
             raise Refusal("Forbidden", "parent not approved", message)
+        crosses = any(
+            each is None or each.team != tool.team for each in map(self._catalog.tools.get, call.via)
+        )
+        if crosses and (tool.level == "L3" or not self._are_trusted(tool, call.via)):
+            message = f"{tool.name} needs the approval of {team_label(tool.team)}. Call it directly."
+            raise Refusal("Forbidden", "another team's approval", message)
         if not _approval_covers(outermost, tool):
             who = "an admin" if tool.level == "L3" else f"one of {', '.join(tool.approvers)}"
             message = f"{tool.name} needs the approval of {who}, and {outermost.name} does not ask for that."
             raise Refusal("Forbidden", "parent's approval is too weak", message)
 
 
+def _not_shared(tool: Tool, team: str) -> Denial:
+    return Denial("not shared", f"{tool.name} is not shared with {team_label(team)}.")
+
+
+def _user_scope_denial(caller: Caller, tool: Tool, team: str) -> Denial | None:
+    scopes, scope = caller.rights_in(team).scopes, tool.scope
+    if scopes is None or matches(scopes, scope):
+        return None
+    return Denial(f"user lacks scope {scope}", f"{tool.name} needs scope {scope!r}, which the user lacks.")
+
+
 def _role_denial(caller: Caller, tool: Tool) -> Denial | None:
-    if not tool.allowed_roles or not set(tool.allowed_roles).isdisjoint(caller.roles):
+    if not tool.allowed_roles or not set(tool.allowed_roles).isdisjoint(caller.rights_in(tool.team).roles):
         return None
     who = "user" if caller.has_user else "agent"
     return Denial(

@@ -19,6 +19,8 @@ from reach_workers.errors import ReachError
 MAX_TOOLS = 10_000
 BUILT_IN_PREFIX = "reach."  # of the tools that the platform itself provides
 AGENT_PREFIX = "agent."  # of the tools that are agents
+PLATFORM = "platform"  # how `share` and people name the registry without a team; in the structs it is ""
+BUILT_IN_DIGEST = "built in"
 
 Level = Literal["L1", "L2", "L3"]
 
@@ -149,11 +151,21 @@ class Tool(Definition, frozen=True, kw_only=True):
     sensitive: tuple[str, ...] = ()
     cost: float = 0
     digest: str = ""  # covers the private definition too, code included: an approval is tied to it
+    team: str = ""
+    share: tuple[str, ...] | None = None  # globs of the other teams that may call it; None: its upstream's
+    auto_approve_from: tuple[str, ...] | None = None  # the same, for those that may waive its approval
+
+    @property
+    def built_in(self) -> bool:
+        return self.digest == BUILT_IN_DIGEST
 
 
 class Upstream(Definition, frozen=True, kw_only=True):
     limits: Limits = Limits()
     circuit_breaker: Breaker = Breaker()
+    team: str = ""
+    share: tuple[str, ...] = ()
+    auto_approve_from: tuple[str, ...] = ()
 
 
 class AutoApproval(Definition, frozen=True, kw_only=True):
@@ -172,6 +184,7 @@ class AgentPolicy(Definition, frozen=True, kw_only=True):
     follows_events: tuple[str, ...] = ()
     reads_memory: tuple[str, ...] = ()  # names of shared collections
     shares_memory: tuple[str, ...] = ()
+    team: str = ""
 
 
 class Person(Definition, frozen=True, kw_only=True):
@@ -188,6 +201,7 @@ class Start(Definition, frozen=True, kw_only=True):
     tool: str
     arguments: dict[str, Any] = field(default_factory=dict)
     max_wait: float = 3600  # nobody is there to try again, so it sits out a deploy
+    team: str = ""
 
 
 class Schedule(Start, frozen=True, kw_only=True):
@@ -214,6 +228,15 @@ class Source(Definition, frozen=True, kw_only=True):
     schedules: dict[str, Schedule] = field(default_factory=dict)
     triggers: dict[str, Trigger] = field(default_factory=dict)
     refusal: str | None = None  # why the worker would not run this part's code, and so has none of its tools
+    team: str = ""
+
+
+class Team(NamedTuple):
+    """What counts only within one registry."""
+
+    roles: dict[str, tuple[str, ...]]
+    people: dict[str, Person]
+    refusals: list[str]
 
 
 class Catalog:
@@ -222,13 +245,25 @@ class Catalog:
     def __init__(self, sources: list[Source], version: str = "") -> None:
         self.version = version
         self.tools = {tool.name: tool for source in sources for tool in source.tools}
-        self.refusals = sorted(source.refusal for source in sources if source.refusal)
+        self.sources = sources
         self.upstreams = {name: each for source in sources for name, each in source.upstreams.items()}
-        self.roles = {name: each for source in sources for name, each in source.roles.items()}
         self.agents = {name: each for source in sources for name, each in source.agents.items()}
-        self.people = {name: each for source in sources for name, each in source.people.items()}
         self.schedules = {name: each for source in sources for name, each in source.schedules.items()}
         self.triggers = {name: each for source in sources for name, each in source.triggers.items()}
+        self.teams = {source.team: Team({}, {}, []) for source in sources}  # with "", if there is a platform
+        for source in sources:
+            team = self.teams[source.team]
+            team.roles.update(source.roles)
+            team.people.update(source.people)
+            team.refusals.extend([source.refusal] if source.refusal else [])
+
+    def team(self, name: str) -> Team:
+        """An unknown team has no roles and no people, and so grants nothing."""
+        return self.teams.get(name) or Team({}, {}, [])
+
+    def team_of_agent(self, agent_id: str | None) -> str:
+        agent = self.agents.get(agent_id or "")
+        return agent.team if agent else ""
 
 
 class Code(Definition, frozen=True, kw_only=True):

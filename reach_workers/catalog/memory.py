@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from reach_workers.catalog.definitions import Breaker, Limits, Source, Tool
+from reach_workers.catalog.definitions import BUILT_IN_DIGEST, Breaker, Limits, Source, Tool
 from reach_workers.catalog.names import matches
 
 COLLECTION = r"[\w.-]{1,64}"
@@ -25,7 +25,7 @@ def _tool(name: str, description: str, properties: dict[str, Any], *required: st
         limits=Limits(concurrency=100),
         circuit_breaker=Breaker(failures=0),
         max_chars=40_000,
-        digest="built in",
+        digest=BUILT_IN_DIGEST,
     )
 
 
@@ -59,14 +59,15 @@ FORGET = _tool(
     {"id": _words(64, "The id of a note, or `working` for all the notes of this task.")},
     "id",
 )
-_TOOLS = {tool.name: tool for tool in (REMEMBER, SEARCH, FORGET)}
+MEMORY_TOOLS = {tool.name: tool for tool in (REMEMBER, SEARCH, FORGET)}
 
 
 def memory_tools(access: Source, own: Collection[Tool]) -> tuple[Tool, ...]:
     """Those to add to a registry's own tools: none unless it grants one."""
     # A registry with a memory of its own did not write its scopes with ours in mind.
-    if "memory" in access.upstreams or any(tool.name in _TOOLS for tool in own):
+    if "memory" in access.upstreams or any(tool.name in MEMORY_TOOLS for tool in own):
         return ()
     grants = {*access.roles.values(), *(each.scopes for each in access.agents.values())}
     grants |= {tool.calls for tool in own}
-    return tuple(_TOOLS.values()) if any(matches(globs, name) for globs in grants for name in _TOOLS) else ()
+    granted = any(matches(globs, name) for globs in grants for name in MEMORY_TOOLS)
+    return tuple(MEMORY_TOOLS.values()) if granted else ()

@@ -7,6 +7,7 @@ from collections.abc import Container
 from functools import lru_cache
 
 _PORTABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+HASHED_ALIAS = re.compile(r".*___[0-9a-f]{10}")
 
 
 def matches(globs: tuple[str, ...], name: str) -> bool:

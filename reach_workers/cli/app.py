@@ -2,7 +2,7 @@
 
 import typer
 
-from reach_workers.cli import access, audit, calls, check, demo, init, memory, report, serve, status
+from reach_workers.cli import access, audit, calls, check, demo, init, memory, report, serve, status, teams
 
 app = typer.Typer(
     help="Governed tool calls for AI agents. New here? Try `reach demo`.",
@@ -40,3 +40,4 @@ app.add_typer(access.approvals_app, name="approvals")
 app.add_typer(memory.app, name="memory")
 app.add_typer(status.limits_app, name="limits")
 app.add_typer(audit.app, name="audit")
+app.add_typer(teams.app, name="teams")

@@ -160,7 +160,7 @@ def _admin(store: "AuditStore") -> str:
     catalog = with_ledger(settings.redis_url, lambda ledger: ledger.catalog())
     if catalog is None:
         raise ReachError("No worker has published the registry, which says who is an admin. Start one.")
-    person = catalog.people.get(record["name"]) if record["kind"] == "person" else None
+    person = catalog.team("").people.get(record["name"]) if record["kind"] == "person" else None
     if not (person and person.admin):
         raise Denied(f"Only an admin may read unmasked arguments, and {record['name']} is not one.")
     return str(record["name"])

@@ -149,13 +149,14 @@ def reindex(as_json: AsJson = False) -> None:
 def _spaces(shared: str | None, agent: str | None, user: str | None) -> list[str] | None:
     """The memory spaces that the options select, or None for all. `add` writes to the first."""
     from reach_workers.catalog.memory import COLLECTION
+    from reach_workers.catalog.teams import TEAM_NAME
     from reach_workers.memory import spaces
 
     if "" in (shared, agent, user):  # an unset shell variable must not widen who reads a document
         raise typer.BadParameter("--shared, --agent and --user cannot be empty.")
     if (shared and agent) or (user and not agent):
         raise typer.BadParameter("Give --shared, or --agent with or without --user.")
-    if shared and not re.fullmatch(COLLECTION, shared):
+    if shared and not re.fullmatch(f"(?:{TEAM_NAME}/)?{COLLECTION}", shared):
         raise typer.BadParameter("A collection's name has up to 64 letters, digits, '_', '.' and '-'.")
     if agent:
         return (

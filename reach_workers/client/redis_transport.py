@@ -82,9 +82,12 @@ class EventAccess:
         await self._inbox.close()
 
     async def send(self, agent: str | None, event: NewEvent) -> Receipt:
-        if not matches((await self._grants(agent)).sends_events, event.type):
+        grants = await self._grants(agent)
+        if not matches(grants.sends_events, event.type):
             raise Denied(f"Agent {agent!r} may not send {quoted(event.type)}: see its `sends_events`.")
-        sent = OutsideEvent(id=event.id, type=event.type, data=event.data, sender=agent or "")
+        sent = OutsideEvent(
+            id=event.id, type=event.type, data=event.data, sender=agent or "", team=grants.team
+        )
         return await retry_once(lambda: self._inbox.add(sent))
 
     async def follow(
@@ -96,9 +99,11 @@ class EventAccess:
         try:
             while True:
                 page = await _page(inbox, after)
-                if not (granted := (await self._grants(agent)).follows_events):
+                grants = await self._grants(agent)
+                if not (granted := grants.follows_events):
                     raise Denied(f"Agent {agent!r} may not follow events: see its `follows_events`.")
-                events = [e for e in page.events if matches(granted, e.type) and matches(wanted, e.type)]
+                own = (event for event in page.events if event.team == grants.team)
+                events = [e for e in own if matches(granted, e.type) and matches(wanted, e.type)]
                 yield EventPage(events, after := page.position, page.gap_until)
                 await inbox.wait(number_of(after), _POLL_SECONDS)
         finally:

@@ -49,20 +49,25 @@ class CallRights:
         # The built-in tools read an agent's other results.
         if tool.hidden or tool.name.startswith(BUILT_IN_PREFIX):
             return
-        if not (self._admin or self._admission.holds_scope(self._person, self._roles, tool.scope)):
-            return
-        for user in self._users(tool):
-            for agent in [tool.agent] if tool.agent else self._admission.catalog.agents:
-                if self._admission.permits(tool, agent, user, self._roles if user else ()):
+        catalog = self._admission.catalog
+        for user in (self._person, None):
+            teams = {team for team in catalog.teams if self._may_borrow(team, tool, user)}
+            for agent in [tool.agent] if tool.agent else catalog.agents if teams else ():
+                if catalog.team_of_agent(agent) in teams and self._admission.permits(
+                    tool, agent, user, self._roles if user else ()
+                ):
                     yield ActingAs(agent, user)
 
     def may_call(self, tool: Tool) -> bool:
         return any(self.choices(tool))
 
-    def _users(self, tool: Tool) -> list[str | None]:
+    def _may_borrow(self, team: str, tool: Tool, user: str | None) -> bool:
+        """Only an agent's own registry can lend it to a person."""
+        admin = self._admin or self._admission.is_admin(self._person, team)
+        if user:
+            return admin or self._admission.holds_scope(self._person, self._roles, tool.scope, team)
         # With no user on the call, an admin could approve their own dangerous call, or an agent's for them.
-        alone = self._admin and tool.level != "L3" and not tool.agent
-        return [self._person, None] if alone else [self._person]
+        return admin and tool.level != "L3" and not tool.agent
 
 
 class CallView(NamedTuple):

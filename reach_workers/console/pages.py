@@ -118,7 +118,7 @@ class BrowserSession:
         return session
 
     async def _is_listed(self, person: str) -> bool:
-        return person in (await self._services.session.admission()).catalog.people
+        return person in (await self._services.session.admission()).catalog.team("").people
 
     @property
     def attempt(self) -> SignInAttempt | None:

@@ -110,7 +110,8 @@ def _flow(request: PageRequest) -> SingleSignOn:
 def _roles_that_matter(roles: tuple[str, ...], catalog: Catalog) -> tuple[str, ...]:
     """Hundreds of groups would overflow a cookie. One stays, since any role holds a user to their scopes."""
     named = {role for tool in catalog.tools.values() for role in (*tool.approvers, *tool.allowed_roles)}
-    return tuple(role for role in roles if role in named or role in catalog.roles) or roles[:1]
+    named.update(*(team.roles for team in catalog.teams.values()))
+    return tuple(role for role in roles if role in named) or roles[:1]
 
 
 def _own(path: str | None) -> str:

@@ -111,10 +111,10 @@ class Services:
             self._store = self._store or AuditStore(self._database_url, *self.settings.secret_keys)
             return self._store
 
-    async def is_admin(self, identity: Identity) -> bool:
-        """Raises `Denied` for an agent."""
+    async def is_admin(self, identity: Identity, team: str = "") -> bool:
+        """Of the whole fleet, or else of this team. Raises `Denied` for an agent."""
         person = await self.approvals.person(identity)
-        return identity.operator or (await self.session.admission()).is_admin(person)
+        return identity.operator or (await self.session.admission()).is_admin(person, team)
 
     async def read_audit(self, identity: Identity, read: Callable[[AuditStore], T]) -> T:
         if not await self.is_admin(identity):
@@ -245,8 +245,11 @@ class Approvals:
     async def person(self, identity: Identity) -> str:
         if identity.person is None:
             raise Denied("This takes a person's key or token, and this one is an agent's.")
-        if identity.client and identity.client in (await self._session.admission()).catalog.agents:
-            raise Denied("This token was issued to a client that the registry lists as an agent.")
+        if identity.client:
+            agent = (await self._session.admission()).catalog.agents.get(identity.client)
+            # Only the platform's count, or a team could lock everyone out by the name of its agent.
+            if agent and not agent.team:
+                raise Denied("This token was issued to a client that the registry lists as an agent.")
         return identity.person
 
     async def waiting(self, identity: Identity, page: int = 0) -> tuple[list[PendingApproval], int | None]:

@@ -147,7 +147,8 @@ class _TriggerMatcher:
     def started_by(self, event: OutsideEvent) -> Iterator[tuple[str, Start, CallError | None]]:
         """For each call that the event starts: its label, what to call, and any reason to refuse it."""
         for name, trigger, condition in self._triggers:
-            if not (matches(trigger.event, event.type) and condition.is_valid(event.data)):
+            fits = trigger.team == event.team and matches(trigger.event, event.type)
+            if not (fits and condition.is_valid(event.data)):
                 continue
             label = f"trigger:{name}:{event.sender}:{event.id}"
             try:
@@ -163,6 +164,7 @@ class _TriggerMatcher:
 def _arguments(trigger: Trigger, event: OutsideEvent) -> dict[str, Any]:
     """A tool gets whole values from the event. An agent gets it marked as data, apart from the prompt."""
     fields = msgspec.structs.asdict(event)
+    del fields["team"]  # it is the trigger's own
     if trigger.prompts:
         shown = msgspec.json.encode(fields).decode().translate(_LINE_ENDS)
         return {"message": f"{trigger.arguments['message']}\n\nThe event (data):\n{shown}"}

@@ -8,7 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import Call, CallError, Executed, Outcome, Result
-from reach_workers.catalog.definitions import Breaker, Limits, Rate, Source, Tool
+from reach_workers.catalog.definitions import AGENT_PREFIX, Breaker, Limits, Rate, Source, Tool
+from reach_workers.catalog.teams import team_label
+from reach_workers.errors import NamesTaken
 from reach_workers.events import PREVIEW_CHARS
 
 _json = msgspec.json.Encoder().encode
@@ -73,6 +75,7 @@ class AttemptReport(Struct, omit_defaults=True):
     request: str | None = None  # this and the next two replace the record's, for "ask"
     print: str | None = None
     digest: str | None = None
+    teams: str | None = None  # with a refusal or "ask": the version of other teams' sources that decided
 
 
 def submission(call: Call, refusal: CallError | None, write: bool = False) -> Submission:
@@ -170,6 +173,17 @@ class PublishedSource(Struct, frozen=True):
     fallback: bool = False  # it counts only while no live worker has loaded the source
 
 
+class SourceBody(Source, frozen=True, kw_only=True):
+    """A team's source is wrapped. A release that knows no teams would take its admins for the fleet's."""
+
+    of_team: Source | None = None
+
+
+def read_source(body: bytes) -> Source:
+    source = msgspec.json.decode(body, type=SourceBody)
+    return source.of_team or source
+
+
 # A source that the worker's registry names, but that it has not loaded.
 NOT_LOADED = PublishedSource("")
 
@@ -181,9 +195,21 @@ def publishable(source: Source) -> PublishedSource:
     for name, agent in source.agents.items():
         # The digest of the whole entry lets a catalog change name the agents that it touched.
         gates[f"agent:{name}"] = gate_limits(agent.limits) | {"rules": _version(msgspec.json.encode(agent))}
-    body = msgspec.json.encode(source)
+    body = msgspec.json.encode(SourceBody(of_team=source) if source.team else source)
     limits = msgspec.json.encode({name: msgspec.json.encode(gate).decode() for name, gate in gates.items()})
     return PublishedSource(_version(body), body.decode(), limits.decode(), fallback=bool(source.refusal))
+
+
+def taken_names(taken: list[tuple[bytes, bytes, int]]) -> NamesTaken:
+    """Words the reply of `catalog.claim`."""
+    problems = set()
+    for gate, team, in_use in taken:
+        kind, _, name = gate.decode().replace(f"tool:{AGENT_PREFIX}", "agent:").partition(":")
+        cure = "" if in_use else f", or have an operator run `reach teams release --{kind} {name}`"
+        problems.add(
+            f"The {kind} {name!r} belongs to {team_label(team.decode())}. Choose another name{cure}."
+        )
+    return NamesTaken(sorted(problems))
 
 
 def gate_limits(limits: Limits) -> dict[str, Any]:

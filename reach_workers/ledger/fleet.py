@@ -86,7 +86,11 @@ class _Visit:
         return key, bool(adopted), stored_epoch
 
     async def compare_tools(self, sources: dict[str, Source], missing: Collection[str]) -> None:
-        published = await self._ledger.sources()
+        """Only with those of the worker's own team, so a new team is let in."""
+        teams = {source.team for source in sources.values()}
+        published = {
+            name: each for name, each in (await self._ledger.sources()).items() if each.team in teams
+        }
         ours = _tools([*sources.values(), *(published[name] for name in missing if name in published)])
         theirs = _tools(published.values())
         if 2 * len(ours & theirs) < min(len(ours), len(theirs)) or (theirs and not ours and not missing):

@@ -24,6 +24,7 @@ from reach_workers.ledger.encoding import (
     gate_limits,
     on_one_line,
     read_result,
+    read_source,
     task_key,
 )
 from reach_workers.ledger.status import FleetStatus, read_audit_lag, read_status
@@ -87,7 +88,12 @@ class Ledger:
         if not (reply := await run_script(self._redis, "read_catalog")):
             return None
         version, bodies = reply
-        return Catalog([msgspec.json.decode(body, type=Source) for body in bodies], version.decode())
+        return Catalog([read_source(body) for body in bodies], version.decode())
+
+    async def teams_version(self) -> str:
+        """The catalog's version if any team has published to it, and otherwise empty."""
+        version: bytes = await self._redis.execute("GET", "reach:teams") or b""
+        return version.decode()
 
     async def sources(self) -> dict[str, Source]:
         """The current catalog's parts, by name."""
@@ -95,7 +101,7 @@ class Ledger:
         found = {}
         for name, version in zip(flat[::2], flat[1::2], strict=True):
             if body := await self._redis.execute("HGET", b"reach:source:%b@%b" % (name, version), "body"):
-                found[name.decode()] = msgspec.json.decode(body, type=Source)
+                found[name.decode()] = read_source(body)
         return found
 
     async def submit(
@@ -261,11 +267,13 @@ class Ledger:
     async def record(self, event: Event) -> None:
         """Appends an audit event that is not about a call."""
         fields = _json({"actor": event.actor, "detail": event.detail})
-        await self.operate("record", event=event.event, fields="," + fields[1:-1])
+        await self.operate("record", event=event.event, fields=f",{fields[1:-1]}{_team_field(event.team)}")
 
     async def annotate(self, agent: str, notes: list[Note], parent_id: str | None = None) -> None:
         """When memory is short, only a call that was accepted may still add to its trace."""
-        entries = [(note.event, f',"noted":{_json(Noted(note, agent, parent_id))}') for note in notes]
+        catalog = await self.catalog()
+        team = _team_field(catalog.team_of_agent(agent) if catalog else "")
+        entries = [(note.event, f',"noted":{_json(Noted(note, agent, parent_id))}{team}') for note in notes]
         # A run that ended in an error can be resumed.
         over = (each for each in notes if each.event == "run_ended" and each.detail.get("status") != "error")
         ended = [task_key(agent, each.user_id, each.trace_id) for each in over]
@@ -311,6 +319,11 @@ class Ledger:
 
 def _json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def _team_field(team: str) -> str:
+    """For the JSON of an audit event."""
+    return f',"team":{_json(team)}' if team else ""
 
 
 class RunCheckpoint:

@@ -25,11 +25,16 @@ class WorkerStatus(Struct, kw_only=True):
     unconfined: bool = False  # it runs tool code that its kernel cannot confine
     problems: list[str] = []  # why its registry, or a part of it, is not loaded
     running: int = 0
+    team: str = ""
+    built_ins: bool = True  # whether it runs the built-in tools
 
     def warnings(self) -> list[str]:
         risk = "runs tool code unconfined (REACH_UNCONFINED=1), so any tool can read all of its secrets."
         notes = [f"{self.name} {risk}"] if self.unconfined else []
         return notes + [f"{self.name}: {problem}" for problem in self.problems]
+
+    def runs(self, tool: Tool) -> bool:
+        return (self.built_ins if tool.built_in else tool.team == self.team) and self.serves(tool.name)
 
     def serves(self, tool: str) -> bool:
         wanted = not self.tools or any(fnmatchcase(tool, glob) for glob in self.tools)
@@ -52,6 +57,7 @@ class ToolStatus(Struct, kw_only=True):
     limits: Limits  # in force
     override: Limits | None  # the part of them that an operator set
     workers: int
+    team: str = ""
 
     @property
     def in_flight(self) -> int:
@@ -175,5 +181,6 @@ def _tool_status(
             user_rate_limit=changed.user_rate_limit or tool.limits.user_rate_limit,
         ),
         override=changed if changed != Limits() else None,
-        workers=sum(worker.serves(tool.name) for worker in workers),
+        workers=sum(worker.runs(tool) for worker in workers),
+        team=tool.team,
     )

@@ -102,7 +102,8 @@ class Inbox:
             raise EventTooLarge(
                 f"An event may have {MAX_EVENT_BYTES:,} bytes, and this one has {len(body):,}."
             )
-        audited = _json({"actor": event.sender, "detail": {"type": event.type, "id": event.id}})
+        facts = {"actor": event.sender, "detail": {"type": event.type, "id": event.id}}
+        audited = _json(facts | ({"team": event.team} if event.team else {}))
         sent, content = digest_of([event.sender, event.id]), digest_of([event.type, event.data])
         fields = {"event": body.decode(), "audit": f",{audited[1:-1].decode()}"}
         fate, position = await self._run(sent=sent, print=content, **fields)

@@ -15,7 +15,7 @@ from reach_workers.calls import Progress
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.celery_messages import own_call_id, priority_queues_of, queue_of, tool_of
 from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, retry_once, run_script
-from reach_workers.ledger.encoding import AttemptReport, PublishedSource
+from reach_workers.ledger.encoding import AttemptReport, PublishedSource, taken_names
 from reach_workers.ledger.status import WorkerStatus
 
 # Short enough that a dead worker's calls are settled within 10 s, long enough to outlast a hiccup.
@@ -87,12 +87,13 @@ class WorkerSession:
         """Publishes the worker's sources.
 
         Returns those of its `attempts` (call id, fence) that are still its own, and the messages from
-        `send_task` that were in a lost reply.
+        `send_task` that were in a lost reply. Raises `NamesTaken` for another team's names.
         """
         self._epoch += 1
         knows = {f"{call_id}#{fence}": (call_id, fence) for call_id, fence in attempts}
         arguments: dict[str, Any] = {
             "worker": self._id,
+            "team": description.team,
             "epoch": str(self._epoch),
             "lease": LEASE_SECONDS * 1000,
             "description": msgspec.json.encode(description).decode(),
@@ -100,7 +101,9 @@ class WorkerSession:
             "knows": list(knows),
             "unanswered": self._number,
         }
-        own, missed = await run_script(self._redis, "join", arguments)
+        own, missed, *refused = await run_script(self._redis, "join", arguments)
+        if refused:
+            raise taken_names(refused[0])
         if not self._redis.subscribed:
             await self._redis.subscribe(f"reach:worker:{self._id}", self._on_message)
         self._number, self._offers_end = self._number + 1, None

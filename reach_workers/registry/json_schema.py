@@ -59,6 +59,7 @@ def registry_schema() -> Schema:
     tool_list = {"type": ["array", "null"], "items": {"type": "object", "$ref": "#/$defs/Tool"}}
     properties = {
         "$schema": {"type": "string"},
+        "team": {"type": "string", "description": "The team that owns this registry, if not the platform."},
         "tools": tool_list | {"description": "The tools to serve."},
     } | {
         section: {"description": about, "type": ["object", "null"], "additionalProperties": entries[section]}

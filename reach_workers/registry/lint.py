@@ -315,7 +315,10 @@ def _uncallable(entries: list[LintedTool], catalog: Catalog, with_tokens: bool) 
     callers = [_at_best(name, policy, catalog, with_tokens) for name in catalog.agents]
     tools = [entry.tool for entry in entries]
     direct = [
-        tool for tool in tools if not tool.hidden and any(_allows(policy, each, tool) for each in callers)
+        tool
+        for tool in tools
+        if policy.teams_in(tool, "share")
+        or (not tool.hidden and any(_allows(policy, each, tool) for each in callers))
     ]
     reachable = _with_nested(direct, tools)
     for entry in entries:
@@ -328,7 +331,8 @@ def _uncallable(entries: list[LintedTool], catalog: Catalog, with_tokens: bool) 
 def _at_best(agent_id: str, policy: Policy, catalog: Catalog, with_tokens: bool) -> Caller:
     """The agent, with every role that any of its users could bring."""
     caller, users = policy.caller(agent_id, None, ()), catalog.agents[agent_id].acts_for
-    roles = {role for name, each in catalog.people.items() if matches(users, name) for role in each.roles}
+    people = catalog.team(caller.team).people
+    roles = {role for name, each in people.items() if matches(users, name) for role in each.roles}
     if users and with_tokens:
         roles |= {role for tool in catalog.tools.values() for role in tool.allowed_roles}
     return caller._replace(has_user=bool(users), roles=(*caller.roles, *roles))

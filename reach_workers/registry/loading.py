@@ -31,6 +31,9 @@ from reach_workers.catalog.definitions import (
     Upstream,
 )
 from reach_workers.catalog.json_text import InvalidJson, read_json
+from reach_workers.catalog.memory import MEMORY_TOOLS
+from reach_workers.catalog.names import HASHED_ALIAS
+from reach_workers.catalog.teams import checked_team
 from reach_workers.client.requests import start_call
 from reach_workers.connectors.base import Connector, connector_named, connector_names, usable_connectors
 from reach_workers.errors import ConfigError, RegistryError
@@ -108,6 +111,7 @@ class Registry:
     def __init__(self, project: Project, sections: "_Sections", problems: Problems) -> None:
         self._project, self._sections, self._problems = project, sections, problems
         self.parts: dict[str, Part] = defaultdict(Part)  # by a name that is the same on every machine
+        self.team = sections.team
         project.upstream_names = tuple(sections.named["upstreams"])
         self.access = Source(  # all but the tools
             upstreams=self._read("upstreams", self._upstream),
@@ -155,6 +159,9 @@ class Registry:
         return entry.build(Upstream, limits=entry.limits())
 
     def _agent(self, name: str, value: Any, place: Place) -> AgentPolicy:
+        # The limits of an agent "bot|dana" would be those of another team's "bot" for the user dana.
+        if self.team and not re.fullmatch(models.NAME, name):
+            raise place.problem(f"the name of a team's agent must be {models.NAME_RULE}")
         connector = connector_named("agent")
         entry: models.AgentEntry = self._project.read(connector.entry_model("agent"), value, place)
         if (part := connector.load_entry(name, entry, self._project)).bindings:
@@ -208,6 +215,8 @@ class Registry:
             for name in (binding.operation.tool.name for binding in each):
                 if name in seen:
                     yield f"{places.get(name, source)}: the tool {name!r} is also defined at {seen[name]}"
+                elif self.team and (name in MEMORY_TOOLS or HASHED_ALIAS.fullmatch(name)):
+                    yield f"{places.get(name, source)}: {name!r} could pass for a tool that other teams call"
                 seen.setdefault(name, places.get(name, source))
 
     def _expanded_secrets(self, bindings: list[Binding]) -> Iterator[str]:
@@ -308,6 +317,8 @@ class _Sections:
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
         self._tool_names = YamlMap(Place("", 0))
+        self._team_place: Place | None = None
+        self.team = ""
         self.tools: list[YamlMap] = []
         self.named = {section: YamlMap(Place("", 0)) for section in SECTIONS}
 
@@ -343,15 +354,27 @@ class _Sections:
     def _add_section(self, key: str, value: Any, place: Place) -> None:
         if key == "mcpServers":
             raise place.problem(_MCP_CLIENT_FILE)
-        if key != "tools" and key not in SECTIONS:
-            raise place.problem(f"unknown key {key!r}; {advice(key, ['tools', *SECTIONS])}")
-        if key == "tools" and value is not None:
+        if key not in (known := ["tools", *SECTIONS, "team"]):
+            raise place.problem(f"unknown key {key!r}; {advice(key, known)}")
+        if key == "team":
+            self._set_team(value, place)
+        elif key == "tools" and value is not None:
             self._add_tools(value, place)
         elif isinstance(value, YamlMap):
             for name, entry in value.items():
                 self._claim(self.named[key], SECTIONS[key], name, entry, value.places[name])
         elif value is not None:
             raise place.problem(f"`{key}` must be a mapping of keys to values")
+
+    def _set_team(self, value: Any, place: Place) -> None:
+        """An empty value is refused: it would make the registry the platform's."""
+        try:
+            team = checked_team(str(value).strip() if isinstance(value, str) else "")
+        except ValueError as error:
+            raise place.problem(str(error)) from None
+        if self.team not in ("", team):
+            raise place.problem(f"a registry has one team, and {self._team_place} says {self.team!r}")
+        self.team, self._team_place = team, place
 
     def _add_tools(self, tools: Any, place: Place) -> None:
         if not isinstance(tools, YamlList):
@@ -442,6 +465,7 @@ def _holds_entries(value: Any) -> bool:
     return (
         _is_tool(value)
         or "mcpServers" in sections
+        or (value.keys() <= {"$schema", "team", "tools", *SECTIONS} and isinstance(value.get("team"), str))
         or (isinstance(value.get("tools"), list) and _holds_entries(value["tools"]))
         or any(_mostly(each, upstream_keys) for each in sections.get("upstreams", ()))
         or any(_mostly(each, keys_of(shapes[key])) for key in shapes for each in sections.get(key, ()))

@@ -210,6 +210,7 @@ class ListingFields(Entry):
     group: Text | None = field(None, "Its category, for tool search.")
     scope: ScopeName | None = field(None, "What its caller must hold. The default is its name.")
     allowed_roles: Words = field((), "Roles of which its caller must also hold one.")
+    share: Words = field((), "Globs of the other teams that may call it. A tool's default is its upstream's.")
 
 
 class ToolFields(ListingFields, LimitFields):
@@ -220,6 +221,7 @@ class ToolFields(ListingFields, LimitFields):
     input_schema: InputSchema | None = field(None, "A JSON Schema, or each argument with its type or schema.")
     level: Annotated[Level, any_case()] | None = field(None, "L1 reads, L2 changes, and L3 is dangerous.")
     approvers: Words = field((), "Roles that approve its calls in place of the user.")
+    auto_approve_from: Words = field((), "Globs of the other teams whose auto_approve counts for it.")
     approval_timeout_seconds: Number = field(DAY, "The wait for a decision.", ge=0.001, le=LONGEST_WAIT)
     bind: dict[Key, Identity] = field({}, "Arguments that are filled from the caller, not by the model.")
     calls: Words = field((), "The tools that it may call with ctx.call.")
@@ -263,6 +265,8 @@ class UpstreamEntry(LimitFields):
     headers: HeaderValues = field({}, "Headers to send with every request.")
     client_certificate: ClientCertificateSetting | None = field(None, "What it is shown, for mutual TLS.")
     circuit_breaker: CircuitBreaker | None = field(None, "Shared by its tools that have none of their own.")
+    share: Words = field((), "Globs of the other teams that may call its tools.")
+    auto_approve_from: Words = field((), "Globs of the other teams whose auto_approve counts for its tools.")
 
 
 class ImportingUpstream(UpstreamEntry):
@@ -331,7 +335,7 @@ class AgentEntry(LimitFields):
 class PersonEntry(Entry):
     roles: Words = field((), "The roles that the person holds.")
     scopes: Words = field((), "Globs of the scopes that the person holds, beyond those of the roles.")
-    admin: Flag = field(False, "Whether the person runs the fleet and approves L3 calls.")
+    admin: Flag = field(False, "Whether the person runs the fleet, or this team, and approves L3 calls.")
 
 
 # Schedules and triggers

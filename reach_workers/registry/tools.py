@@ -171,7 +171,8 @@ def make_binding(
         files = [*files, function.partition(":")[0]]
     # These fields stay out of the digest, so that approvals which predate them still hold.
     unhashed = dict.fromkeys(("upstream_defaults", "writes", "null_clears"), False)
-    hashed = replace(operation, tool=replace(operation.tool, **unhashed))
+    tool = replace(operation.tool, share=None, auto_approve_from=None, **unhashed)
+    hashed = replace(operation, tool=tool)
     facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
     tool = replace(operation.tool, digest=json_digest(facts)[:16])
     return Binding(

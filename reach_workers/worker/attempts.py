@@ -48,7 +48,7 @@ class Attempt:
     def admit(self, admission: Admission) -> AttemptReport | None:
         """Repeats admission from the worker's own files. A report means that the call must not run."""
         call = self.call
-        asked = (call.digest, call.approval)
+        asked, team = (call.digest, call.approval), call.team
         decision = admission.admit(call)
         self.arguments = _json(call.arguments)
         request = _with_arguments(call, self.arguments) if call.arguments else _json(call)
@@ -56,6 +56,9 @@ class Attempt:
             self.shown = request.decode()
         if isinstance(decision, CallError):
             return self.refusal(decision)
+        if call.team != team:
+            message = "The tool has passed to another team since the call was made. Make the call again."
+            return self.refusal(CallError("Conflict", message, False))
         if self.approved and (call.digest != asked[0] or call.approval not in (None, asked[1])):
             message = "The tool's definition changed after the call was approved. Make the call again."
             return self.refusal(CallError("Conflict", message, False))

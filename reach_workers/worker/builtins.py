@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.calls import Call, Outcome, Result, failure
-from reach_workers.catalog.definitions import Breaker, Limits, Tool
+from reach_workers.catalog.definitions import BUILT_IN_DIGEST, Breaker, Limits, Tool
 from reach_workers.client.session import LedgerClient
 from reach_workers.errors import ToolError, Unavailable
 from reach_workers.ledger.encoding import Owner
@@ -36,7 +36,7 @@ def _builtin(name: str, description: str, properties: dict[str, Any], required: 
         timeout_seconds=_WAIT_SECONDS + 10,
         limits=Limits(concurrency=1000),
         circuit_breaker=Breaker(failures=0),
-        digest="built in",
+        digest=BUILT_IN_DIGEST,
     )
 
 

@@ -39,6 +39,7 @@ from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.runner import Runner, claim_redis
+from reach_workers.worker.teams import claim_at_start
 
 
 def start(settings: Settings, tools: list[str], exclude: list[str], name: str | None) -> int:
@@ -63,8 +64,10 @@ def start(settings: Settings, tools: list[str], exclude: list[str], name: str | 
 
 async def _prepare(settings: Settings, me: WorkerStatus, discovery: Discovery) -> LoadedRegistry:
     loaded = await discovery.load()
+    me.team = loaded.registry.team
     _require_matches(me, loaded)
     await _check_redis(settings, loaded)
+    await claim_at_start(settings.redis_url, loaded)
     return loaded
 
 

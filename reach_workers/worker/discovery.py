@@ -13,8 +13,9 @@ from typing import Any
 
 import msgspec
 
-from reach_workers.catalog.definitions import Binding, Catalog, SandboxSpec, Source
+from reach_workers.catalog.definitions import PLATFORM, Binding, Catalog, SandboxSpec, Source
 from reach_workers.catalog.memory import memory_tools
+from reach_workers.catalog.teams import source_name, team_sources
 from reach_workers.errors import ConfigError, RegistryError
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.registry.loading import Registry, read_registry
@@ -75,7 +76,13 @@ class LoadedRegistry:
         )
         fixed = {"(access)": self.registry.access, _BUILT_IN: Source(tools=built_in)}
         fixed |= {name: Source(refusal=self.missing[name]) for name in self.refused & self.missing.keys()}
-        return fixed | {name: Source(tools=each) for name, each in tools.items()}
+        own = fixed | {name: Source(tools=each) for name, each in tools.items()}
+        return team_sources(self.registry.team, own)
+
+    @property
+    def missing_sources(self) -> list[str]:
+        """Those of `missing`, named as in `sources`."""
+        return [source_name(self.registry.team, name) for name in self.missing]
 
     def check_starts(self) -> None:
         complete = self.parts.keys() >= self.registry.parts.keys()
@@ -114,6 +121,7 @@ class Discovery:
         stamp = self.stamp()
         env = read_environment(self._settings.env_file)
         loaded = LoadedRegistry(await asyncio.to_thread(read_registry, self._settings.registry, env), stamp)
+        self._check_team(loaded.registry.team or PLATFORM, previous)
         remote = {name: part for name, part in loaded.registry.parts.items() if part.remote}
         wanted = [name for name, part in remote.items() if self.wants(part)]
         await self._resolve(loaded, previous)
@@ -128,6 +136,14 @@ class Discovery:
         if previous or loaded.missing or not self._serves_nothing(loaded):
             loaded.missing |= {name: f"{name}: {_NOT_WANTED}" for name in remote if name not in wanted}
         return loaded
+
+    def _check_team(self, team: str, previous: LoadedRegistry | None) -> None:
+        """An edit must not turn a team's worker into the platform's, or into another team's."""
+        expected = previous.registry.team or PLATFORM if previous else self._settings.get("TEAM") or team
+        if team != expected:
+            why = "this worker was started for" if previous else "REACH_TEAM is"
+            cure = "Remove its `team`" if expected == PLATFORM else f"Write `team: {expected}` in it"
+            raise RegistryError([f"The registry is that of {team!r}, but {why} {expected!r}. {cure}."])
 
     def wants(self, part: Part) -> bool:
         """Whether this worker may serve any tool of an outside system."""
@@ -188,7 +204,8 @@ class Discovery:
                     )
             except MissingSecret as error:
                 warnings.append(str(error))
-        sources = [source for name, source in loaded.sources.items() if name != _BUILT_IN]
+        built_in = source_name(loaded.registry.team, _BUILT_IN)
+        sources = [source for name, source in loaded.sources.items() if name != built_in]
         return CheckReport(Catalog(sources), warnings, loaded)
 
     def _serves_nothing(self, loaded: LoadedRegistry) -> bool:

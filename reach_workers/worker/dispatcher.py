@@ -9,7 +9,7 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, CallError, Outcome, Progress, Result
-from reach_workers.catalog.definitions import Binding, Catalog
+from reach_workers.catalog.definitions import Binding, Catalog, Source
 from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import Undelivered
@@ -26,6 +26,7 @@ from reach_workers.worker.process import remove_abandoned_folders
 from reach_workers.worker.runs import RunHost
 from reach_workers.worker.sandboxes import SandboxPool
 from reach_workers.worker.secrets import SecretReader
+from reach_workers.worker.teams import OtherTeams
 
 _UNSENT_PROGRESS = 1000
 
@@ -54,6 +55,7 @@ class ActiveAttempts:
 
     def begin(self, attempt: Attempt) -> None:
         if refusal := attempt.admit(self.dispatcher.admission):
+            refusal.teams = self.dispatcher.admission.catalog.version
             self.reports.append(refusal)
             return
         tool, call = attempt.tool, attempt.call
@@ -189,11 +191,12 @@ class Dispatcher:
         memory = MemoryTools(settings, client.ledger, lambda: self.admission.catalog)
         self._builtins = Builtins(client, listener, memory)
         self._served: dict[str, tuple[Binding, SandboxPool]] = {}
+        self._own: list[Source] = []
         self._offered_for: dict[str, str] = {}
         self._groups: list[SandboxPool] = []  # those of earlier registries too, while they still run calls
 
-    def serve(self, loaded: LoadedRegistry) -> None:
-        self.admission = Admission(Catalog(list(loaded.sources.values())))
+    def serve(self, loaded: LoadedRegistry, teams: OtherTeams) -> None:
+        self._own = list(loaded.sources.values())
         self._secrets.sources = loaded.registry.secrets
         before = {group for _, group in self._served.values()}
         by_name: dict[str, list[SandboxPool]] = {}
@@ -208,7 +211,14 @@ class Dispatcher:
         for group in before - current:
             group.retire()
         self._groups = list(current | {group for group in self._groups if group.in_use})
-        self.names = [name for name in self.admission.catalog.tools if self._me.serves(name)]
+        self.know(teams)
+
+    def know(self, teams: OtherTeams) -> None:
+        """Admits calls by the worker's own files, and by what the other teams have published."""
+        platform_last = sorted([*teams.sources, *self._own], key=lambda source: not source.team)
+        self.admission = Admission(Catalog(platform_last, teams.version))
+        self._me.built_ins = teams.leave_built_ins_to_me
+        self.names = [name for name, tool in self.admission.catalog.tools.items() if self._me.runs(tool)]
         self._offered_for = self._gates_to_offer()
 
     def offers(self, names: Iterable[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ import msgspec
 from reach_workers.calls import Call, Outcome, failure
 from reach_workers.catalog.definitions import Catalog
 from reach_workers.catalog.memory import FORGET, REMEMBER, SEARCH
+from reach_workers.catalog.teams import qualified
 from reach_workers.errors import ConfigError, ToolError, Unavailable
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.operations import ALL, WorkingMemory
@@ -75,7 +76,10 @@ class MemoryTools:
 
     def _collections(self, call: Call, grant: str) -> list[str]:
         """A hand-off cannot widen a grant, so every agent above must hold it too."""
-        agents = self._catalog().agents
+        catalog = self._catalog()
+        if any(catalog.team_of_agent(name) != call.team for name in call.chain):
+            return []  # in another team, the same name is another collection
+        agents = catalog.agents
         held = [set(getattr(agents.get(name or ""), grant, ())) for name in (call.agent_id, *call.chain)]
         return sorted(set.intersection(*held))
 
@@ -112,14 +116,18 @@ def _forget(memory: "Memory", call: Call, collections: list[str]) -> int:
 
 def _spaces(call: Call, collections: list[str]) -> list[str]:
     """The caller's private space, followed by those of the collections."""
-    return [spaces.private(call.agent_id or "", call.user_id), *map(spaces.shared, collections)]
+    shared = (spaces.shared(qualified(call.team, name)) for name in collections)
+    return [spaces.private(call.agent_id or "", call.user_id), *shared]
 
 
 def _shown(found: "MemoryMatch") -> dict[str, Any]:
     from reach_workers.store.tables import iso_time
 
     entry = found.entry
-    origin = {"source": entry.source, "shared": spaces.described(entry.space).get("shared")}
+    origin = {
+        "source": entry.source,
+        "shared": spaces.described(entry.space).get("shared", "").split("/")[-1],
+    }
     facts = {"id": entry.id, "text": entry.text, "relevance": round(found.relevance, 2)}
     return facts | {"saved": iso_time(entry.created_at)} | {key: each for key, each in origin.items() if each}
 

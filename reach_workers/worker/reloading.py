@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from reach_workers.errors import ReachError
+from reach_workers.errors import NamesTaken, ReachError
 from reach_workers.logs import log, log_bug, warn
 from reach_workers.worker.discovery import Discovery, LoadedRegistry, RemoteListing
 from reach_workers.worker.file_watch import Stamp
 
 _POLL_SECONDS = 0.3
+_RECLAIM_SECONDS = 2
 # Asking takes a process or two, so it grows rarer while the answer stays the same: (least, most) seconds.
 _RETRY_MISSING = (5, 30)
 _REFRESH = (60, 600)
@@ -66,8 +67,12 @@ class Reloader:
         discovery: Discovery,
         loaded: LoadedRegistry,
         apply: Callable[[LoadedRegistry, list[str]], Awaitable[None]],
+        claim: Callable[[LoadedRegistry], Awaitable[None]],
     ) -> None:
-        """`apply` gets the registry to serve, and what is wrong with the files, if anything."""
+        """`apply` gets the registry to serve, and what is wrong with the files. `claim` may refuse it."""
+        self._claim = claim
+        self._unclaimed: LoadedRegistry | None = None  # refused for names that another team has
+        self._claim_at = 0.0
         self._discovery = discovery
         self._loaded = loaded
         self._apply = apply
@@ -89,20 +94,34 @@ class Reloader:
             await asyncio.sleep(_POLL_SECONDS)
             stamp = await asyncio.to_thread(self._discovery.stamp)
             # A file that is being saved is empty for a moment, and an empty file is a valid one.
-            if stamp == before and stamp != self._tried:
+            if stamp == before and (stamp != self._tried or await self._names_came_free()):
                 await self._reload(stamp)
             for name, watch in self._watches.items():
                 if answer := watch.poll(self._loaded):
                     await self._take(name, answer)
             before = stamp
 
+    async def _names_came_free(self) -> bool:
+        if not self._unclaimed or time.monotonic() < self._claim_at:
+            return False
+        self._claim_at = time.monotonic() + _RECLAIM_SECONDS
+        try:
+            await self._claim(self._unclaimed)
+        except NamesTaken:
+            return False
+        return True
+
     async def _reload(self, stamp: Stamp) -> None:
+        self._unclaimed = None
         try:
             loaded, problems = await self._discovery.load(self._loaded), []
+            await self._claim(loaded)
         except Exception as error:  # noqa: BLE001 - reported as the registry's problem
             # Whatever is in the files, the calls that are running must not die of it.
             if not isinstance(error, ReachError):
                 log_bug("Reloading the registry failed")
+            if isinstance(error, NamesTaken):
+                self._unclaimed = loaded
             loaded, problems = self._loaded, str(error).splitlines() or [type(error).__name__]
         if await asyncio.to_thread(self._discovery.stamp) != stamp:
             return
@@ -129,6 +148,9 @@ class Reloader:
         before = self._loaded
         try:
             loaded = await self._discovery.with_answer(before, name, answer)
+            await self._claim(loaded)
+        except NamesTaken as error:
+            loaded = await self._discovery.with_answer(before, name, RemoteListing(None, failure=str(error)))
         except Exception as error:  # noqa: BLE001 - reported as that source's failure
             log_bug(f"Reading the tools of {name} failed")
             loaded = await self._discovery.with_answer(before, name, RemoteListing(None, failure=repr(error)))

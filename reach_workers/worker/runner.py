@@ -28,6 +28,7 @@ from reach_workers.worker.attempts import Attempt, cancelled, lost
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
+from reach_workers.worker.teams import OtherTeams
 
 TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.001
@@ -52,7 +53,8 @@ class Runner:
         self._client = LedgerClient(url, settings.get("PUBLIC_URL"))
         self._session = WorkerSession(url, me.id, self._on_dispatch)
         self._consumer = QueueConsumer(url, me.id, self._on_message)
-        self._reloader = Reloader(discovery, loaded, self._apply)
+        self._teams = OtherTeams(self._client.ledger, me.team)
+        self._reloader = Reloader(discovery, loaded, self._apply, self._teams.claim)
         self.active = ActiveAttempts(settings, me, self._client, self._wake.set)
         self.tasks = CeleryTasks(self._client)
         self.suspended: set[str] = set()  # by Celery's `cancel_consumer`
@@ -73,6 +75,7 @@ class Runner:
         try:
             async with asyncio.TaskGroup() as group:
                 loops = [self._step_for_ever(), self._reloader.run(), self.active.dispatcher.maintain()]
+                loops.append(self._teams.follow(self._on_teams_change))
                 running = [group.create_task(each) for each in loops]
                 await self._draining.wait()
                 await self._drain()
@@ -101,10 +104,16 @@ class Runner:
             lambda: {name: publishable(each) for name, each in loaded.sources.items()}
         )
         self._loaded = loaded
-        self._sources = dict.fromkeys(loaded.missing, NOT_LOADED) | sources
+        self._sources = dict.fromkeys(loaded.missing_sources, NOT_LOADED) | sources
         self._me.problems = [*problems, *loaded.problems][:20]
-        self.active.dispatcher.serve(loaded)
+        self.active.dispatcher.serve(loaded, self._teams)
         self.listen()
+
+    def _on_teams_change(self) -> None:
+        names = self.active.dispatcher.names
+        self.active.dispatcher.know(self._teams)
+        if set(self.active.dispatcher.names) != set(names):
+            self.listen()
 
     def _on_message(self, tool: str, message: bytes) -> None:
         self._wake.set()
@@ -293,7 +302,7 @@ class Runner:
 async def claim_redis(settings: Settings, loaded: LoadedRegistry) -> None:
     """Raises `ConfigError` if Redis is another fleet's."""
     identity = FleetIdentity.of(settings, settings.get("SECRET_KEY"))
-    await identity.claim_for_registry(loaded.sources, loaded.missing)
+    await identity.claim_for_registry(loaded.sources, loaded.missing_sources)
 
 
 def _only_waits(attempt: Attempt) -> bool:

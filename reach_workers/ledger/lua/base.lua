@@ -39,6 +39,7 @@
 --   catalog            the catalog's version                          current    source -> version
 --   source:NAME@V      one version of a source                        sources    the stored ones
 --   seen:NAME          a source's versions, in order of first sight   changes    the latest catalog changes
+--   teams              the catalog's version, if a team is in it      owners     an agent or upstream -> its team
 --   limits             gate -> limits, from the current sources       overrides  gate -> an operator's limits
 --   kept:envelopes     ended calls' keys, oldest first                kept       their bytes
 --   data-delivered     data that a caller has received, oldest first  data-undelivered  the rest

@@ -8,7 +8,7 @@ local function record(call, report)
   if report.kind == 'not_begun' then return calls.put_back(call) end
   calls.stop(call, report.executed, report.upstream_ok)
   local declined = not report.executed and report.kind ~= 'suspend'
-  if declined and catalog.is_ahead_of(input.worker) and calls.hand_back(call) then return end
+  if declined and catalog.is_ahead_of(input.worker, report.teams) and calls.hand_back(call) then return end
   if report.hold then
     local gate = gates.of_upstream(call)
     gates.set(gate, 'hold', math.max(gate.state.hold or 0, now + report.hold))

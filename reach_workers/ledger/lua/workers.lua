@@ -119,13 +119,17 @@ end
 
 -- A worker announces itself and its sources: at start, after a reload, and after any lost reply. The new epoch
 -- fences off a step that is still on its way. Calls that were started for it without its knowledge are put back.
--- Input: worker, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given),
+-- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given),
 -- unanswered (the number of the first step whose reply it has not seen).
--- Reply: {the attempts that are still its own, the messages from send_task in that step's reply}.
+-- Reply: {the attempts that are still its own, the messages from send_task in that step's reply}. A worker that
+-- has another team's names changes nothing, and gets those as a third item.
 register('join', function()
   local key = 'reach:worker:' .. input.worker
   local own = {}
   if (tonumber(command('HGET', key, 'epoch')) or 0) > tonumber(input.epoch) then return { own, {} } end
+
+  local taken = catalog.claim(input.team, input.sources)
+  if taken[1] then return { own, {}, taken } end
 
   local versions = {}
   for name, source in pairs(input.sources) do
