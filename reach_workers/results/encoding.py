@@ -86,7 +86,7 @@ def _plainer(value: Any) -> Any:
     """For a type that msgspec does not know. What this returns is converted in its turn."""
     if (plain := plain_value(value)) is not NotImplemented:
         return plain
-    if isinstance(value, deque | Iterator | KeysView | ValuesView | ItemsView):
+    if isinstance(value, range | deque | Iterator | KeysView | ValuesView | ItemsView):
         return list(value)  # pydantic would write the bytes in it as text, not as base64
     if isinstance(value, Mapping):
         return dict(value)

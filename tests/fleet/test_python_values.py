@@ -61,6 +61,10 @@ TOOLS = f"""
         return repr([mark, most, key.get_secret_value(), day, page, since])
 
     @tool(level="L1", timeout_seconds=90)
+    async def book(times: list[datetime.datetime | None]):
+        return times
+
+    @tool(level="L1", timeout_seconds=90)
     async def compute(code: str):
         import numpy as np, pandas as pd
         sales = pd.DataFrame(dict(shop=["a", "b", "a"], units=[1, 2, 3], price=[1.5, None, 2.5]))
@@ -103,6 +107,12 @@ def test_text_that_is_not_base64_is_refused_by_name(fleet, bot, text):
     assert (
         "in base64" in fleet.ledger("catalog").tools["take"].input_schema["properties"]["file"]["description"]
     )
+
+
+def test_a_date_without_dashes_is_not_taken_for_a_unix_time(bot):
+    result = bot.call("book", {"times": ["2024-05-31T10:00", "20240531"]})
+    assert outcome(result) == ("ValidationError", "no")
+    assert result.error.message.startswith("times.1: Write the date with dashes")
 
 
 def test_an_omitted_argument_gets_the_default_that_the_function_names(fleet, bot):

@@ -56,7 +56,7 @@ tools:
     endpoint: /
     headers: {content-type: application/x-www-form-urlencoded}
     idempotency_header: false
-    input_schema: {to: string, n: integer}
+    input_schema: {to: string, n: integer, cc: {type: string, nullable: true}}
   - {name: throttled, method: POST, endpoint: "${API_URL}/throttled"}
 """
 
@@ -150,6 +150,10 @@ def test_a_write_has_a_json_body_and_the_call_id_as_its_key(call, api, refused):
 def test_an_idempotency_key_that_the_caller_gives_is_sent(call, api):
     call("write", order=1, key="mine")
     assert api.seen[0].headers.get_all("Idempotency-Key") == ["mine"]
+
+
+def test_a_null_is_not_dropped_from_a_form(refused):
+    assert "cc is null" in refused("form", to="a", n=1, cc=None)
 
 
 def test_a_form_content_type_gives_a_form_body(call, api):

@@ -87,6 +87,7 @@ PATHS = {
     "/array": post("array", schema=LIST),
     "/optional": post("optional", schema=record("a", a=TEXT, b=TEXT), required=False),
     "/open": post("open", parameter("q"), schema=record(a=TEXT) | {"additionalProperties": NUMBER}),
+    "/clear": post("clear", schema=record(note=TEXT | {"nullable": True}), kind=FORM),
     "/form": post(
         "form",
         schema=record(a=TEXT, b=LIST, c=MAP, d=MAP),
@@ -240,8 +241,9 @@ def test_namesakes_in_path_query_and_body_are_all_reachable(sent):
     assert seen.headers["Idempotency-Key"]
 
 
-def test_a_patch_sends_null_but_no_default(sent):
-    assert json.loads(sent("patch", id="1", a=None, c=None).body) == {"c": None}
+def test_a_patch_sends_null_but_no_default(sent, refused):
+    assert json.loads(sent("patch", id="1", c=None).body) == {"c": None}
+    assert "a: cannot be null" in refused("patch", id="1", a=None)
 
 
 def test_the_methods_of_openapi_3_2_are_sent(sent, server, monkeypatch):
@@ -266,6 +268,10 @@ def test_an_optional_body_is_whole_or_absent(sent, refused):
 
 def test_an_invented_argument_is_refused(refused):
     assert "colour" in refused("put", id="1", colour="red")
+
+
+def test_a_null_is_not_dropped_from_a_form(refused):
+    assert "note is null" in refused("clear", note=None)
 
 
 def test_a_form_follows_its_encodings(sent):

@@ -76,6 +76,8 @@ class RequestBuilder:
         request = HttpRequest(with_query(self._url.fill(path), self._form(query) if query else ""), headers)
         if body or self._has_body:
             headers.setdefault("Content-Type", self._content_type)
+            if self._is_form:
+                refuse_nulls(body)
             request.body = self._form(body.items()).encode() if self._is_form else msgspec.json.encode(body)
         return request
 
@@ -136,6 +138,13 @@ def items_of(name: str, value: Any) -> list[Any]:
         problem = "holds null" if value else "is an empty list"
         raise invalid(f"{name} {problem}, which this request cannot express. Give values, or leave it out.")
     return value
+
+
+def refuse_nulls(form: dict[str, Any]) -> None:
+    """Left out, a null that was to clear a field would leave it as it is."""
+    for name, value in form.items():
+        if value is None:
+            raise invalid(f"{name} is null, which a form cannot express. Give a value, or leave it out.")
 
 
 def join_items(name: str, items: list[str], delimiter: str) -> str:

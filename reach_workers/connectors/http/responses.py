@@ -11,6 +11,7 @@ import msgspec
 
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Executed, Outcome, failure
 from reach_workers.catalog.definitions import Operation
+from reach_workers.catalog.json_text import read_decimal
 from reach_workers.results import fields
 from reach_workers.results.content import blob
 from reach_workers.results.encoding import decode_json
@@ -80,7 +81,7 @@ class ResponseReader:
                 return await shaper.shape_json(text.encode(), call_id)
         if looks_like_json and ("NaN" in text or "Infinity" in text):  # not JSON, but Python servers write it
             with suppress(ValueError, RecursionError):
-                return await shaper.shape(json.loads(text), call_id)
+                return await shaper.shape(json.loads(text, parse_float=read_decimal), call_id)
         if looks_like_json and media_type.endswith(("/json", "+json")):
             raise Failed(failure("UpstreamError", "The upstream's answer is not valid JSON.", "yes"))
         if name := masked_field_in(text, self._mask):

@@ -24,6 +24,7 @@ from reach_workers.connectors.http.requests import (
     items_of,
     join_items,
     path_value,
+    refuse_nulls,
     with_query,
 )
 from reach_workers.connectors.openapi.spec import FORM, ApiEndpoint, ApiInput, RequestBody, is_json
@@ -222,7 +223,8 @@ class _BodyBuilder:
         if body.encoding == "raw":
             file = _file(body.argument or "", value, body.media_type)
             return file.media_type or _BYTES, file.content
-        fields = [(self._field(name), each) for name, each in value.items() if each is not None]
+        refuse_nulls(value)
+        fields = [(self._field(name), each) for name, each in value.items()]
         if body.encoding == "multipart":
             return _multipart(body.media_type, [part for each in fields for part in self._parts(*each)])
         pairs = [_check_names(spec, _in_query(spec, each), self._names) for spec, each in fields]

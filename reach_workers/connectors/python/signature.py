@@ -61,10 +61,11 @@ class Signature:
             self._add(parameter, getattr(inner, "__globals__", {}))
         self._numbers = {n: p.annotation for n, p in self.parameters.items() if p.annotation in (int, float)}
         self._model = None if all(map(_takes_json, self.parameters.values())) else self.model
-        takes_bytes = self._model and any(
-            node.get("type") == "bytes" for node in _objects_in(self._model.__pydantic_core_schema__)
+        is_misread = self._model and any(
+            node.get("type") in ("bytes", "date", "datetime")
+            for node in _objects_in(self._model.__pydantic_core_schema__)
         )
-        self._bytes = _Base64Arguments(self.schema()) if takes_bytes else None
+        self._texts = _TextArguments(self.schema()) if is_misread else None
 
     def _add(self, parameter: Parameter, names: dict[str, Any]) -> None:
         if parameter.kind is Parameter.POSITIONAL_ONLY:
@@ -134,7 +135,7 @@ class Signature:
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """From JSON values, which have passed the schema, to the annotated types."""
         if self._model:
-            arguments = self.with_bytes(arguments)
+            arguments = self.read_texts(arguments)
             return (arguments if self.takes_any_keyword else {}) | self._validated(self._model, arguments)
         for name, kind in self._numbers.items():
             # To JSON, 5 and 5.0 are one number.
@@ -143,8 +144,8 @@ class Signature:
                 arguments[name] = kind(value)
         return arguments
 
-    def with_bytes(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._bytes.decoded(arguments) if self._bytes else arguments
+    def read_texts(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._texts.decoded(arguments) if self._texts else arguments
 
     def _validated(self, model: "type[BaseModel]", arguments: dict[str, Any]) -> dict[str, Any]:
         from pydantic import ValidationError
@@ -175,10 +176,10 @@ def _is_json(annotation: Any) -> bool:
     return annotation in _JSON_TYPES
 
 
-class _Base64Arguments:
-    """Bytes travel as base64, in results and arguments alike. Pydantic alone would take the text's UTF-8.
+class _TextArguments:
+    """Text that pydantic would misread: base64 as its own UTF-8, and the date 20240531 as seconds since 1970.
 
-    Its setting for this does not reach into a tool's own models, so the schema is followed here.
+    Its settings for this do not reach into a tool's own models, so the schema is followed here.
     """
 
     def __init__(self, schema: dict[str, Any]) -> None:
@@ -210,6 +211,9 @@ class _Base64Arguments:
         if isinstance(value, list):
             schemas = chain(schema.get("prefixItems", ()), repeat(schema.get("items")))
             return [self._decoded(item, next(schemas), (*path, at)) for at, item in enumerate(value)]
+        if schema.get("format") in ("date", "date-time") and value.replace(".", "", 1).isdigit():
+            problem = f"{'.'.join(map(str, path))}: Write the date with dashes, as in 2024-05-31."
+            raise Failed(failure("ValidationError", problem, "no"))
         return _from_base64(value, path) if _is_base64(schema) else value
 
     def _fits(self, value: Any, branch: dict[str, Any]) -> bool:
@@ -314,7 +318,7 @@ def _default_survives_json(signature: Signature, parameter: inspect.Parameter, w
     if own is parameter.empty or own == sent:
         return True
     try:
-        sent = signature.with_bytes({parameter.name: sent})[parameter.name]
+        sent = signature.read_texts({parameter.name: sent})[parameter.name]
         arrived = TypeAdapter(parameter.annotation).validate_python(sent)
     except (ValueError, Failed):
         return False
