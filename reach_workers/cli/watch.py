@@ -19,7 +19,7 @@ from reach_workers.catalog.names import matches
 from reach_workers.cli.common import with_ledger
 from reach_workers.cli.output import counted, json_text
 from reach_workers.errors import Unavailable
-from reach_workers.keeper.overview import Overview, ToolView, latency, overview, pace, share
+from reach_workers.keeper.overview import Overview, ToolView, latency, overview, share, throughput
 from reach_workers.ledger import Ledger
 from reach_workers.logs import escape_controls
 from reach_workers.settings import Settings
@@ -89,7 +89,7 @@ def _headline(fleet: ActivityHistory) -> Text:
     if not total.calls:
         return Text("No calls in the last 5 minutes.")
     success = (f"{share(total.succeeded, total.calls)} of {counted(total.calls, 'call')} succeeded", "bold")
-    return Text.assemble(success, f" in 5 minutes; {pace(fleet.rate)} ", (_bars(fleet), "blue"))
+    return Text.assemble(success, f" in 5 minutes; {throughput(fleet.rate)} ", (_bars(fleet), "blue"))
 
 
 def _rows(tools: list[ToolView]) -> Iterator[Text]:
@@ -98,7 +98,7 @@ def _rows(tools: list[ToolView]) -> Iterator[Text]:
     yield _cell_row(width, "TOOL", Text("STATE"), _FIGURES, "bold")
     for status, state, reasons, history in tools:
         total = history.total
-        figures = [pace(history.rate), latency(total), share(total.failed, total.calls)]
+        figures = [throughput(history.rate), latency(total), share(total.failed, total.calls)]
         depths = [f"{status.waiting + status.released:,}", str(status.workers)]
         cells = (*(figures if total.calls else "---"), *depths)
         yield _cell_row(width, status.name, Text(state, _STYLES[state]), cells)

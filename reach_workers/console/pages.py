@@ -36,7 +36,7 @@ from reach_workers.gateway.http_io import (
 )
 from reach_workers.gateway.services import MAX_REASON_CHARS, services_of
 from reach_workers.gateway.signing import Signer
-from reach_workers.keeper.overview import duration, latency, pace, share
+from reach_workers.keeper.overview import duration, latency, share, throughput
 from reach_workers.ledger.gateway_state import LONGEST_SECONDS
 from reach_workers.store.causes import is_refusal
 
@@ -280,7 +280,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    helpers = (visible, one_line, markdown, moment, prose, duration, latency, pace, rate_text)
+    helpers = (visible, one_line, markdown, moment, prose, duration, latency, throughput, rate_text)
     environment.filters |= {each.__name__: each for each in helpers} | {"count": "{:,}".format}
     environment.globals |= {"share": share, "limits_text": limits_text, "charts": charts}
     environment.globals |= {"longest_reason": MAX_REASON_CHARS, "longest_message": MAX_MESSAGE_CHARS}

@@ -81,7 +81,7 @@ def latency(figures: CallStats) -> str:
     return duration(figures.mean_ms) if figures.timed else "–"
 
 
-def pace(per_second: float) -> str:
+def throughput(per_second: float) -> str:
     if per_second >= 1:
         return f"{per_second:,.{int(per_second < 10)}f}/s"
     return f"{per_second * 3600:.1f}/h" if 0 < per_second < 1 / 120 else f"{per_second * 60:.0f}/min"
