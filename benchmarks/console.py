@@ -122,11 +122,12 @@ def time_pages(gateway: Gateway, parked: str, tools: int) -> None:
         "audit": (admin, "/audit", "Older events"),
         "  far back": (admin, "/audit?before=500", "Older events"),
         "  by tool": (admin, "/audit?tool=shop.tool_1", "shop.tool_1<"),
-        "  by agent": (admin, "/audit?agent=agent-3", "Older events"),
-        "  by user": (admin, "/audit?user=user-7", "user-7<"),
+        "  by agent": (admin, '/audit?agent="agent-3"', "Older events"),
+        "  by user": (admin, '/audit?user="user-7"', "user-7<"),
+        "  by part of a user": (admin, "/audit?user=SER-7", "user-7"),
         "  errors": (admin, "/audit?outcome=error", "HTTP 503"),
         "  no such error": (admin, "/audit?outcome=Timeout", "Audit"),
-        "  no such pair": (admin, "/audit?agent=agent-3&outcome=Timeout", "Audit"),
+        "  no such pair": (admin, '/audit?agent="agent-3"&outcome=Timeout', "Audit"),
     }
     process = psutil.Process(gateway.process.pid)
     for name, (visitor, path, expected) in pages.items():

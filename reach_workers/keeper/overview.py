@@ -154,6 +154,8 @@ def _reasons(tool: ToolStatus, figures: CallStats, history: ActivityHistory, cat
     if _fails(figures) and history.errors:
         top = history.errors[0]
         reasons.append(f"{top.type}: {top.message}" if top.message else top.type)
+    elif figures.calls and figures.refused == figures.calls and not tool.paused:
+        reasons.append("all its calls were refused")
     elif figures.held and tool.breaker != "open":
         reasons.append(f"a breaker refused {figures.held:,} of its calls earlier")
     # Every call is released for a moment, which is no news while the tool keeps up.

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.shop import open_shop
-from tests.support.browser import chromium, sign_in, tab
+from tests.console.shop import Visitor, open_shop
+from tests.support.browser import chromium, tab
 
 expect.set_options(timeout=60_000)
 
@@ -31,9 +31,7 @@ def page_of(shop, browser):
         pages.append(page)
         page.on("pageerror", lambda error: failures.append(error))
         if person:
-            page.goto(shop.url)
-            sign_in(page, shop.key(person=person))
-            page.get_by_role("button", name="Sign out").wait_for()
+            Visitor(shop, person).share_session(page)
         return page
 
     with ExitStack() as tabs:

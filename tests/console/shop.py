@@ -114,6 +114,11 @@ class Visitor(httpx.Client):
         token = re.search(r'name="form_token" value="(\w+)"', self.get("/sign-in").text)[1]
         return self.post(path, data={"form_token": token, **(fields or {}), **more})
 
+    def share_session(self, page):
+        """Signs a real browser in as the same person, which is quicker than its going through the form."""
+        cookie = {"name": "reach_session", "value": self.cookies["reach_session"], "url": str(self.base_url)}
+        page.context.add_cookies([cookie])
+
     def attempt(self, tool, acting_as, **arguments):
         fields = {f"argument:{name}": value for name, value in arguments.items()}
         return self.submit(f"/tools/{tool}", fields | {"as": acting_as})

@@ -39,7 +39,9 @@ NOT_PAGES = {"/chat", "/openapi.json", "/sign-in/oidc", "/sign-in/callback"}  # 
 SIZES = {"phone": {"width": 360, "height": 740}, "desktop": {"width": 1280, "height": 800}}
 
 ANSWER = "I refunded **SO-1**:\n\n| order | amount |\n|---|--:|\n| SO-1 | 60 |\n\nSee [the terms](https://a.example)."
-VIOLATIONS = """async () => (await axe.run({rules: {"target-size": {enabled: true}}})).violations
+VIOLATIONS = """async () => (await axe.run({
+    rules: {"target-size": {enabled: true}}, resultTypes: ["violations"]
+})).violations
     .filter(each => ["serious", "critical"].includes(each.impact))
     .flatMap(each => each.nodes.map(node => `${each.id}: ${node.html.slice(0, 200)}`))"""
 # Notes the controls that Tab has yet to reach, and those that it reached with no visible sign.
@@ -72,8 +74,8 @@ def names(shop):
     root.submit(chat, message="And SO-2, please.")
     waiting = card()
     tried = root.attempt("orders.refund", "you:bot", order="SO-3", amount="12.5").text
-    for tool, arguments in [("stock.check", {}), ("orders.get", {"order": "SO-1"}), ("orders.get", {})] * 3:
-        shop.post_call(tool, arguments, user_id="dana")
+    for tool, arguments in [("stock.check", {}), ("orders.get", {"order": "SO-1"}), ("orders.get", {})]:
+        shop.post_call(tool, arguments, user_id="pat")
     shop.fleet.audit()
     link = shop.fleet.run("console", env={"REACH_PUBLIC_URL": shop.url}).stdout.strip()
     receipt = re.search(r'data-live="/calls/([^"]+)"', tried)[1]
@@ -110,8 +112,9 @@ def faults_of(page, axe, name):
 
 def keyboard_faults(page):
     page.evaluate(WATCH_FOCUS)
-    for _ in range(page.evaluate("unreached.size") + 30):  # a field for a time takes several presses
-        page.keyboard.press("Tab")
+    for _ in range(8):  # a field for a time takes several presses
+        for _ in range(page.evaluate("unreached.size && unreached.size + 2")):
+            page.keyboard.press("Tab")
     return page.evaluate(FOCUS_FAULTS)
 
 
@@ -125,6 +128,7 @@ def test_a_page_is_accessible(shop, names, page, axe, address):
 def test_the_pages_that_answer_a_form_are_accessible(shop, names, page, axe):
     old = page.context.new_page()
     old.goto(f"{shop.url}/chat/helper")
+    page.goto(shop.url)
     page.get_by_text("End someone's sessions").click()
     page.get_by_label("Person").fill("root")
     page.get_by_role("button", name="End sessions").click()

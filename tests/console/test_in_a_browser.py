@@ -13,6 +13,7 @@ SOON = {"timeout": 60_000}
 
 def test_trouble_rises_to_the_top_with_its_reason_while_focus_and_typing_stay(shop, page):
     bot, rows = shop.client(), page.locator(".health tbody tr")
+    page.goto(shop.url)
     page.keyboard.press("/")
     page.keyboard.type("half a na")
     page.get_by_role("link", name="orders.get").focus()
@@ -68,7 +69,7 @@ def test_an_admin_pauses_a_tool_and_sets_and_resets_its_limits(shop, page):
 
 def test_a_chat_is_confirmed_by_keyboard_and_its_trace_runs_from_request_to_answer(shop, page):
     shop.model.play(use("orders.refund", order="SO-1", amount=60), f"Refunded. {HOSTILE}", "You are welcome.")
-    page.get_by_role("link", name="Chat").click()
+    page.goto(f"{shop.url}/chat")
     page.get_by_label("Message").fill("Refund SO-1")
     page.keyboard.press("Enter")
     expect(page.locator(".confirm")).to_contain_text("SO-1", **SOON)
@@ -104,7 +105,7 @@ def test_the_audit_is_filtered_and_paged(shop, page):
         bot.call("orders.get", {"order": f"paged-{number}"}, user="pat")
     bot.call("stock.check", {}, user="pat")
     shop.fleet.audit()
-    page.get_by_role("link", name="Audit").click()
+    page.goto(f"{shop.url}/audit")
     page.get_by_label("User").fill(" pat ")
     page.get_by_label("Outcome").select_option("success")
     page.get_by_role("button", name="Search").click()
@@ -144,7 +145,8 @@ def test_hostile_text_stays_text_and_every_page_fits_a_phone(shop, page):
     check()
 
 
-def test_a_page_says_when_it_is_no_longer_live(page):
+def test_a_page_says_when_it_is_no_longer_live(shop, page):
+    page.goto(shop.url)
     expect(page.get_by_role("button", name="Live")).to_be_visible()
     page.context.clear_cookies()
     expect(page.get_by_role("button", name="Not live")).to_be_visible(**SOON)

@@ -111,11 +111,11 @@ def test_a_paused_tool_is_stopped_and_then_healthy_and_its_audit_says_who_paused
     page.goto(f"{shop.url}/tools/lone.paused")
     button(page, "Pause").click()
     expect(button(page, "Resume")).to_be_focused()
-    for max_wait in (0.6, 0.6, 0.6):
-        assert shop.post_call("lone.paused", max_wait=max_wait).json()["error"]["type"] == "Expired"
+    for _ in range(3):
+        assert shop.post_call("lone.paused", max_wait=0.6).json()["error"]["type"] == "Expired"
     expect(row_of(shop, page, "lone.paused")).to_have_text(re.compile(r"stopped\s+paused\s*$"))
     Visitor(shop, "root").submit("/tools/lone.paused/steer", action="resume")
-    expect(row_of(shop, page, "lone.paused")).to_have_text(re.compile(r"\sok\s*$"))
+    expect(row_of(shop, page, "lone.paused")).to_have_text(re.compile(r"\sok\s+all its calls were refused"))
     page.get_by_role("link", name="lone.paused").click()
     page.get_by_role("link", name="its calls in the audit").click()
     expect(page.locator("tbody tr").last).to_have_text(
@@ -161,9 +161,7 @@ def test_pausing_loses_nothing_that_was_typed_even_when_the_session_has_ended(sh
     shop.fleet.redis.delete("reach:signed-in:root")
     button(page, "Pause").click()
     expect(page.get_by_text("Your session has ended.")).to_be_visible()
-    page.context.add_cookies(
-        [{"name": "reach_session", "value": Visitor(shop, "root").cookies["reach_session"], "url": shop.url}]
-    )
+    Visitor(shop, "root").share_session(page)
     button(page, "Pause").click()
     expect(page.get_by_role("alert")).to_contain_text("not set yet")
     expect(page.locator("#health")).to_contain_text("stopped")
@@ -234,8 +232,8 @@ def test_the_audit_page_says_when_it_is_behind(shop, page):
     keeper = shop.fleet.processes[0]
     freeze(keeper.pid)
     try:
-        shop.post_call("orders.get")
-        shop.post_call("orders.get")
+        for _ in range(2):  # the first may be on its way to the keeper already
+            shop.post_call("orders.get")
         page.goto(f"{shop.url}/audit")
         expect(page.get_by_text(re.compile(r"the audit are \d+ s behind"))).to_be_visible()
     finally:

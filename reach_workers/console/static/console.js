@@ -1,7 +1,7 @@
 // Keeps the parts of a page that are marked `data-live` up to date, and sends the forms that are marked
 // `data-in-place` without leaving the page. Every page also works without it.
 const EVERY_MS = 3000, OFTEN_MS = 600, PATIENCE_MS = 15000, SETTLE_MS = 1000;
-const APPROVE = "button[value=approve]";
+const GUARDED = "button[value=approve], button[value=resume]";
 const toggle = document.getElementById("live-switch");
 const rendered = new WeakMap([...document.querySelectorAll("[data-live]")].map((each) => [each, each.innerHTML]));
 let paused = false, pressing = false, settling, sent = 0;
@@ -30,9 +30,9 @@ function showState(trouble) {
 
 // ---- Changing the page
 
-// A card may have moved under a finger that is already on its way down, so Approve first waits for a quiet second.
-function holdApprovals() {
-  const mark = (held) => document.querySelectorAll(APPROVE).forEach((each) => (each.ariaDisabled = held));
+// Approve or Resume may have moved under a finger that is on its way down, so they first wait for a quiet second.
+function holdButtons() {
+  const mark = (held) => document.querySelectorAll(GUARDED).forEach((each) => (each.ariaDisabled = held));
   clearTimeout(settling);
   mark("true");
   settling = setTimeout(mark, SETTLE_MS, null);
@@ -49,7 +49,7 @@ function replace(region, fresh, keepTyped) {
   }
   if (focused) (document.getElementById(focused.id) ?? document.getElementById(focusedCard?.id))?.focus({ preventScroll: true });
   [...region.querySelectorAll("[data-news]")].find((each) => !before.has(each.id))?.scrollIntoView({ block: "nearest" });
-  holdApprovals();
+  if (region.matches(".confirm") || region.querySelector(GUARDED)) holdButtons();
 }
 
 function adopt(region, fresh) {
@@ -94,7 +94,7 @@ document.addEventListener("submit", (event) => {
   const form = event.target, button = event.submitter;
   const refused = form.ariaBusy || button?.ariaDisabled;
   if (refused || "inPlace" in form.dataset) event.preventDefault();
-  if (form.querySelector(APPROVE) && (refused || "inPlace" in form.dataset)) holdApprovals();
+  if (button?.matches(GUARDED)) holdButtons();
   if (!refused && "inPlace" in form.dataset) sendInPlace(form, button);
 });
 
@@ -143,7 +143,7 @@ if (document.querySelector("[data-reloads]")) history.replaceState(null, "", loc
 addEventListener("load", () => {
   if (!matchMedia("(pointer: coarse)").matches) document.querySelector(".composer textarea")?.focus({ preventScroll: true });
 });
-holdApprovals();
+holdButtons();
 
 follow("[data-live]:not([data-often])", EVERY_MS, () => !paused);
 follow("[data-live][data-often]", OFTEN_MS, () => true);
