@@ -47,13 +47,14 @@ def read_decimal(text: str) -> float | str:
     number = float(text)
     if isinf(number):
         raise InvalidJson("it holds a number that is out of range")
-    if len(text) <= 16 or repr(number) == text:
+    if len(text) <= 16:
         return number
-    written = Decimal(text)
-    digits = len(written.as_tuple().digits)
-    # Programs also print a double with needless digits, as in 19.989999999999998, and may miss the 17th.
-    is_double = written in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))
-    return number if is_double or (digits <= 17 and abs(number) < _CENTS_AT_RISK) else text
+    digits = len(text.lower().partition("e")[0].replace(".", "").lstrip("-0"))
+    # Programs print a double with up to 17 digits, and not all of them get the last one right.
+    if digits <= 17 and abs(number) < _CENTS_AT_RISK:
+        return number
+    in_full = f"{number:.{digits - 1}e}"  # some print more digits than they need
+    return number if Decimal(text) in (Decimal(repr(number)), Decimal(in_full)) else text
 
 
 def read_json(
