@@ -44,8 +44,6 @@ _STYLES = {
 
 
 class ArgumentCollector:
-    """Collects the arguments of one operation."""
-
     def __init__(self, document: ApiDocument, resolver: SchemaResolver, bound: Collection[str]) -> None:
         self.document, self.resolver, self.bound = document, resolver, bound
         self.named: dict[str, SchemaNode] = {}

@@ -33,6 +33,7 @@ from reach_workers.registry.documents import Place, Problems, advice, plain, too
 from reach_workers.registry.fields import Entry, Expression, Integer, Key, Text, Words, any_case, field
 from reach_workers.registry.models import ImportingUpstream, ToolFields
 from reach_workers.registry.tools import ImportFilter, Part, Project, define_tool, make_binding, tool_names
+from reach_workers.results.encoding import collector_paused
 
 HOW_TO_PAGE = "For more, call again with the same arguments plus those in the result's `next_page`."
 
@@ -108,7 +109,8 @@ class OpenApiConnector(Connector):
 
     @classmethod
     def load_entry(cls, name: str, entry: OpenApiUpstream, project: Project) -> Part:
-        return _OpenApiImporter(name, entry, project).part()
+        with collector_paused():
+            return _OpenApiImporter(name, entry, project).part()
 
 
 def _open(entry: OpenApiUpstream, project: Project) -> ApiDocument:
