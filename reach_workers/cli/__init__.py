@@ -17,12 +17,12 @@ def main() -> None:
         atexit.register(gc.freeze)
 
     from reach_workers.cli.app import app
-    from reach_workers.cli.output import complain
+    from reach_workers.cli.output import print_error
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Latin-1 terminal cannot show every result
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="reach")
     except (ReachError, OSError) as error:  # an OSError names the file and the cause
-        complain(str(error))
+        print_error(str(error))
         sys.exit(1)

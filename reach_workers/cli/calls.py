@@ -17,7 +17,16 @@ from reach_workers.catalog.definitions import AGENT_PREFIX
 from reach_workers.catalog.json_text import InvalidJson, read_decimal, read_json
 from reach_workers.cli.access import show_call
 from reach_workers.cli.common import with_ledger
-from reach_workers.cli.output import AsJson, Styled, complain, json_text, print_json, print_table, say, warn
+from reach_workers.cli.output import (
+    AsJson,
+    Styled,
+    json_text,
+    print_error,
+    print_json,
+    print_table,
+    say,
+    warn,
+)
 from reach_workers.errors import ReachError, Unavailable
 from reach_workers.logs import escape_controls
 from reach_workers.settings import Settings
@@ -91,7 +100,7 @@ def _read_arguments(arguments: str) -> Any:
 
 def _explain(result: Result) -> None:
     if result.error:
-        complain(f"{result.error.type}: {result.error.message}")
+        print_error(f"{result.error.type}: {result.error.message}")
     elif result.status == "need_approval":
         warn(f"{result.so_far} A person must approve a call at {result.approval_url}")
 
@@ -283,7 +292,7 @@ class _TerminalChat:
         elif result.error and result.error.type == "NotFound":
             raise ReachError(f"{agent} cannot chat: give it a `model` in the registry.")
         elif result.error:
-            complain(f"{result.error.type}: {result.error.message}")
+            print_error(f"{result.error.type}: {result.error.message}")
         else:
             answer = result.data["answer"] if result.data else result.for_model()
             if rest := answer.removeprefix(streamed).strip():

@@ -55,7 +55,7 @@ def warn(message: str) -> None:
     say(Styled(message, "yellow"), stderr=True)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     say(Styled("Error: ", "bold red"), message, stderr=True)
 
 

@@ -125,8 +125,8 @@ def lint(
     for finding in findings:
         if finding.rule not in ignored:
             groups[finding.rule, finding.source].append(finding)
-    brief = (each for group in groups.values() for each in _summarised(group))
-    return [str(each) for each in sorted(brief, key=lambda each: each.place)]
+    listed = (each for group in groups.values() for each in _summarised(group))
+    return [str(each) for each in sorted(listed, key=lambda each: each.place)]
 
 
 def _linted_tools(registry: Registry, parts: Mapping[str, list[Binding]]) -> Iterator[LintedTool]:
