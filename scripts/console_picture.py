@@ -68,7 +68,7 @@ def main() -> None:
         fleet.keeper()
         gateway = Gateway(fleet)
         fleet.workers(2)
-        with chromium() as browser, tab(browser, viewport={"width": 1200, "height": 760}) as page:
+        with chromium() as browser, tab(browser, viewport={"width": 1200, "height": 732}) as page:
             page.goto(f"{gateway.url}/sign-in?next=/tools")
             sign_in(page, gateway.key(person="dana"))
             send_calls(fleet, api)
