@@ -54,6 +54,7 @@ POSTGRES = {
     PICK("ARRAY[id::bigint] && :ids"): [({"ids": [2]}, [2]), ({"ids": []}, [])],
     PICK("id::numeric = ANY (:list)"): [({"list": [1, 2.5]}, [1])],
     "SELECT unnest(:names)": [({"names": ["a", 'b,"']}, ["a", 'b,"']), ({"names": []}, [])],
+    PICK("ARRAY[id::bigint] <> :ids::bigint[]"): [({"ids": [2]}, [1, 3])],
     "SELECT :ids": [({"ids": [1, 2]}, [[1, 2]])],
     "SELECT coalesce(:list, '1'::jsonb)": [({"list": []}, [[]]), ({"list": ["a", 1]}, [["a", 1]])],
     r"""SELECT '"cut \ud83d"'::json""": [({}, ["cut \ufffd"])],
@@ -112,7 +113,7 @@ def urls(own, certificate):
 def fleet(tmp_path_factory, urls):
     tables = {"tables": ["employees", "books"], "mask": ["employees.phone"]}
     registry = {
-        "agents": {"bot": {"scopes": ["*"], "acts_for": ["*"], "auto_approve": ["*.prune"]}},
+        "agents": {"bot": {"scopes": ["*"], "acts_for": ["*"], "auto_approve": ["*.prune", "rename"]}},
         "upstreams": {
             name: {
                 "sql": {
@@ -123,7 +124,9 @@ def fleet(tmp_path_factory, urls):
             for name in urls
         },
         "tools": [tool(f"case{n}", dialect, statement) for n, (dialect, statement, _) in enumerate(CASES)]
-        + [tool(f"{dialect}.prune", dialect, PRUNE) for dialect in DIALECTS],
+        + [tool(f"{dialect}.prune", dialect, PRUNE) for dialect in DIALECTS]
+        + [tool(f"{dialect}.others", dialect, PICK("name <> :names")) for dialect in DIALECTS]
+        + [tool("rename", "sqlite", "UPDATE employees SET name = :names WHERE id = :a")],
     }
     env = {f"{name}_URL": url for name, url in urls.items()}
     with Fleet(
@@ -156,6 +159,17 @@ def test_a_delete_spares_the_rows_in_its_list(reach, own, dialect):
     own[dialect].admin("INSERT INTO notes (id) VALUES (1), (2), (3)")
     assert reach.call(f"{dialect}.prune", {"ids": [1, 2]}, user="dana").data["rows_affected"] == 1
     assert own[dialect].admin("SELECT id FROM notes ORDER BY id") == [[1], [2]]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_list_is_not_compared_as_one_value(reach, dialect):
+    result = reach.call(f"{dialect}.others", {"names": ["Ada", "Bo"]})
+    assert (result.error.type, result.executed) == ("ValidationError", "no")
+    assert "IN (:names)" in result.error.message
+
+
+def test_a_list_can_be_assigned(reach):
+    assert reach.call("rename", {"names": ["Ada"], "a": 99}, user="dana").data["rows_affected"] == 0
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

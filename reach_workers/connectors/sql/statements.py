@@ -195,6 +195,7 @@ _GENERIC_FUNCTION = re.compile(
 )
 # After one of these words a parenthesis opens a row, and after any other the arguments of a function.
 _BEFORE_A_ROW = frozenset(["", "where", "and", "or", "not", "on", "having", "when", "select"])
+_CLAUSES = frozenset(["set", "update", "where", "on", "having", "select", "returning"])
 _SAMPLES: dict[str, Any] = {"integer": 0, "number": 0, "boolean": False, "object": {}}
 
 
@@ -202,6 +203,7 @@ class _Parameter(NamedTuple):
     name: str
     position: int  # among the statement's tokens
     in_list: bool  # it is a whole item of `IN (...)`
+    compared: bool  # it stands beside `=` or `<>` as one value, and has no cast
     needs_type: bool  # nothing around it says which type it has
     sample: Any  # a value of the type that its schema gives
 
@@ -231,6 +233,12 @@ class StatementTemplate:
             if parameter.in_list:
                 self._expand(pieces, position, value if isinstance(value, list) else [value], values)
                 continue
+            if parameter.compared and isinstance(value, list):
+                # As one value it would equal no row, so `<>` would match them all.
+                raise QueryRefused(
+                    f"{parameter.name!r} is a list, but the statement compares it as one value. "
+                    f"The statement needs IN (:{parameter.name}), or a cast if it compares whole lists."
+                )
             pieces[position] = self._placeholder(value, values)
             # Numbers and booleans bring their own type, and a NULL in their place must have it too.
             if parameter.needs_type or (value is None and isinstance(parameter.sample, int)):
@@ -281,7 +289,16 @@ class StatementTemplate:
         following = " ".join(self._word(last + step) for step in (1, 2, 3))
         tests_null = following.startswith(("is null", "is not null", "isnull", "notnull"))
         needs_type = tests_null or bool(_GENERIC_FUNCTION.fullmatch(called))
-        return _Parameter(self._text(position)[1:], position, in_list, needs_type, sample)
+        compared = self._is_compared(first, last)
+        return _Parameter(self._text(position)[1:], position, in_list, compared, needs_type, sample)
+
+    def _is_compared(self, first: int, last: int) -> bool:
+        before, after = (self._text(at) + self._text(at + 1) for at in (first - 2, last + 1))
+        if after == "::" or not (before.endswith(("=", "<>")) or after.startswith(("=", "<>", "!="))):
+            return False
+        opener = self._opener(first)
+        earlier = (self._word(at) for at in range(first, opener, -1) if self._opener(at) == opener)
+        return next((word for word in earlier if word in _CLAUSES), "") not in ("set", "update")
 
     def _extent(self, position: int) -> tuple[int, int]:
         """The first and last token of a parameter with any parentheses that only wrap it."""
