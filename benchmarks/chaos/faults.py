@@ -78,12 +78,14 @@ def cut_redis_connections(site, choose):
 
 def cut_redis_reply(site, choose):
     """Of a submission, of a step that starts calls, and of the trimming of the audit stream."""
-    for request, reply in ((b"max_wait", b""), (b"popped", b"call_id"), (b"XTRIM", b"")):
+    for request, reply in ((b"max_wait", b""), (b"find_work", b"call_id"), (b"XTRIM", b"")):
         _lose_reply(site.redis_proxy, request, reply)
 
 
 def mute_redis_reply(site, choose):
-    _lose_reply(site.redis_proxy, *choose.choice([(b"max_wait", b""), (b"popped", b"call_id")]), silent=True)
+    _lose_reply(
+        site.redis_proxy, *choose.choice([(b"max_wait", b""), (b"find_work", b"call_id")]), silent=True
+    )
 
 
 def stop_database(site, choose):

@@ -58,13 +58,15 @@ class LedgerClient:
         wait: float | None = None,
         full: bool = True,
         on_progress: OnProgress | None = None,
-        celery_task: str | None = None,
+        celery: tuple[str, str] | None = None,  # a task's waiter, and the key of its message
         lifetime: float | None = None,
         parent_fence: int | None = None,
     ) -> Result:
         """Admits and submits the call, and waits until it ends, needs approval, or `wait` is over."""
-        notify = f"celery:{celery_task}" if celery_task else None if wait == 0 else self._replies.channel
+        notify = celery[0] if celery else None if wait == 0 else self._replies.channel
         item = PendingCall(call, refusal, wait, on_progress, notify, lifetime, parent_fence)
+        if celery:
+            item.message = celery[1]
         self._replies.add(item)
         self._submitter.put(item)
         try:
@@ -177,6 +179,7 @@ _CONNECT_SECONDS = 3
 class PendingCall(Waiter):
     """A call from its caller's request to its result."""
 
+    message: str | None = None  # see `Submission`
     maybe_sent = False
     failing_since = inf
     timer: asyncio.TimerHandle | None = None  # ends the wait
@@ -312,7 +315,7 @@ def _entry(item: PendingCall, admission: Admission) -> Submission:
         entry = submission(call, decision)
     else:
         entry = submission(call, None, write=not decision.idempotent)
-    entry.waiter, entry.parent_fence = item.notify, item.parent_fence
+    entry.waiter, entry.parent_fence, entry.message = item.notify, item.parent_fence, item.message
     if item.start_by is not None:
         entry.lifetime = round((item.start_by - time.monotonic()) * 1000)
     return entry

@@ -3,10 +3,12 @@
 import json
 import re
 from base64 import b64decode
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from hashlib import sha256
-from typing import Any
-from uuid import UUID
+from itertools import count
+from typing import Any, NamedTuple
+from uuid import NAMESPACE_OID, UUID, uuid5
 
 import msgspec
 from msgspec import Struct
@@ -14,14 +16,22 @@ from msgspec import Struct
 from reach_workers.calls import MAX_ARGUMENT_BYTES
 
 TASK_NAME = "reach.call"
-_OURS = re.compile(rb'\{"headers":\{"task":"reach\.run","lang":"py","id":"([A-Za-z0-9_-]+)"')
 USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # Kombu puts a message with a priority on a list of its own, beside the queue.
 _PRIORITY_SUFFIXES = [f"\x06\x16{step}" for step in (3, 6, 9)]
 # Decoding holds up the worker's loop. Kombu's escapes make up to three times as much of any script's text.
 _MAX_BODY_BYTES = 4 * MAX_ARGUMENT_BYTES
-_LATER = ("chain", "chord", "callbacks")
+_LINKS = ("callbacks", "errbacks", "chain", "chord")
 _Body = tuple[list[Any], dict[str, Any], dict[str, Any] | None]  # args, kwargs, canvas
+
+
+class TakenMessage(NamedTuple):
+    """A message from `send_task`, which the ledger holds under `key`."""
+
+    tool: bytes
+    key: bytes
+    text: bytes
+    has_ended: int  # its call has ended, and what is linked to it is still to be sent
 
 
 class CeleryTask(Struct):
@@ -29,10 +39,11 @@ class CeleryTask(Struct):
 
     id: str
     fields: dict[str, Any] = {}
-    expires_at: float | None = None  # in seconds since 1970
+    eta: float | None = None  # in seconds since 1970
+    expires_at: float | None = None
     problem: str | None = None
     too_large: bool = False
-    followers: list[str] = []  # the later tasks of a refused chain or chord, which its sender waits for
+    canvas: dict[str, Any] | None = None  # if anything is linked to it, its request for Celery's tracer
 
 
 class _Properties(Struct):
@@ -54,14 +65,13 @@ def priority_queues_of(tool: str) -> list[str]:
     return [queue_of(tool) + suffix for suffix in _PRIORITY_SUFFIXES]
 
 
+def signal_of(tool: str) -> str:
+    """The list on which the ledger wakes a worker of this tool."""
+    return f"reach:signal:{tool}"
+
+
 def tool_of(queue: str) -> str:
-    return queue.removeprefix("reach.").partition("\x06")[0]
-
-
-def own_call_id(message: bytes) -> str | None:
-    """The call id in a message that the ledger released; None for one from `send_task`."""
-    found = _OURS.match(message)
-    return found[1].decode() if found else None
+    return queue.removeprefix("reach.")
 
 
 def call_id_for(task_id: str) -> str:
@@ -101,19 +111,33 @@ def _read_into(task: CeleryTask, message: _KombuMessage) -> None:
         headers = body | headers
         task.id = _id_in(headers.get("id")) or task.id
         body = (body.get("args") or [], body.get("kwargs") or {}, body)
-    args, task.fields, canvas = msgspec.convert(body, _Body)
+    args, task.fields, embedded = msgspec.convert(body, _Body)
     task.fields.setdefault("traceparent", headers.get("traceparent"))  # from Celery's instrumentation
-    later = [(canvas or {}).get(key) for key in _LATER]
-    task.followers = _task_ids(later)
-    if headers.get("task") != TASK_NAME or args:
+    task.canvas = _canvas(task.id, headers, embedded or {})
+    if headers.get("task") != TASK_NAME or len(args) > 1:
         task.problem = f"Send the task as send_task({TASK_NAME!r}, kwargs=request, queue=...)."
-    elif headers.get("eta") or any(later) or (canvas or {}).get("errbacks"):
-        task.problem = (
-            "Chains, chords, links and ETAs are not supported. Send a plain task, or a group of them."
-        )
-    elif headers.get("expires"):
-        expires = datetime.fromisoformat(headers["expires"])
-        task.expires_at = expires.replace(tzinfo=expires.tzinfo or UTC).timestamp()
+        return
+    if args:  # the result of the task before it
+        task.fields.setdefault("arguments", args[0])
+    task.eta, task.expires_at = _timestamp(headers.get("eta")), _timestamp(headers.get("expires"))
+
+
+def _timestamp(text: Any) -> float | None:
+    moment = datetime.fromisoformat(text) if text else None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None
+
+
+def _canvas(task_id: str, headers: dict[str, Any], embedded: dict[str, Any]) -> dict[str, Any] | None:
+    links = {key: embedded.get(key) for key in _LINKS}
+    if not any(links.values()):
+        return None
+    # A worker may die as it sends them, and another send them again. With the same id, a call runs once.
+    numbers = count()
+    for options in _options_in([links["callbacks"], links["errbacks"]]):
+        options.setdefault("task_id", str(uuid5(NAMESPACE_OID, f"{task_id}/{next(numbers)}")))
+    known = {key: headers.get(key) for key in ("root_id", "parent_id", "group_index", "ignore_result")}
+    group = headers.get("group") or headers.get("taskset")
+    return links | known | {"id": task_id, "task": TASK_NAME, "group": group, "delivery_info": {}}
 
 
 def _decode(body: bytes) -> Any:
@@ -133,17 +157,16 @@ def _id_in(value: Any) -> str:
     return str(value) if isinstance(value, str | UUID) else ""
 
 
-def _task_ids(canvas: Any) -> list[str]:
-    """Of every signature in a canvas, however its groups, chords and links nest."""
+def _options_in(canvas: Any) -> Iterator[dict[str, Any]]:
+    """Of every task in a canvas, however its groups, chains and chords nest."""
     if isinstance(canvas, list):
-        return [each for part in canvas for each in _task_ids(part)]
-    if not isinstance(canvas, dict):
-        return []
-    if canvas.get("subtask_type") and isinstance(parts := canvas.get("kwargs"), dict):
-        return _task_ids(list(parts.values()))
-    if not isinstance(options := canvas.get("options"), dict):
-        return []
-    return [*filter(None, [_id_in(options.get("task_id"))]), *_task_ids(options.get("link"))]
+        for part in canvas:
+            yield from _options_in(part)
+    elif isinstance(canvas, dict):
+        if canvas.get("subtask_type") and isinstance(parts := canvas.get("kwargs"), dict):
+            yield from _options_in(list(parts.values()))
+        elif isinstance(options := canvas.get("options"), dict):
+            yield options
 
 
 def probe_tool(worker_id: str) -> str:

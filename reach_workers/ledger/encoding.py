@@ -47,6 +47,7 @@ class Submission(Struct, omit_defaults=True):
     refusal: str | None = None  # a verdict, with which it ends at once
     ask: bool = False  # it needs a person's approval
     waiter: str | None = None  # who is told of its result
+    message: str | None = None  # the key of the message from `send_task` that it comes from
     lifetime: int | None = None  # it must not start later, approved or not
     parent: str | None = None
     parent_fence: int | None = None

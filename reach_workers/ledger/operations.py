@@ -14,7 +14,7 @@ from reach_workers.calls import Call, Result
 from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source
 from reach_workers.errors import ReachError, ToolError, Unavailable
 from reach_workers.events import Event, Note, Noted
-from reach_workers.ledger.celery_messages import probe_tool, queue_of
+from reach_workers.ledger.celery_messages import probe_tool, signal_of
 from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, check_redis, run_script
 from reach_workers.ledger.encoding import (
     AttemptReport,
@@ -161,6 +161,11 @@ class Ledger:
         """Like `cancel`, for a Celery task that may not have been admitted yet."""
         await self.operate("cancel", id=call_id, interrupt=interrupt, revoke=True)
 
+    async def linked_result(self, key: str) -> bytes | None:
+        """The envelope that a linked Celery task has come back for."""
+        envelope: bytes | None = await self._redis.execute("HGET", f"reach:message:{key}", "envelope")
+        return envelope
+
     async def parked(self, call_id: str) -> AwaitingCall | None:
         asked_at = await self._redis.execute("ZSCORE", "reach:approvals", call_id)
         found = await self._read_parked([call_id.encode(), asked_at] if asked_at else [])
@@ -294,7 +299,7 @@ class Ledger:
 
     async def consumes(self, worker_id: str, seconds: float = 5) -> bool:
         """Whether this worker takes messages and reaches the ledger. Blocks the other methods meanwhile."""
-        token, queue = secrets.token_hex(8), queue_of(probe_tool(worker_id))
+        token, queue = secrets.token_hex(8), signal_of(probe_tool(worker_id))
         await run_script(self._redis, "signal", {"key": queue, "token": token, "seconds": int(seconds) + 60})
         try:
             answer = ("BLPOP", f"reach:probe:{token}", seconds)

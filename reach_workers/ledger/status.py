@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.catalog.definitions import Catalog, Limits, Tool
-from reach_workers.ledger.connection import RedisConnection
+from reach_workers.ledger.connection import RedisConnection, run_script
 from reach_workers.ledger.encoding import read_limits
 
 LATE_SECONDS = 10  # for events to wait for a keeper
@@ -150,10 +150,15 @@ async def _read_tools(
     overrides = {
         key.decode(): msgspec.json.decode(value) for key, value in zip(flat[::2], flat[1::2], strict=True)
     }
-    return [
+    tools = [
         _tool_status(tool, gates, overrides.get(f"tool:{name}", {}), workers, now)
         for name, tool in sorted(catalog.tools.items())
     ]
+    # A message from `send_task` is no call yet, but it waits for a worker just the same.
+    lengths = await run_script(redis, "queue_lengths", {"tools": [tool.name for tool in tools]})
+    for status, length in zip(tools, lengths, strict=True):
+        status.released = max(status.released, length)
+    return tools
 
 
 def _tool_status(

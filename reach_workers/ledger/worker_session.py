@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from functools import partial
+from itertools import compress
 from math import inf
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from reach_workers.calls import Progress
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import own_call_id, priority_queues_of, queue_of, tool_of
+from reach_workers.ledger.celery_messages import priority_queues_of, queue_of, signal_of
 from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, retry_once, run_script
 from reach_workers.ledger.encoding import AttemptReport, PublishedSource, taken_names
 from reach_workers.ledger.status import WorkerStatus
@@ -38,20 +38,19 @@ class StepInput(Struct, kw_only=True):
     progress: list[ProgressReport] = []
     probes: list[str] = []  # health checks to answer
     room: dict[str, int] = {}  # tool -> how many calls to start
-    popped: dict[str, list[str]] = {}  # tool -> the call ids that a pop has taken off its queue
+    children: list[str] = []  # ids of calls to start, wherever they are on their queues
     offers: dict[str, str] = {}  # tool -> the gate for which to offer the room that is left
     tick: bool = False  # also renew the lease and advance timers
     find_work: bool = False  # also name other queues that hold calls
     # Filled in by the session.
     worker: str = ""
     epoch: str = ""
-    number: int = 0
     lease: int = LEASE_SECONDS * 1000
 
 
 class StepReply(NamedTuple):
     started: list[Started]
-    tasks: list[bytes]  # messages from `send_task`
+    tasks: list[tuple[bytes, bytes, bytes, int]]  # each a `TakenMessage`
     backlog: list[tuple[bytes, int]]  # tool, messages left on its queue
     cancels: list[bytes]
     next_timer_ms: int  # -1 when none is known
@@ -70,7 +69,6 @@ class WorkerSession:
         self._offers_end: float | None = None
         self._id = worker_id
         self._epoch = 0
-        self._number = 1  # of the next step; it moves on only with a reply
 
     @property
     def offering(self) -> bool:
@@ -83,11 +81,10 @@ class WorkerSession:
 
     async def join(
         self, description: WorkerStatus, sources: dict[str, PublishedSource], attempts: list[tuple[str, int]]
-    ) -> tuple[set[tuple[str, int]], list[bytes]]:
-        """Publishes the worker's sources.
+    ) -> set[tuple[str, int]]:
+        """Publishes the worker's sources. Raises `NamesTaken` for another team's names.
 
-        Returns those of its `attempts` (call id, fence) that are still its own, and the messages from
-        `send_task` that were in a lost reply. Raises `NamesTaken` for another team's names.
+        Returns those of its `attempts` (call id, fence) that are still its own.
         """
         self._epoch += 1
         knows = {f"{call_id}#{fence}": (call_id, fence) for call_id, fence in attempts}
@@ -99,27 +96,25 @@ class WorkerSession:
             "description": msgspec.json.encode(description).decode(),
             "sources": sources,
             "knows": list(knows),
-            "unanswered": self._number,
         }
-        own, missed, *refused = await run_script(self._redis, "join", arguments)
+        own, *refused = await run_script(self._redis, "join", arguments)
         if refused:
             raise taken_names(refused[0])
         if not self._redis.subscribed:
             await self._redis.subscribe(f"reach:worker:{self._id}", self._on_message)
-        self._number, self._offers_end = self._number + 1, None
-        return {knows[each.decode()] for each in own}, missed
+        self._offers_end = None
+        return {knows[each.decode()] for each in own}
 
     async def step(self, step: StepInput) -> StepReply | None:
         """None when the worker must join again: Redis was emptied, or the lease or connection was lost."""
         if not self._redis.subscribed:
             return None
-        step.worker, step.epoch, step.number = self._id, str(self._epoch), self._number
+        step.worker, step.epoch = self._id, str(self._epoch)
         sent_at = time.monotonic()
         if step.offers:
             self._offers_end = inf
         # A connection that has gone silent must be replaced while the lease still lasts.
         reply = await run_script(self._redis, "step", step, seconds=LEASE_SECONDS / 2)
-        self._number += 1
         if step.offers:
             self._offers_end = time.monotonic() + _OFFER_SECONDS
         elif self._offers_end and sent_at > self._offers_end:
@@ -143,47 +138,56 @@ class WorkerSession:
 
 
 _TOOLS_PER_POP = 256
-_TOOLS_PER_PRIORITY_POP = 2048  # only `send_task(priority=...)` uses those queues, so this pop seldom returns
+_SCAN_SECONDS = 0.1
+_MOST_WATCHES = 4  # each takes a connection
 _BLOCK_SECONDS = 20
 _REST_SECONDS_PER_POP = 0.01
 
 
 class _Pop:
-    def __init__(self, url: str, wake_key: str, queues: Callable[[], list[str]]) -> None:
+    def __init__(self, url: str, wake_key: str, first: int) -> None:
         self.redis = RedisConnection(url)
         self.wake_key = wake_key  # a push to it ends the pop
-        self.queues = queues
-        self.blocked_on: set[str] | None = None
+        self.first = first  # the index of its first tool
+        self.blocked_on: dict[str, str] | None = None  # signal -> tool
 
 
 class QueueConsumer:
-    """Blocking pops that tell a worker which of its queues has work.
+    """Tells a worker which of its queues have work. Only a step takes messages, so none can be lost here.
 
-    A pop takes one message, and the worker's next step takes the rest of that queue. A pop costs Redis time
-    for every queue that it names, so a worker with hundreds of tools has several. One of those that has
-    returned a call rests for a moment, during which the worker polls: its steps ask which queues have work.
+    The ledger signals the calls that it releases, and blocking pops wait for those signals. A pop costs Redis
+    time for every tool that it names, so a worker with hundreds of tools has several. One of those that has
+    returned rests for a moment, during which the worker polls: its steps ask which queues have work.
+
+    `send_task` gives no signal. A scan finds its messages, and a queue that has had one is then watched.
     """
 
-    def __init__(self, url: str, worker_id: str, on_message: Callable[[str, bytes], None]) -> None:
+    def __init__(self, url: str, worker_id: str, on_work: Callable[[str, bytes], None]) -> None:
+        """`on_work` gets the tool, and the signal's value if there was one."""
         self._url = url
         self._worker_id = worker_id
-        self._on_message = on_message
+        self._on_work = on_work
         self._redis = RedisConnection(url)
         self._tasks: set[asyncio.Task[None]] = set()
         self._tools: list[str] = []
         self._pops: list[_Pop] = []
-        self._priority_pops: list[_Pop] = []
         self._pop_of: dict[str, _Pop] = {}
+        self._lists_of: dict[str, list[str]] = {}
         self._paused: set[str] = set()
+        self._watched: set[str] = set()
         self._stepped = asyncio.Event()
-        self._open = True
         self._resting = 0
+        self._keep(self._scan_for_ever())
 
     def serve(self, tools: Iterable[str]) -> None:
         self._tools = list(tools)
-        self._spread(self._pops, _TOOLS_PER_POP, self._watched_queues)
-        self._spread(self._priority_pops, _TOOLS_PER_PRIORITY_POP, _priority_queues)
+        for pop in self._pops:
+            self._wake(pop)
+        for first in range(len(self._pops) * _TOOLS_PER_POP, len(self._tools), _TOOLS_PER_POP):
+            self._pops.append(_Pop(self._url, f"reach:wake:{self._worker_id}:{first}", first))
+            self._keep(self._pop_for_ever(self._pops[-1]))
         self._pop_of = {tool: self._pops[index // _TOOLS_PER_POP] for index, tool in enumerate(self._tools)}
+        self._lists_of = {tool: [queue_of(tool), *priority_queues_of(tool)] for tool in self._tools}
         self._paused.clear()
 
     @property
@@ -201,49 +205,36 @@ class QueueConsumer:
         """The worker has emptied this queue."""
         self._paused.discard(tool)
         pop = self._pop_of.get(tool)
-        if pop and pop.blocked_on is not None and queue_of(tool) not in pop.blocked_on:
+        if pop and pop.blocked_on is not None and signal_of(tool) not in pop.blocked_on:
             self._wake(pop)
+
+    def watch(self, tool: str) -> None:
+        """This queue has had a message from `send_task`, so the next should not have to wait for a scan."""
+        if tool not in self._watched and len(self._watched) < _MOST_WATCHES and self.serves(tool):
+            self._watched.add(tool)
+            self._keep(self._watch_until_idle(tool))
 
     def stepped(self) -> None:
         self._stepped.set()
 
     async def close(self) -> None:
-        """Lets each pop return rather than cutting it, or a message on its way would be lost."""
-        self._open = False
-        self._stepped.set()
-        self.serve([])
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=2)
+        self._tools, self._pop_of = [], {}
         for task in self._tasks:
             task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._redis.close()
 
-    def _watched_queues(self, tools: list[str]) -> list[str]:
-        return [queue_of(tool) for tool in tools if tool not in self._paused]
-
-    def _spread(self, pops: list[_Pop], size: int, queues: Callable[[list[str]], list[str]]) -> None:
-        """Has the tools covered by `pops`, `size` of them to each."""
-
-        def of_part(first: int) -> list[str]:
-            return queues(self._tools[first : first + size])
-
-        for pop in pops:
-            self._wake(pop)
-        for first in range(len(pops) * size, len(self._tools), size):
-            pops.append(self._start(partial(of_part, first)))
-
-    def _start(self, queues: Callable[[], list[str]]) -> _Pop:
-        pop = _Pop(self._url, f"reach:wake:{self._worker_id}:{id(queues):x}", queues)
-        self._keep(asyncio.create_task(self._run(pop)))
-        return pop
-
-    def _keep(self, task: asyncio.Task[None]) -> None:
-        self._tasks.add(task)
+    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def _run(self, pop: _Pop) -> None:
+    async def _next_step(self) -> None:
+        self._stepped.clear()
+        await self._stepped.wait()
+
+    async def _pop_for_ever(self, pop: _Pop) -> None:
         try:
-            while self._open:
+            while True:
                 try:
                     await self._pop_once(pop)
                 except Unavailable:
@@ -252,38 +243,61 @@ class QueueConsumer:
             await pop.redis.close()
 
     async def _pop_once(self, pop: _Pop) -> None:
-        queues = pop.queues()
-        pop.blocked_on = set(queues)
+        tools = self._tools[pop.first : pop.first + _TOOLS_PER_POP]
+        pop.blocked_on = signals = {signal_of(tool): tool for tool in tools if tool not in self._paused}
         try:
-            command = ("BLMPOP", _BLOCK_SECONDS, len(queues) + 1, pop.wake_key, *queues, "RIGHT")
+            command = ("BLMPOP", _BLOCK_SECONDS, len(signals) + 1, pop.wake_key, *signals, "RIGHT")
             reply = await pop.redis.execute(*command, timeout=_BLOCK_SECONDS + REPLY_SECONDS)
         finally:
             pop.blocked_on = None
-        if not reply or (queue := reply[0].decode()) == pop.wake_key:
+        if not reply or not (tool := signals.get(reply[0].decode())):
             return
-        # Polling finds only the calls that the ledger has released, and no message from `send_task`.
-        rests = len(self._pops) > 1 and own_call_id(reply[1][0]) is not None
+        rests = len(self._pops) > 1
         self._resting += rests
-        self._stepped.clear()
-        self._on_message(tool_of(queue), reply[1][0])
-        if self._open:
+        try:
+            self._on_work(tool, reply[1][0])
             # The step usually empties the queue, and the next pop can then name it again.
-            await self._stepped.wait()
-        if rests:
-            await asyncio.sleep(_REST_SECONDS_PER_POP * len(self._pops))
-            self._resting -= 1
+            await self._next_step()
+            if rests:
+                await asyncio.sleep(_REST_SECONDS_PER_POP * len(self._pops))
+        finally:
+            self._resting -= rests
+
+    async def _scan_for_ever(self) -> None:
+        """This also finds calls whose signal a dying worker took, and those of the first release."""
+        while True:
+            await asyncio.sleep(_SCAN_SECONDS)
+            tools = [tool for tool in self._tools if tool not in self._paused]
+            lists = [each for tool in tools for each in self._lists_of[tool]]
+            with suppress(Unavailable):
+                if lists and await self._redis.execute("EXISTS", *lists):
+                    lengths = await run_script(self._redis, "queue_lengths", {"tools": tools})
+                    for tool in filter(self.serves, compress(tools, lengths)):
+                        self._on_work(tool, b"")
+
+    async def _watch_until_idle(self, tool: str) -> None:
+        redis, queue = RedisConnection(self._url), queue_of(tool)
+        # Moving a queue's last message to its end changes nothing, and blocks while there is none.
+        peek = ("BLMOVE", queue, queue, "RIGHT", "RIGHT", _BLOCK_SECONDS)
+        try:
+            with suppress(Unavailable):
+                while await redis.execute(*peek, timeout=_BLOCK_SECONDS + REPLY_SECONDS) and self.serves(
+                    tool
+                ):
+                    self._on_work(tool, b"")
+                    while tool in self._paused:
+                        await self._next_step()
+        finally:
+            self._watched.discard(tool)
+            await redis.close()
 
     def _wake(self, pop: _Pop) -> None:
-        """Ends a pop, so that it is sent again with the queues that it should name now."""
+        """Ends a pop, so that it is sent again with the tools that it should name now."""
         if pop.blocked_on is not None:
             pop.blocked_on = None
-            self._keep(asyncio.create_task(self._push(pop.wake_key)))
+            self._keep(self._push(pop.wake_key))
 
     async def _push(self, wake_key: str) -> None:
         signal = {"key": wake_key, "token": 1, "seconds": _BLOCK_SECONDS}
         with suppress(Unavailable):
             await retry_once(lambda: run_script(self._redis, "signal", signal))
-
-
-def _priority_queues(tools: list[str]) -> list[str]:
-    return [queue for tool in tools for queue in priority_queues_of(tool)]

@@ -18,7 +18,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import uvloop
-from celery import Celery, signals
+from celery import signals
 from celery.concurrency.base import BasePool
 from celery.events.dispatcher import EventDispatcher
 from celery.exceptions import SecurityWarning
@@ -30,13 +30,13 @@ from celery.worker.control import control_command, inspect_command, nok, ok
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.celery_messages import TASK_NAME, queue_of, tool_of
-from reach_workers.ledger.connection import RedisAddress
 from reach_workers.ledger.encoding import AttemptReport
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.logs import log, log_to_stdout, warn
 from reach_workers.sandbox.confinement import confines_files, in_force
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt
+from reach_workers.worker.celery_tasks import CeleryApp
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.runner import Runner, claim_redis
 from reach_workers.worker.teams import claim_at_start
@@ -194,29 +194,18 @@ class CeleryPool(BasePool):  # type: ignore[misc]
         }
 
 
-class _App(Celery):  # type: ignore[misc]
-    """Heeds no CELERY_* or Django variable: those are another app's, and may be a tool's secrets."""
-
+class _App(CeleryApp):
     runner: Runner
 
     def __init__(self, url: str, make_runner: Callable[[], Runner]) -> None:
-        settings = RedisAddress(url).for_celery() | _SETTINGS
-        self._url = settings.pop("broker_url")
         self.make_runner = make_runner
-        super().__init__(
-            "reach", loader="app", backend="disabled", config_source=settings, fixups=(), set_as_current=False
-        )
-
-    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
-        return super().connection_for_write(self._url, **options)
-
-    connection_for_read = connection_for_write
+        super().__init__(url, _SETTINGS)
 
 
 def run_celery(url: str, name: str, make_runner: Callable[[], Runner]) -> int:
     app = _App(url, make_runner)
     # Listed by `inspect registered`; the pool runs it.
-    app.task(name=TASK_NAME)(_never_run)
+    app.task(name=TASK_NAME, shared=False)(_never_run)
     _install_remote_control(app)
     # Our log format stays. Celery's warning about root is about pickle, which is never accepted here.
     signals.setup_logging.connect(_keep_logging)

@@ -2,15 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 
-from reach_workers.calls import CallError
-from reach_workers.client.requests import malformed, read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import CeleryTask, call_id_for, own_call_id, probe_tool, read_task
+from reach_workers.ledger.celery_messages import TakenMessage, probe_tool
 from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
 from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.status import WorkerStatus
@@ -25,6 +22,7 @@ from reach_workers.ledger.worker_session import (
 from reach_workers.logs import log, warn
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, cancelled, lost
+from reach_workers.worker.celery_tasks import CeleryTasks
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
@@ -52,18 +50,18 @@ class Runner:
         self._draining = asyncio.Event()
         self._client = LedgerClient(url, settings.get("PUBLIC_URL"))
         self._session = WorkerSession(url, me.id, self._on_dispatch)
-        self._consumer = QueueConsumer(url, me.id, self._on_message)
+        self._consumer = QueueConsumer(url, me.id, self._on_work)
         self._teams = OtherTeams(self._client.ledger, me.team)
         self._reloader = Reloader(discovery, loaded, self._apply, self._teams.claim)
         self.active = ActiveAttempts(settings, me, self._client, self._wake.set)
-        self.tasks = CeleryTasks(self._client)
+        self.tasks = CeleryTasks(url, self._client)
         self.suspended: set[str] = set()  # by Celery's `cancel_consumer`
         self._loaded = loaded
         self._sources: dict[str, PublishedSource] = {}
         self._joined = False
         self._taking = False  # a step may have started calls here, and its reply has not been seen
         self._backlog: dict[str, int] = {}  # tools whose queue may hold messages
-        self._popped: dict[str, list[str]] = {}  # call ids that a pop took off their queue
+        self._signalled: set[str] = set()  # those of them that no step has named since
         self._probes: list[str] = []
         self._next_tick = 0.0
         self._lease_until = 0.0
@@ -115,16 +113,14 @@ class Runner:
         if set(self.active.dispatcher.names) != set(names):
             self.listen()
 
-    def _on_message(self, tool: str, message: bytes) -> None:
+    def _on_work(self, tool: str, signal: bytes) -> None:
         self._wake.set()
-        if tool == probe_tool(self._me.id):
-            return self._probes.append(message.decode(errors="replace"))
-        if call_id := own_call_id(message):
-            self._popped.setdefault(tool, []).append(call_id)
-        else:
-            self.tasks.take(message)
-        self._backlog.setdefault(tool, 1)
-        return self._consumer.pause(tool)
+        if tool != probe_tool(self._me.id):
+            self._signalled.add(tool)
+            self._backlog.setdefault(tool, 1)
+            self._consumer.pause(tool)
+        elif signal:
+            self._probes.append(signal.decode(errors="replace"))
 
     async def _step_for_ever(self) -> None:
         loop, away = asyncio.get_running_loop(), False
@@ -160,33 +156,28 @@ class Runner:
             await self._join()
         active, now = self.active, time.monotonic()
         reports, room, tick = _first_reports(active.reports), self._room(), now >= self._next_tick
-        if tick and self._draining.is_set():
-            self._adopt_children(room)
+        children = self._children_to_adopt() if tick and self._draining.is_set() else []
         if not (reports or room or tick or active.progress or self._probes):
             return self._consumer.stepped()
-        popped = self._popped
         step = StepInput(
             reports=reports,
             progress=active.progress,
             probes=self._probes,
             room=room,
-            popped=popped,
+            children=children,
             tick=tick,
         )
-        self._popped, active.progress, self._probes = {}, [], []
-        # A pop names one queue, but calls to other tools have often come with it.
-        step.find_work = bool(popped) or self._consumer.polling
+        # A pop names one tool, but calls to other tools have often come with it.
+        step.find_work = bool(self._signalled) or self._consumer.polling
+        self._signalled, active.progress, self._probes = set(), [], []
         if not (self.suspended or self._draining.is_set()):
             step.offers = active.dispatcher.offers(tool for tool in room if room[tool])
-        reply, self._taking = None, bool(room)
+        reply, self._taking = None, bool(room or children)
         try:
             reply = await self._session.step(step)
         finally:
             if reply is None:
-                # Both reports and popped ids are safe to send twice.
-                for tool, ids in popped.items():
-                    self._popped.setdefault(tool, []).extend(ids)
-                self._joined = False
+                self._joined = False  # its reports are safe to send twice
                 self._wake.set()
         if reply:
             self._taking = False
@@ -202,17 +193,15 @@ class Runner:
         # Set first: a reload that lands during the join must cause another.
         self._joined, self._next_tick = True, 0
         known = [*self.active.attempts, *((report.id, report.fence) for report in self.active.reports)]
-        own, missed = await self._session.join(self._me, self._sources, known)
-        for message in missed:
-            self.tasks.take(message)
+        own = await self._session.join(self._me, self._sources, known)
         self._taking = False
         for key, attempt in list(self.active.attempts.items()):
             if key not in own:
                 attempt.interrupt(lost("The worker lost its lease"))
 
     def _room(self) -> dict[str, int]:
-        """Per tool, how many calls to take. A tool with a popped message is always named, to hand it back."""
-        room = dict.fromkeys(self._popped, 0)
+        """Per tool, how many calls to take. A signalled tool is always named, to pass its signal on."""
+        room = dict.fromkeys(self._signalled, 0)
         if not self._draining.is_set() and len(self.tasks) < _UNADMITTED_TASKS:
             for tool in self._backlog.keys() | self.active.freed:
                 if tool not in self.suspended and (
@@ -222,11 +211,10 @@ class Runner:
         self.active.freed.clear()
         return room
 
-    def _adopt_children(self, room: dict[str, int]) -> None:
+    def _children_to_adopt(self) -> list[str]:
         """A draining worker still runs what its own calls are waiting for: it may be the only worker."""
-        for tool, ids in self.active.children_by_tool().items():
-            if tool not in room and (free := ids[: self.active.dispatcher.room(tool, len(ids))]):
-                room[tool], self._popped[tool] = len(free), free
+        waiting = self.active.children_by_tool().items()
+        return [each for tool, ids in waiting for each in ids[: self.active.dispatcher.room(tool, len(ids))]]
 
     def _attempt(self, started: Started) -> Attempt:
         request, fence, number, ms_left, approved = started
@@ -247,8 +235,9 @@ class Runner:
         self._stepped_at = sent_at
         for started in reply.started:
             self.active.begin(self._attempt(started))
-        for message in reply.tasks:
+        for message in map(TakenMessage._make, reply.tasks):
             self.tasks.take(message)
+            self._consumer.watch(message.tool.decode())
         for name, left in reply.backlog:
             self._note_backlog(name.decode(), left)
         if reply.cancels:
@@ -265,7 +254,7 @@ class Runner:
         if left and self._consumer.serves(tool):
             self._backlog[tool] = left
             self._consumer.pause(tool)
-        elif tool in self._backlog and tool not in self._popped:
+        elif tool in self._backlog and tool not in self._signalled:
             del self._backlog[tool]
             self._consumer.resume(tool)
 
@@ -289,7 +278,7 @@ class Runner:
 
     def _has_work(self) -> bool:
         in_transit = self._taking or self._session.offering
-        return bool(self.active.attempts or self.active.reports or self._popped or self.tasks or in_transit)
+        return bool(self.active.attempts or self.active.reports or self.tasks or in_transit)
 
     async def _leave(self) -> None:
         await self.active.dispatcher.close()
@@ -322,57 +311,3 @@ def _first_reports(reports: list[AttemptReport]) -> list[AttemptReport]:
             return reports[:count]
         size += 0 if report.staged else report.size
     return reports[:]
-
-
-# Options of the HTTP API, which mean nothing here: `get()` always gives the whole, final result.
-_IGNORED = ("full", "wait")
-
-
-class CeleryTasks:
-    """Messages from Celery's `send_task`: the worker admits them, and the ledger answers their senders."""
-
-    def __init__(self, client: LedgerClient) -> None:
-        self._client = client
-        self._pending: set[asyncio.Task[None]] = set()
-
-    def __len__(self) -> int:
-        """How many messages are held only in this process."""
-        return len(self._pending)
-
-    def take(self, message: bytes) -> None:
-        if task := read_task(message):
-            self._keep(partial(self._submit, task))
-            for follower in task.followers:
-                self._keep(partial(self._submit, CeleryTask(follower, task.fields, problem=task.problem)))
-        else:
-            warn("message_dropped", "Dropped a message that is not a Celery task", size=len(message))
-
-    def revoke(self, task_id: str, interrupt: bool) -> None:
-        self._keep(partial(self._client.ledger.revoke, call_id_for(task_id), interrupt))
-
-    def _keep(self, work: Callable[[], Awaitable[None]]) -> None:
-        task = asyncio.create_task(_until_done(work))
-        self._pending.add(task)
-        task.add_done_callback(self._pending.discard)
-
-    async def _submit(self, task: CeleryTask) -> None:
-        call_id = call_id_for(task.id)
-        fields = {key: value for key, value in task.fields.items() if key not in _IGNORED}
-        call, refusal = (
-            malformed(fields, task.problem, call_id) if task.problem else read_request(fields, call_id)
-        )
-        left = None if task.expires_at is None else task.expires_at - time.time()
-        if task.too_large and task.problem:
-            refusal = CallError("TooLarge", task.problem, False)
-        elif not refusal and left is not None and left <= 0:
-            refusal = CallError("Expired", "The task expired before a worker took it.", True)
-        await self._client.call(call, refusal, wait=0, full=False, celery_task=task.id, lifetime=left)
-
-
-async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
-    """Its message has left Redis, so it must outlast an outage."""
-    while True:
-        try:
-            return await work()
-        except Unavailable:
-            await asyncio.sleep(0.2)

@@ -91,7 +91,7 @@ def test_the_documented_shop_commands_work_with_the_api_started_late(tmp_path):
             assert reach(tmp_path, *command).returncode == 0, command
         assert "POST /refunds" in api.output
         url = (tmp_path / ".reach" / "redis-url").read_text().strip()
-        from_celery = manual.examples("how-to/workers.md", "python")[0]
+        from_celery = "\n".join(manual.examples("how-to/celery.md", "python"))
         said = python(tmp_path, f"url = {url!r}\n{from_celery}\nprint([e['status'] for e in envelopes])")
         assert said.strip() == "['success', 'success']"
     assert ".env" in (tmp_path / ".gitignore").read_text()

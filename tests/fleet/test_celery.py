@@ -7,7 +7,7 @@ from decimal import Decimal
 from uuid import UUID
 
 import pytest
-from celery import Celery, chord, group
+from celery import Celery, group
 
 from tests.fleet.support import PATIENCE, let_time_pass, read, registry, write
 from tests.support.fleet import eventually
@@ -97,8 +97,8 @@ def test_message_protocol_1_is_read_too(app, api):
     assert ending(task(app, "pay").apply_async(expires=-1)) == ("Expired", "no")
     assert ending(task(app, "pay").apply_async(serializer="pickle")) == ("ValidationError", "no")
     chain = task(app, "pay") | task(app, "pay") | task(app, "pay")
-    assert ending(chain.delay()) == ("ValidationError", "no")
-    assert len(api.log) == 1
+    assert ending(chain.delay()) == ("success", "yes")
+    assert len(api.log) == 4
 
 
 def test_a_large_result_comes_whole(app):
@@ -134,15 +134,11 @@ def test_get_waits_through_an_approval(fleet, app):
 @pytest.mark.parametrize(
     "send",
     [
-        lambda one: one().apply_async(countdown=60),
-        lambda one: one().apply_async(link=one()),
-        lambda one: (one() | one() | one()).delay(),
-        lambda one: chord([one(), one()], one(), app=one().app).delay(),
-        lambda one: one().apply_async(args=[1]),
+        lambda one: one().apply_async(args=[1, 2]),
         lambda one: one().apply_async(serializer="pickle"),
         lambda one: one().apply_async(compression="gzip"),
     ],
-    ids=["eta", "link", "chain", "chord", "args", "pickle", "gzip"],
+    ids=["args", "pickle", "gzip"],
 )
 def test_what_is_not_supported_gets_an_error_envelope(app, api, send):
     assert ending(send(lambda: task(app, "pay"))) == ("ValidationError", "no")

@@ -33,6 +33,6 @@ async def test_every_tool_is_served_during_and_after_a_spread_load(tmp_path):
                         "reach.call", kwargs={"tool_name": "t7", "agent_id": "bot"}, queue="reach.t7"
                     )
                     assert task.get(30)["status"] == "success"
-                eventually(lambda: fleet.redis.info("clients")["blocked_clients"] >= 6)
+                eventually(lambda: fleet.redis.info("clients")["blocked_clients"] >= 4)
                 assert await call(300) == await call(COUNT - 1) == "success"
             assert len(api.seen()) == COUNT + 3

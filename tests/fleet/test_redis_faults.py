@@ -89,7 +89,6 @@ def test_celery_messages_in_a_lost_reply_are_not_lost(own_fleet, proxy, api):
     request = {"tool_name": "pay", "agent_id": "bot", "max_wait": PATIENCE}
     with Celery(broker=own_fleet.url, backend=own_fleet.url, set_as_current=False) as app:
         sent = [app.send_task("reach.call", kwargs=request, queue="reach.pay") for _ in range(10)]
-        # A blocking pop takes the first message, and a step the others.
         happened = proxy.lose_reply(request=b"FCALL", reply=sent[-1].id.encode())
         own_fleet.worker(env={"REACH_REDIS_URL": proxy.url})
         assert {each.get(PATIENCE)["status"] for each in sent} == {"success"}

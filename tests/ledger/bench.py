@@ -41,7 +41,7 @@ class Bench:
         if worker not in self._sessions:
             self._sessions[worker] = WorkerSession(self.fleet.url, worker, self.dispatched.extend)
         me = WorkerStatus(id=worker, name=worker, pid=0, tools=[], exclude=[], confinement=[])
-        own, _ = self.run(self._sessions[worker].join(me, self._sources, list(attempts)))
+        own = self.run(self._sessions[worker].join(me, self._sources, list(attempts)))
         self._set_lease(worker, _FOR_EVER)
         return own
 

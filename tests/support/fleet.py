@@ -168,6 +168,7 @@ class Fleet:
         """Keys that only a call that has not ended should have."""
         kinds = (
             "call:*",
+            "message*",
             "lane:*",
             "parked:*",
             "running:*",

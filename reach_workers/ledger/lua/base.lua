@@ -21,6 +21,8 @@
 --   req:HASH           an agent's req_id: fingerprint, call id, and the outcome once there is one
 --   declined:ID        like done:ID, kept longer: a call with a req_id that awaited approval and never ran
 --   revoked:ID         a Celery task that was revoked before any worker admitted it
+--   message:KEY        a message from send_task that has left its queue (see celery.lua)
+--   messages           those, by when they go back on it              eta:ID     the key of one that awaits its ETA
 --   approvals          calls that await a person, oldest first        asking     their number per lane
 --   asked:HASH         the awaiting call that an identical one joins
 --   decision:ID        who decided a call, and what they saw          run-approvals:ID  what a run has asked for
@@ -32,7 +34,7 @@
 --   parked:GATE        the lanes that wait for that gate, least recently served first
 --   contended          the gates that have parked lanes
 --   timers             "cID", "gGATE" and "wGATE", by the time at which each needs attention
---   workers            worker ids, by the end of their lease          worker:ID  epoch, description, sources, tasks
+--   workers            worker ids, by the end of their lease          worker:ID  epoch, description, sources
 --   running:ID         the calls that a worker runs                   cancels:ID those that it should stop
 --   direct:GATE        a worker's offer to take calls at once (lasts a moment; see workers.lua)
 --   clock              when timers last ran, and until when no lease may expire
@@ -52,12 +54,12 @@
 --   fleet              the name and key of the fleet that owns them  adopted    for a while after `reach adopt`
 --   public-url         where people decide approvals
 --   events             the audit stream                              events-epoch  tells it from an emptied Redis's
---   stirred            the tools whose queues may hold released calls
+--   stirred            the tools whose queues may hold released calls  signal:TOOL  wakes one of its workers
 --   reach.TOOL         the tool's Celery queue                        celery-task-meta-ID  a Celery result
 
 local calls, records, approvals, nesting, runs = {}, {}, {}, {}, {}
 local limits, gates, rate_window, breaker, lanes, load_shedding = {}, {}, {}, {}, {}, {}
-local queues, workers, direct_dispatch, timers = {}, {}, {}, {}
+local queues, workers, direct_dispatch, timers, celery = {}, {}, {}, {}, {}
 local results, retention, audit, catalog = {}, {}, {}, {}
 
 -- Set for each operation: `redis.call`, the caller's arguments, and the time in micro- and milliseconds.

@@ -283,6 +283,7 @@ register('cancel', function()
     calls.cancel(call, input.interrupt)
   elseif input.revoke and not calls.look(input.id) then
     command('SET', 'reach:revoked:' .. input.id, 1, 'EX', REVOKED_LIFETIME)
+    celery.on_revoke(input.id)
   end
   commit()
 end)

@@ -1,7 +1,7 @@
 -- Results: building envelopes, delivering them, and keeping them for as long as memory allows.
 
 ---- Envelopes
--- A waiter is a client's channel, or "celery:TASK" for a caller that reads Celery's result backend.
+-- A waiter is a client's channel, "celery:TASK" for a caller that reads Celery's result backend, or "celery-linked:KEY".
 -- A client's channel gets envelopes, one a line, and progress reports that start with "~".
 
 local INLINE_BYTES, PUBLISH_BYTES = 2048, 65536
@@ -110,7 +110,7 @@ function results.store(call, open, output)
 end
 
 function results.is_celery(waiter)
-  return waiter and string.sub(waiter, 1, 7) == 'celery:'
+  return waiter and string.sub(waiter, 1, 6) == 'celery'
 end
 
 local function celery_result(task, id, envelope)
@@ -119,6 +119,8 @@ local function celery_result(task, id, envelope)
 end
 
 function results.answer_celery(waiter, id, envelope)
+  local linked = celery.linked_key(waiter)
+  if linked then return celery.on_result(linked, with_data(id, envelope)) end
   local task = string.sub(waiter, 8)
   local key, result = CELERY_KEY .. task, celery_result(task, id, envelope)
   if #result > INLINE_BYTES then retention.put_data(key, result) else retention.put_envelope(key, result) end

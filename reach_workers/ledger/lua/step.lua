@@ -37,45 +37,42 @@ local function start(id)
 end
 
 -- The reply must stay below the 32 MB that Redis lets a subscriber's output grow to.
-local function start_or_return(queue, messages)
+local function start_or_return(tool, messages)
   for i, message in ipairs(messages) do
     if records.over_budget() then
-      for last = #messages, i, -1 do command('RPUSH', queue, messages[last]) end
+      for last = #messages, i, -1 do command('RPUSH', 'reach.' .. tool, messages[last]) end
       return false
     end
     local id = queues.call_id(message)
     if id then
       start(id)
     else
-      tasks[#tasks + 1] = message
+      tasks[#tasks + 1] = celery.hold(tool, message)
       records.count_bytes(#message)
     end
   end
   return true
 end
 
--- Starts the calls that the worker has popped, and then more from the queue, as far as it has room.
-local function take(tool, room, popped)
-  local queue = 'reach.' .. tool
-  for _, id in ipairs(popped or {}) do
-    if room > 0 then start(id) else queues.push_front(tool, id) end
-    room = room - 1
-  end
-  local drained = false
+-- Starts calls from the queue, as far as the worker has room. If any are left, another worker is woken.
+local function take(tool, room)
+  local queue, drained, took = 'reach.' .. tool, false, false
   while room > 0 and not drained and not records.over_budget() do
     local count = math.min(room, 32)
     local messages = command('RPOP', queue, count) or {}
-    room, drained = room - #messages, start_or_return(queue, messages) and #messages < count
+    took = took or #messages > 0
+    room, drained = room - #messages, start_or_return(tool, messages) and #messages < count
   end
-  backlog[#backlog + 1] = { tool, drained and 0 or command('LLEN', queue) }
+  local left = drained and 0 or command('LLEN', queue)
+  backlog[#backlog + 1] = { tool, left }
+  if left > 0 then queues.signal(tool) elseif took then command('DEL', 'reach:signal:' .. tool) end
   if drained and input.offers[tool] then offered[input.offers[tool]] = room end
 end
 
 -- Input and reply: `StepInput` and `StepReply` in worker_session.py. The reply is false when the worker must join again.
 register('step', function()
   local worker = input.worker
-  local epoch, had_tasks = unpack(command('HMGET', 'reach:worker:' .. worker, 'epoch', 'tasks'))
-  if epoch ~= input.epoch then return false end
+  if command('HGET', 'reach:worker:' .. worker, 'epoch') ~= input.epoch then return false end
   started, tasks, backlog, offered = {}, {}, {}, {}
 
   for _, note in ipairs(input.progress) do
@@ -96,15 +93,10 @@ register('step', function()
   end
   lanes.advance()
   queues.commit()
-  for tool, room in pairs(input.room) do take(tool, room, input.popped[tool]) end
+  for _, id in ipairs(input.children) do start(id) end
+  for tool, room in pairs(input.room) do take(tool, room) end
   commit()
   direct_dispatch.offer(offered)
-  -- A message from send_task has no record yet, so it would vanish with a lost reply; see `join`.
-  if #tasks > 0 then
-    command('HSET', 'reach:worker:' .. worker, 'tasks', cmsgpack.pack(input.number, tasks))
-  elseif had_tasks then
-    command('HDEL', 'reach:worker:' .. worker, 'tasks')
-  end
   for _, queue in ipairs(input.find_work and queues.sample() or {}) do backlog[#backlog + 1] = queue end
   local cancels = input.tick and command('SMEMBERS', 'reach:cancels:' .. worker) or {}
   return { started, tasks, backlog, cancels, timers.next_due(input.tick) }

@@ -66,11 +66,12 @@ end
 -- Returns the call's envelope, or '' when it is on its way to a worker.
 local function submit(call)
   local waiter, refusal, ask = call.waiter, call.refusal, call.ask
+  if call.message and not celery.claim(call.message, waiter) then return '' end
   if records.get(call.id) or command('EXISTS', 'reach:done:' .. call.id) == 1 then return join(call.id, waiter) end
   call.waiters, call.attempts, call.waited, call.ran, call.turn = { waiter }, 0, 0, 0, next_turn()
   call.lane = call.tool .. '|' .. call.agent .. '|' .. (call.user or '')
   call.expires = call.lifetime and now + call.lifetime
-  call.waiter, call.ask, call.lifetime = nil, nil, nil
+  call.waiter, call.ask, call.lifetime, call.message = nil, nil, nil, nil
 
   local answer = call.req and repeat_of_req_id(call, waiter) or call.key and repeat_of_key(call, waiter)
   if answer then return answer end

@@ -30,7 +30,7 @@ end
 
 local function check_released(call)
   lanes.lapse_shared_claims(call)
-  -- A worker may have died between popping the message and starting the call.
+  -- The queue may have been purged, or a worker of the first release may have died with the message.
   if not queues.holds(call) then queues.push_front(call.tool, call.id) end
   timers.set_call(call, now + math.min(math.max(now - call.since, 1000), 4000))
 end
@@ -74,6 +74,7 @@ local function sweep()
   if now - last > OUTAGE then grace = now + GRACE end
   command('HSET', 'reach:clock', 'last', now, 'grace', grace)
   if now >= grace then workers.remove_expired() end
+  celery.requeue_due()
   retention.sweep()
 end
 

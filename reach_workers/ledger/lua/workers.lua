@@ -24,8 +24,14 @@ function queues.push(call)
   append(unsent, call.tool, message(call.id))
 end
 
+-- Wakes one idle worker. Workers block on this list, since a message that they popped could die with them.
+function queues.signal(tool)
+  if command('LPUSH', 'reach:signal:' .. tool, 1) > 1 then command('RPOP', 'reach:signal:' .. tool) end
+end
+
 function queues.push_front(tool, id)
   command('RPUSH', 'reach.' .. tool, message(id))
+  queues.signal(tool)
 end
 
 function queues.holds(call)
@@ -43,6 +49,7 @@ function queues.commit()
   local tools = {}
   for tool, messages in pairs(unsent) do
     bulk('LPUSH', 'reach.' .. tool, messages)
+    queues.signal(tool)
     unsent[tool] = nil
     tools[#tools + 1] = tool
   end
@@ -119,17 +126,16 @@ end
 
 -- A worker announces itself and its sources: at start, after a reload, and after any lost reply. The new epoch
 -- fences off a step that is still on its way. Calls that were started for it without its knowledge are put back.
--- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given),
--- unanswered (the number of the first step whose reply it has not seen).
--- Reply: {the attempts that are still its own, the messages from send_task in that step's reply}. A worker that
--- has another team's names changes nothing, and gets those as a third item.
+-- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given).
+-- Reply: {the attempts that are still its own}. A worker that has another team's names changes nothing, and gets
+-- those as a second item.
 register('join', function()
   local key = 'reach:worker:' .. input.worker
   local own = {}
-  if (tonumber(command('HGET', key, 'epoch')) or 0) > tonumber(input.epoch) then return { own, {} } end
+  if (tonumber(command('HGET', key, 'epoch')) or 0) > tonumber(input.epoch) then return { own } end
 
   local taken = catalog.claim(input.team, input.sources)
-  if taken[1] then return { own, {}, taken } end
+  if taken[1] then return { own, taken } end
 
   local versions = {}
   for name, source in pairs(input.sources) do
@@ -147,8 +153,7 @@ register('join', function()
     if knows[attempt] then own[#own + 1] = attempt else calls.put_back(call) end
   end
   commit()
-  local number, messages = cmsgpack.unpack(command('HGET', key, 'tasks') or cmsgpack.pack(0))
-  return { own, number == input.unanswered and messages or {} }
+  return { own }
 end)
 
 -- A worker that has drained signs off. Input: worker.
