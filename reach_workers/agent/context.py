@@ -43,7 +43,8 @@ class Prompt(NamedTuple):
         """An estimate: the provider's own count comes only with its reply."""
         tools = [(tool.alias, tool.description, tool.when_to_use, tool.input_schema) for tool in self.tools]
         turns = [_sent_to_model(turn) if isinstance(turn, RunStep) else turn for turn in self.turns]
-        return tokens_in([self.system, tools, turns])
+        thinking = sum(turn.thinking_bytes for turn in self.turns if isinstance(turn, RunStep))
+        return tokens_in([self.system, tools, turns]) + thinking // _BYTES_PER_TOKEN
 
 
 def tokens_in(value: Any) -> int:
@@ -107,7 +108,7 @@ class PromptBuilder:
         if run.verbatim_from >= len(run.steps) - 1:
             return False
         step = run.steps[run.verbatim_from]
-        step.blocks, step.echo = [], {}
+        step.response, step.blocks, step.echo = "", [], {}
         for action in step.actions:
             action.text, action.echo = condensed(action.text, _SUMMARY_CHARS[0]), {}
         run.verbatim_from += 1

@@ -4,21 +4,25 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
+import httpx2
 import msgspec
 
 from reach_workers.agent.loop import AgentLoop
-from reach_workers.agent.models import adapter
+from reach_workers.agent.models import model_class
 from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import DEFAULT_MAX_WAIT, CallError, OnProgress, Progress, Result
-from reach_workers.catalog.definitions import PROVIDERS, AgentConfig
+from reach_workers.catalog.definitions import AgentConfig, agent_defaults
 from reach_workers.client import AsyncReach, Reach, ToolInfo
 from reach_workers.client.requests import new_call_id
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.events import Note
 from reach_workers.settings import Settings
 from reach_workers.traces import clean_traceparent, trace_id_in
+
+if TYPE_CHECKING:
+    from reach_workers.agent.models.client import Model
 
 P = ParamSpec("P")
 OnCheckpoint = Callable[[Run], object]
@@ -59,18 +63,20 @@ class Agent:
         **options: Any,
     ) -> None:
         try:
-            self._config = config = msgspec.convert(
-                {"model": model, "instructions": instructions, **options}, AgentConfig
-            )
+            given = {"model": model, "instructions": instructions, **options}
+            self._config = config = msgspec.convert(agent_defaults(given) | given, AgentConfig)
         except msgspec.ValidationError as error:
             raise ConfigError(f"The agent's options are wrong: {error}.") from None
         env = Settings.load().env
         self.reach = reach
-        self._url = config.url(env)
+        try:
+            self._url = config.url(env)
+        except ValueError as error:
+            raise ConfigError(f"{model} has no address: {error}.") from None
         self._key = (api_key or env.get(config.key_variable or "", "")).strip() or None
-        if not self._key and (config.credential_env or self._url == PROVIDERS[config.provider].url):
+        if not self._key and (config.credential_env or config.needs_key(self._url)):
             raise ConfigError(f"{model} needs a key: set {config.key_variable or 'api_key'}.")
-        self._adapter = adapter(config)
+        self._model_class = model_class(config)
 
     async def arun(
         self,
@@ -118,7 +124,7 @@ class Agent:
         run = read_checkpoint(checkpoint.checkpoint if isinstance(checkpoint, Run) else checkpoint)
         reach = self.reach.asynchronous if isinstance(self.reach, Reach) else self.reach
         host = _ClientHost(reach, run, on_progress, on_checkpoint)
-        model = await asyncio.to_thread(self._adapter, self._config, self._url, self._key)
+        model = await asyncio.to_thread(self._connect)
         try:
             while (await AgentLoop(self._config, model, host, run).advance()).status == "need_approval":
                 if not await host.await_decisions(approval_wait):
@@ -128,6 +134,12 @@ class Agent:
         finally:
             await model.close()
         return run
+
+    def _connect(self) -> "Model":
+        from reach_workers.agent.models.providers import TIMEOUT, Server
+
+        server = Server(self._url, self._key, httpx2.AsyncClient(timeout=TIMEOUT))
+        return self._model_class(self._config, server)
 
     run = _like_the_client(arun)
     resume = _like_the_client(aresume)

@@ -3,11 +3,11 @@
 import asyncio
 import re
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reach_workers.agent.context import ChatMessage, Prompt, PromptBuilder, excerpt, tokens_in
 from reach_workers.agent.host import Host
-from reach_workers.agent.models import Model, ModelFailed, ModelReply, OnText
+from reach_workers.agent.models import ModelFailed, ModelReply, OnText
 from reach_workers.agent.runs import AgentCall, Run, StopReason
 from reach_workers.agent.tools import MAX_CALLS_PER_STEP, ToolSelection, ToolSelector, is_stuck, refuse_repeat
 from reach_workers.calls import Progress, ProgressKind, Result
@@ -15,6 +15,9 @@ from reach_workers.catalog.definitions import AgentConfig
 from reach_workers.catalog.memory import MAX_QUERY_CHARS, SEARCH
 from reach_workers.events import Note, NoteKind, RunFacts
 from reach_workers.results.summary import json_text
+
+if TYPE_CHECKING:
+    from reach_workers.agent.models.client import Model
 
 _Recalled = dict[str, Any]  # one result of memory.search
 
@@ -28,7 +31,7 @@ class _LimitReached(Exception):
 
 
 class AgentLoop:
-    def __init__(self, config: AgentConfig, model: Model, host: Host, run: Run) -> None:
+    def __init__(self, config: AgentConfig, model: "Model", host: Host, run: Run) -> None:
         self._config = config
         self._model = model
         self._host = host
@@ -113,7 +116,7 @@ class AgentLoop:
             # Before acting: after a crash the model might decide otherwise, and a write would run twice.
             await self._save()
 
-    async def _ask(self, model: Model, prompt: Prompt, on_text: OnText, purpose: str = "") -> ModelReply:
+    async def _ask(self, model: "Model", prompt: Prompt, on_text: OnText, purpose: str = "") -> ModelReply:
         self._check_budgets(prompt.tokens)
         reply = await model.decide(prompt, on_text)
         self._count_usage(prompt, reply, purpose)
@@ -148,7 +151,7 @@ class AgentLoop:
     def _count_usage(self, prompt: Prompt, reply: ModelReply, purpose: str) -> None:
         run, config, step = self._run, self._config, reply.step
         # A server that reports no usage must not lift the budgets.
-        read, written = reply.usage or (prompt.tokens, tokens_in(step))
+        read, written = reply.usage or (prompt.tokens, tokens_in(step.response or step))
         cost = (read * config.input_price + written * config.output_price) / 1e6
         run.input_tokens += read
         run.output_tokens += written

@@ -41,7 +41,7 @@ class AgentCall(Struct, kw_only=True, omit_defaults=True):
     text: str = ""  # what the model is shown
     long: bool = False  # the model may not be shown all of it, now or later
     approval_url: str | None = None
-    echo: dict[str, Any] = {}  # fields of the call that an OpenAI-compatible server wants back
+    echo: dict[str, Any] = {}  # as for a step
 
     @property
     def done(self) -> bool:
@@ -72,8 +72,11 @@ class RunStep(Struct, kw_only=True, omit_defaults=True):
 
     text: str = ""
     actions: list[AgentCall] = []
-    blocks: list[dict[str, Any]] = []  # Anthropic wants a reply with thinking back whole, and in order
-    echo: dict[str, Any] = {}  # the reasoning that an OpenAI-compatible server wants back
+    response: str = ""  # pydantic-ai's JSON of the reply, with the reasoning that the provider wants back
+    thinking_bytes: int = 0  # of that reasoning
+    # Release 0.1.0 saved these instead: Anthropic's blocks, or an OpenAI-compatible server's fields.
+    blocks: list[dict[str, Any]] = []
+    echo: dict[str, Any] = {}
     correction: str = ""  # why the reply could not be used
     at: float = 0  # seconds since 1970
 

@@ -9,6 +9,7 @@ Approvals are tied to a hash of the JSON of `Operation`, so give every new field
 import math
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from itertools import product
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -343,13 +344,39 @@ Amount = Annotated[float, Meta(ge=0)]
 class Provider(NamedTuple):
     url: str
     url_variable: str
-    key_variable: str
+    key_variable: str | None
+    extra: str  # of this package, which brings the provider's SDK
 
 
 PROVIDERS = {
-    "openai": Provider("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY"),
-    "anthropic": Provider("https://api.anthropic.com", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
+    "openai": Provider("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY", "openai"),
+    "anthropic": Provider(
+        "https://api.anthropic.com", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "anthropic"
+    ),
+    "gemini": Provider(
+        "https://generativelanguage.googleapis.com", "GEMINI_BASE_URL", "GEMINI_API_KEY", "gemini"
+    ),
+    "bedrock": Provider(
+        "https://bedrock-runtime.{region}.amazonaws.com",
+        "BEDROCK_BASE_URL",
+        "AWS_BEARER_TOKEN_BEDROCK",
+        "bedrock",
+    ),
+    "mistral": Provider("https://api.mistral.ai", "MISTRAL_BASE_URL", "MISTRAL_API_KEY", "mistral"),
+    "openrouter": Provider(
+        "https://openrouter.ai/api/v1", "OPENROUTER_BASE_URL", "OPENROUTER_API_KEY", "openai"
+    ),
+    "deepseek": Provider("https://api.deepseek.com", "DEEPSEEK_BASE_URL", "DEEPSEEK_API_KEY", "openai"),
+    "ollama": Provider("http://localhost:11434/v1", "OLLAMA_BASE_URL", None, "openai"),
 }
+OLLAMA_CONTEXT = 4096  # tokens, unless its server is told otherwise
+
+
+def agent_defaults(options: Mapping[str, Any]) -> dict[str, int]:
+    """The defaults that depend on the provider, for an agent with these options."""
+    if not str(options.get("model")).strip().lower().startswith("ollama:") or "context_tokens" in options:
+        return {}
+    return {"context_tokens": OLLAMA_CONTEXT, "max_output_tokens": OLLAMA_CONTEXT // 4}
 
 
 class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -373,10 +400,14 @@ class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=T
     recall: bool = True  # if the agent may use memory.search
     recall_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.3
     recall_filter: str | None = None  # a model of the same provider and server
+    model_settings: dict[str, Any] = field(default_factory=dict)  # pydantic-ai's
 
     def __post_init__(self) -> None:
         if self.provider not in PROVIDERS or not self.model_name:
-            raise ValueError(f"`model` must be openai:NAME or anthropic:NAME, not {self.model!r}")
+            raise ValueError(
+                f"`model` must be a provider and a name, such as openai:NAME or anthropic:NAME, not"
+                f" {self.model!r}. The providers are {', '.join(PROVIDERS)}"
+            )
         provider, colon, _ = (self.recall_filter or self.model).partition(":")
         if not colon or provider.strip().lower() != self.provider:
             raise ValueError(
@@ -402,4 +433,14 @@ class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def url(self, env: Mapping[str, str]) -> str:
         provider = PROVIDERS[self.provider]
-        return self.base_url or env.get(provider.url_variable, "").strip() or provider.url
+        if chosen := self.base_url or env.get(provider.url_variable, "").strip():
+            return chosen
+        region = (env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "").strip()
+        if "{region}" in provider.url and not region:
+            raise ValueError("set AWS_REGION, or give a `base_url`")
+        return provider.url.format(region=region)
+
+    def needs_key(self, url: str) -> bool:
+        """Whether the address is the provider's own service, which no request gets into without a key."""
+        provider = PROVIDERS[self.provider]
+        return bool(provider.key_variable) and fnmatchcase(url, provider.url.format(region="*"))

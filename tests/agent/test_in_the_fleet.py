@@ -6,9 +6,8 @@ import psutil
 import pytest
 
 from reach_workers.errors import RegistryError
-from reach_workers.gateway.http_io import JsonReply
 from reach_workers.registry.loading import read_registry
-from reach_workers.testing.model import Failure, use
+from reach_workers.testing.model import Failure, ScriptedReply, use
 from tests.agent.world import MODEL_KEY
 from tests.support.fleet import eventually
 
@@ -111,7 +110,7 @@ def test_the_next_turn_knows_what_a_failed_run_did(world):
 def test_a_run_that_hit_a_budget_is_an_error_to_its_parent_and_in_the_audit(world):
     hand_off = use("agent.billing", message="Refund it.")
     world.models["openai"].play(hand_off, hand_off, "It is not finished.")
-    world.models["billing"].play(refund(5), JsonReply("All is done and", cut_off=True))
+    world.models["billing"].play(refund(5), ScriptedReply("All is done and", cut_off=True))
     result = world.ask("openai")
     first, second = map(json.loads, world.models["openai"].asked[2].results)
     assert (first["error"]["type"], first["executed"]) == ("ToolError", "yes")

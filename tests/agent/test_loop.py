@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reach_workers import Agent, ReachError
-from reach_workers.gateway.http_io import JsonReply
-from reach_workers.testing.model import Failure, ToolUse, use
+from reach_workers.testing.model import Failure, ScriptedReply, ToolUse, use
 from tests.agent.world import MODEL_KEY, PROVIDERS
 from tests.support.upstream import most_at_once
 
@@ -115,7 +114,7 @@ def test_a_write_whose_fate_is_unknown_is_not_repeated(world, model):
     ],
 )
 def test_a_stop_names_the_budget_that_was_hit(world, model, options, limit, steps):
-    model.play(*[JsonReply(calls=[LOOK], tokens=(10_000, 0))] * 12)
+    model.play(*[ScriptedReply(calls=[LOOK], tokens=(10_000, 0))] * 12)
     run = world.agent(model, **options).run("Watch order a.")
     assert (run.status, run.stopped_by, len(model.asked)) == ("stopped", limit, steps)
     assert limit in run.answer
@@ -130,8 +129,8 @@ def test_the_time_budget_stops_a_slow_model(world, model):
 def test_no_call_is_made_from_a_reply_that_did_not_end(world, model, provider):
     send = [use("messages.send", tag="a")]
     endings = ["refusal", "content_filter", "pause_turn", "schema_enforcement_failed", "error"]
-    early = [JsonReply("So far", send, ending=each) for each in endings]
-    model.play(JsonReply(calls=send, cut_off=True), JsonReply("So far", send, broken=True), *early)
+    early = [ScriptedReply("So far", send, ending=each) for each in endings]
+    model.play(ScriptedReply(calls=send, cut_off=True), ScriptedReply("So far", send, broken=True), *early)
     agent = world.agent(model, provider)
     assert agent.run("Send it.").stopped_by == "max_output_tokens"
     assert agent.run("Send it.").status == "error"
@@ -151,7 +150,7 @@ def test_arguments_that_the_model_left_open_are_not_completed_for_it(world, mode
 @either
 def test_a_stream_that_breaks_before_any_text_is_asked_for_again(world, model, provider):
     send = use("messages.send", tag="a")
-    model.play(JsonReply(calls=[send], broken=True), send, JsonReply("Sent.", cached=80))
+    model.play(ScriptedReply(calls=[send], broken=True), send, ScriptedReply("Sent.", cached=80))
     run = world.agent(model, provider).run("Send it.")
     assert (run.answer, run.input_tokens, world.paths()) == ("Sent.", 200, ["/message"])
 
@@ -159,7 +158,7 @@ def test_a_stream_that_breaks_before_any_text_is_asked_for_again(world, model, p
 @either
 def test_thinking_goes_back_even_when_the_loop_changes_what_came_before(world, model, provider):
     calls = [use("reach.search_tools", query="rain"), *(use("orders.get", tag=each) for each in "abc")]
-    model.play(*(JsonReply("Next.", [each], thinking=f"I need {each.name}.") for each in calls), "Done.")
+    model.play(*(ScriptedReply("Next.", [each], thinking=f"I need {each.name}.") for each in calls), "Done.")
     assert world.agent(model, provider).run("Refund my order").answer == "Done."
     assert json.dumps(model.asked[-1].body).count("I need") == 4
     assert sum(bool(each.problem) for each in model.asked) == (provider == "anthropic")
@@ -192,7 +191,7 @@ def test_a_summary_keeps_every_write_and_the_ids_and_amounts_within_long_texts(w
     prose = "Thank you for your patience with this. " * 30
     write = use("messages.send", text=f"{prose} We owe you 1,250.50 EUR. {prose}", tag="RF-90817")
     reads = [use("misc.report", rows=100 + number) for number in range(14)]
-    model.play("Noted.", JsonReply(f"{prose} The ticket is T-4417.", [write]), *reads, "Done.")
+    model.play("Noted.", ScriptedReply(f"{prose} The ticket is T-4417.", [write]), *reads, "Done.")
     agent = world.agent(model, context_tokens=5000, max_output_tokens=500, max_steps=20)
     first = agent.run(f"{prose * 4} My account is AC-5521. {prose * 4}")
     assert agent.run("Compare the sales reports.", after=first).status == "done"
@@ -283,7 +282,7 @@ def test_resuming_after_a_crash_repeats_no_write(world, model):
     saved = []
     world.agent(model).run("Send it.", on_checkpoint=lambda run: saved.append(run.checkpoint))
     before_the_write = next(each for each in saved if '"key"' in each)
-    assert "call_id" not in before_the_write
+    assert '"call_id"' not in before_the_write
     assert world.agent(model).resume(before_the_write).answer == "Sent."
     assert world.paths() == ["/message"]
 

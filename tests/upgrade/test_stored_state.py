@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from reach_workers import Agent
-from reach_workers.testing.model import use
+from reach_workers.testing.model import ScriptedReply, use
 from tests.support.fleet import eventually
 from tests.support.gateway import Gateway, bearer
 
@@ -27,11 +27,11 @@ NEED_APPROVAL = {
     "notes.write": {"path": "second.txt", "content": "Approved later."},
 }
 LOCAL_RUN = """
-import os
+import os, sys
 from reach_workers import Agent, Reach
 
 with Reach(agent="assistant") as reach:
-    agent = Agent(reach, "openai:scripted", base_url=os.environ["MODEL_URL"])
+    agent = Agent(reach, f"{sys.argv[1]}:scripted", base_url=os.environ["MODEL_URL"])
     print(agent.run("Refund.", user="dana").checkpoint)
 """
 
@@ -81,10 +81,12 @@ def store_state(fleet, gateway):
     call("agent.assistant", {"message": "I am Dana.", "conversation_id": "c"}, agent="assistant")
     request = {"message": "Tell me, then refund.", "conversation_id": "c"}
     before.run = call("agent.assistant", request, "need_approval", agent="assistant")
-    fleet.model.play(use("orders.refund", tag="local"))
-    before.checkpoint = subprocess.check_output(
-        [fleet.python, "-c", LOCAL_RUN], cwd=fleet.root, env=fleet.env
-    )
+    before.checkpoints = {}
+    for provider in ("openai", "anthropic"):
+        calls = [use("orders.refund", tag=provider)]
+        fleet.model.play(ScriptedReply("One moment.", calls, thinking="She is owed it."))
+        command = [fleet.python, "-c", LOCAL_RUN, provider]
+        before.checkpoints[provider] = subprocess.check_output(command, cwd=fleet.root, env=fleet.env)
 
     before.revoked = fleet.reach("keys", "create", "--agent", "bot")
     fleet.reach("keys", "revoke", before.revoked)
@@ -151,12 +153,14 @@ def test_a_paused_run_goes_on_with_its_conversation_and_repeats_no_call(fleet):
     assert "Hello, Dana." in json.dumps(fleet.model.asked[0].body)
 
 
-def test_a_checkpoint_that_a_program_kept_resumes(fleet):
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_a_checkpoint_that_a_program_kept_resumes_with_its_thinking(fleet, provider):
     fleet.model.play("Refunded.")
-    approve(fleet, "local")
-    agent = Agent(fleet.client("assistant"), "openai:scripted", base_url=fleet.model.url)
-    assert agent.resume(fleet.before.checkpoint.decode(), approval_wait=60).answer == "Refunded."
-    assert len(fleet.shop.seen("local")) == 1
+    approve(fleet, provider)
+    agent = Agent(fleet.client("assistant"), f"{provider}:scripted", base_url=fleet.model.url)
+    assert agent.resume(fleet.before.checkpoints[provider], approval_wait=60).answer == "Refunded."
+    assert len(fleet.shop.seen(provider)) == 1
+    assert "She is owed it." in json.dumps(fleet.model.asked[-1].body)
 
 
 def test_a_revoked_key_stays_revoked(fleet):

@@ -14,10 +14,21 @@ from reach_workers.catalog.definitions import (
     Binding,
     Operation,
     SandboxSpec,
+    agent_defaults,
 )
 from reach_workers.connectors.base import Connector
 from reach_workers.registry import servers
-from reach_workers.registry.fields import Count, Flag, Number, SecretAlias, Text, Texts, field, invalid
+from reach_workers.registry.fields import (
+    AnyValue,
+    Count,
+    Flag,
+    Number,
+    SecretAlias,
+    Text,
+    Texts,
+    field,
+    invalid,
+)
 from reach_workers.registry.models import DAY, NAME, NAME_RULE, AgentEntry, ListingFields, ToolFields
 from reach_workers.registry.tools import Part, Project, define_tool, make_binding
 
@@ -46,12 +57,15 @@ _INPUT = {
 
 
 class ModelAgentEntry(AgentEntry, ListingFields):
-    model: Text | None = field(None, "openai:NAME or anthropic:NAME. With it, the agent runs on the fleet.")
+    model: Text | None = field(
+        None, "PROVIDER:NAME, such as openai:NAME. With it, the agent runs on the fleet."
+    )
     instructions: Text = field("", "Its system prompt.")
     stages: Texts = field((), "The instructions of each stage that a run goes through.")
     base_url: servers.Url | None = field(None, "Another server that speaks the provider's API.")
     credential_env: SecretAlias | None = field(None, "The secret that holds the server's key.")
     json_mode: Flag = field(False, "For a model that has no tool calling.")
+    model_settings: dict[Text, AnyValue] = field({}, "Settings for each request, such as `thinking: high`.")
     context_tokens: Count = field(32_000, "The size of the model's context.")
     max_output_tokens: Count = field(4096, "The most tokens in one answer.")
     input_price: Number = field(0, "The price of a million input tokens.", ge=0)
@@ -108,7 +122,7 @@ class AgentConnector(Connector):
 
 def _binding(name: str, entry: ModelAgentEntry, as_tool: ToolFields, project: Project) -> Binding:
     try:
-        config = entry.build(AgentConfig)
+        config = entry.build(AgentConfig, **agent_defaults(entry.stated("model", "context_tokens")))
     except ValueError as error:
         raise entry.problem("model", str(error)) from None
     try:

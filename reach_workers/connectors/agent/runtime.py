@@ -1,7 +1,8 @@
 """`agent.<name>`: the agent loop, with the worker as its only way to tools, checkpoints and the trace."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+import httpx2
 import msgspec
 
 from reach_workers.agent.host import (
@@ -14,7 +15,7 @@ from reach_workers.agent.host import (
     SaveRun,
 )
 from reach_workers.agent.loop import AgentLoop
-from reach_workers.agent.models import Model, adapter
+from reach_workers.agent.models import model_class
 from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import Executed, Outcome, Progress, Result, failure
 from reach_workers.catalog.definitions import AgentConfig, Operation
@@ -24,6 +25,9 @@ from reach_workers.events import Note
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.protocol import Job, ProgressUpdate
 from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
+
+if TYPE_CHECKING:
+    from reach_workers.agent.models.client import Model
 
 T = TypeVar("T")
 
@@ -67,7 +71,7 @@ class PipeHost:
 class Agents(Runtime[None]):
     async def start(self) -> None:
         self._config = msgspec.convert(self.sandbox.spec.config["brief"], AgentConfig)
-        self._adapter = adapter(self._config)
+        self._model_class = model_class(self._config)
         self._models: dict[str | None, Model] = {}
         self._model()
 
@@ -87,11 +91,14 @@ class Agents(Runtime[None]):
         report = {"answer": run.answer, "steps": len(run.steps), "tokens": run.tokens, "cost": run.cost}
         return await shaper.shape(report, job.call_id)
 
-    def _model(self) -> Model:
+    def _model(self) -> "Model":
         """One client for each value that the key has had, since a running job keeps its own."""
         key = self.sandbox.secrets.get(self._config.key_variable or "")
         if key not in self._models:
-            self._models[key] = self._adapter(self._config, self.sandbox.spec.config["url"], key)
+            from reach_workers.agent.models.providers import TIMEOUT, Server
+
+            server = Server(self.sandbox.spec.config["url"], key, httpx2.AsyncClient(timeout=TIMEOUT))
+            self._models[key] = self._model_class(self._config, server)
         return self._models[key]
 
 
