@@ -2,7 +2,7 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-ARG EXTRAS=postgres,mysql,openai,anthropic,otel
+ARG EXTRAS=postgres,mysql,openai,anthropic,gemini,bedrock,mistral,otel
 WORKDIR /source
 COPY LICENSE README.md pyproject.toml requirements.lock ./
 COPY reach_workers reach_workers

@@ -67,6 +67,8 @@ class Agent:
             self._config = config = msgspec.convert(agent_defaults(given) | given, AgentConfig)
         except msgspec.ValidationError as error:
             raise ConfigError(f"The agent's options are wrong: {error}.") from None
+        if config.client_certificate:
+            raise ConfigError("Only an agent in the registry can present a `client_certificate`.")
         env = Settings.load().env
         self.reach = reach
         try:

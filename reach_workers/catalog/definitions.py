@@ -401,6 +401,7 @@ class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=T
     recall_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.3
     recall_filter: str | None = None  # a model of the same provider and server
     model_settings: dict[str, Any] = field(default_factory=dict)  # pydantic-ai's
+    client_certificate: ClientCertificate | None = None  # only in the fleet
 
     def __post_init__(self) -> None:
         if self.provider not in PROVIDERS or not self.model_name:

@@ -1,4 +1,4 @@
-"""Checks the JSON protocol against llama.cpp, not the quality of the answers.
+"""Checks the JSON protocol and tool calling against llama.cpp, not the quality of the answers.
 
 To run it, set LLAMA_MODEL to a GGUF file. SmolLM2-135M-Instruct is enough.
 """

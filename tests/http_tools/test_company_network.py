@@ -47,6 +47,8 @@ tools:
   - {name: barred.post, endpoint: "https://${BARRED}/", method: POST, retry_policy: {max_retries: 0}}
 agents:
   bot: {scopes: ["*"], auto_approve: ["*"]}
+  openai: {model: "openai:any", base_url: "${URL}/model", client_certificate: *certificate}
+  bedrock: {model: "bedrock:any", base_url: "${URL}/model", client_certificate: *certificate}
 """
 CODE = """
 import os
@@ -137,6 +139,14 @@ def test_each_kind_of_tool_tunnels_through_the_proxy_and_shows_its_certificate(f
     assert data(fleet.client().call(tool, {}))
     eventually(lambda: tunnels() > before)
     assert not any("Proxy-Authorization" in each.headers for each in fleet.secure.seen)
+
+
+@pytest.mark.parametrize("agent", ["openai", "bedrock"])  # whose SDKs have different HTTP clients
+def test_an_agent_tunnels_to_its_model_and_shows_its_certificate(fleet, agent):
+    before = fleet.proxy_log.read_text().count("CONNECT"), len(fleet.secure.seen)
+    fleet.client().call(f"agent.{agent}", {"message": "Hello"})  # the server is no model, so the run fails
+    assert fleet.secure.seen[before[1]].target.startswith("/model/")
+    eventually(lambda: fleet.proxy_log.read_text().count("CONNECT") > before[0])
 
 
 def test_plain_http_is_forwarded_unless_no_proxy_lists_it(fleet):

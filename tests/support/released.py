@@ -7,12 +7,13 @@ import sys
 from tests.support.programs import REPOSITORY, need
 
 COMMIT = "1e6e7b5"
+EXTRAS = "anthropic,openai,postgres"
 
 
 def released_python():
     """The interpreter of an environment that holds the release. It is built once, in `.tools`."""
     folder = REPOSITORY / ".tools" / f"release-{COMMIT}-python{sys.version_info.minor}"
-    source, python, complete = folder / "source", folder / "bin" / "python", folder / "installed"
+    source, python, complete = folder / "source", folder / "bin" / "python", folder / f"has-{EXTRAS}"
     source.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -20,7 +21,7 @@ def released_python():
             archive = subprocess.check_output([need("git"), "archive", COMMIT], cwd=REPOSITORY)
             subprocess.run([need("tar"), "-x"], input=archive, cwd=source, check=True)
             subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-            install = ["install", "--quiet", "--constraint", "requirements.lock", ".[openai,postgres]"]
+            install = ["install", "--quiet", "--constraint", "requirements.lock", f".[{EXTRAS}]"]
             subprocess.run(
                 [sys.executable, "-m", "pip", "--python", python, *install], cwd=source, check=True
             )

@@ -7,8 +7,10 @@ import re
 import warnings
 from collections.abc import Callable
 from difflib import get_close_matches
+from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, cast
+from tempfile import NamedTemporaryFile
+from typing import IO, Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import httpx2
@@ -33,9 +35,7 @@ class Server(NamedTuple):
     url: str
     key: str | None
     http: httpx2.AsyncClient
-    # Bedrock's SDK takes no client, so it needs these parts of one.
-    proxy: str | None = None
-    certificate: tuple[str, str] | None = None  # the paths of a client certificate and of its key
+    certificate: str = ""  # the PEM text that `http` presents, for Bedrock's SDK, which takes no client
 
 
 def provider_at(config: AgentConfig, url: str) -> str:
@@ -135,6 +135,7 @@ def _gemini(config: AgentConfig, server: Server, profile: _Profile) -> Model:
 
 
 def _bedrock(config: AgentConfig, server: Server, profile: _Profile) -> Model:
+    """boto3 finds the proxy in the environment by itself."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -146,8 +147,7 @@ def _bedrock(config: AgentConfig, server: Server, profile: _Profile) -> Model:
         connect_timeout=TIMEOUT.connect,
         read_timeout=TIMEOUT.read,
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
-        proxies=dict.fromkeys(("http", "https"), server.proxy) if server.proxy else None,
-        client_cert=server.certificate,
+        client_cert=_as_file(server.certificate).name if server.certificate else None,
     )
     # The region is in the address. This one would serve only for a signature.
     client = boto3.Session().client("bedrock-runtime", "us-east-1", endpoint_url=server.url, config=options)
@@ -156,6 +156,13 @@ def _bedrock(config: AgentConfig, server: Server, profile: _Profile) -> Model:
     )
     provider = BedrockProvider(bedrock_client=client)
     return BedrockConverseModel(config.model_name, provider=provider, profile=profile)
+
+
+@cache  # which keeps the file, as boto3 reads it for each connection
+def _as_file(certificate: str) -> IO[str]:
+    file = NamedTemporaryFile("w", encoding="utf-8")  # noqa: SIM115
+    print(certificate, file=file, flush=True)
+    return file
 
 
 def _mistral(config: AgentConfig, server: Server, profile: _Profile) -> Model:

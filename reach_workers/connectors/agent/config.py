@@ -64,6 +64,9 @@ class ModelAgentEntry(AgentEntry, ListingFields):
     stages: Texts = field((), "The instructions of each stage that a run goes through.")
     base_url: servers.Url | None = field(None, "Another server that speaks the provider's API.")
     credential_env: SecretAlias | None = field(None, "The secret that holds the server's key.")
+    client_certificate: servers.ClientCertificateSetting | None = field(
+        None, "For mutual TLS with the server."
+    )
     json_mode: Flag = field(False, "For a model that has no tool calling.")
     model_settings: dict[Text, AnyValue] = field({}, "Settings for each request, such as `thinking: high`.")
     context_tokens: Count = field(32_000, "The size of the model's context.")
@@ -142,11 +145,12 @@ def _binding(name: str, entry: ModelAgentEntry, as_tool: ToolFields, project: Pr
         timeout_seconds=config.max_seconds + _GRACE_SECONDS,
         max_chars=16_000,
     )
+    certificate = config.client_certificate
     sandbox = SandboxSpec(
         name=tool.name,
         kind="agent",
         config={"brief": msgspec.to_builtins(config), "url": url},
-        secrets=(config.key_variable,) if config.key_variable else (),
+        secrets=(*filter(None, [config.key_variable]), *(certificate.secrets if certificate else ())),
         network=(servers.address(url),),
     )
     return make_binding(Operation(tool=tool, shaping=shaping), sandbox, project)

@@ -20,6 +20,7 @@ from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import Executed, Outcome, Progress, Result, failure
 from reach_workers.catalog.definitions import AgentConfig, Operation
 from reach_workers.client.transport import ToolInfo
+from reach_workers.connectors.http.network import client_certificate, httpx_options
 from reach_workers.errors import Unavailable
 from reach_workers.events import Note
 from reach_workers.results.shaping import Shaper
@@ -72,7 +73,7 @@ class Agents(Runtime[None]):
     async def start(self) -> None:
         self._config = msgspec.convert(self.sandbox.spec.config["brief"], AgentConfig)
         self._model_class = model_class(self._config)
-        self._models: dict[str | None, Model] = {}
+        self._models: dict[tuple[str | None, str], Model] = {}
         self._model()
 
     def prepare(self, operation: Operation) -> None:
@@ -92,14 +93,16 @@ class Agents(Runtime[None]):
         return await shaper.shape(report, job.call_id)
 
     def _model(self) -> "Model":
-        """One client for each value that the key has had, since a running job keeps its own."""
-        key = self.sandbox.secrets.get(self._config.key_variable or "")
-        if key not in self._models:
-            from reach_workers.agent.models.providers import TIMEOUT, Server
+        """One client for each value that the secrets have had, since a running job keeps its own."""
+        from reach_workers.agent.models.providers import TIMEOUT, Server
 
-            server = Server(self.sandbox.spec.config["url"], key, httpx2.AsyncClient(timeout=TIMEOUT))
-            self._models[key] = self._model_class(self._config, server)
-        return self._models[key]
+        config, secrets, url = self._config, self.sandbox.secrets, self.sandbox.spec.config["url"]
+        key = secrets.get(config.key_variable or "")
+        certificate = client_certificate(config.client_certificate, secrets)
+        if (key, certificate) not in self._models:
+            http = httpx2.AsyncClient(timeout=TIMEOUT, **httpx_options(url, certificate))
+            self._models[key, certificate] = self._model_class(config, Server(url, key, http, certificate))
+        return self._models[key, certificate]
 
 
 def _unfinished(run: Run) -> Outcome:
