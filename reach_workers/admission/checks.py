@@ -14,6 +14,7 @@ from reach_workers.calls import Call, CallError
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Catalog, Tool
 from reach_workers.catalog.names import alias, matches
+from reach_workers.events import Note
 
 _MOST_UNKNOWN_NAME_CHARS = 1000
 _SHORTLIST = 30
@@ -30,6 +31,7 @@ class Admission:
         self._caller = lru_cache(4096)(self._policy.caller)
         self._verdict = lru_cache(16384)(self._policy.verdict)
         self._reachable = lru_cache(64)(self._list_reachable)
+        self._handles_sensitive = lru_cache(4096)(self._policy.handles_sensitive)
         self._argument_checks: dict[str, ArgumentCheck] = {}
 
     def admit(self, call: Call) -> Tool | CallError:
@@ -41,6 +43,8 @@ class Admission:
         tool = self.find(call.tool_name)
         shared = self._note_teams(call, tool)
         _label(call, tool, shared)
+        if tool and tool.agent:
+            call.sensitive = self.sensitive(tool)
         # First, so that a call refused for any reason can be encoded for the audit.
         unreadable = _copy_arguments(call)
         try:
@@ -50,6 +54,16 @@ class Admission:
             if call.sensitive and call.arguments:
                 _widen_sensitive(call, tool)
             return refusal.error
+
+    def sensitive(self, tool: Tool) -> tuple[str, ...]:
+        """The arguments that the audit hides. An agent's message may spell out those of its own tools."""
+        return ("message",) if tool.agent and self._handles_sensitive(tool.agent) else tool.sensitive
+
+    def withhold_request(self, agent_id: str, notes: list[Note]) -> None:
+        """When a run starts, nobody knows which words of its request will become a sensitive argument."""
+        for note in notes:
+            if note.event == "run_started" and self._handles_sensitive(agent_id):
+                note.detail.pop("request", None)
 
     def visible(
         self,

@@ -213,6 +213,19 @@ class Policy:
         """The platform's admins are every team's too."""
         return any(self._catalog.team(each).people.get(person, _UNLISTED).admin for each in ("", team))
 
+    def handles_sensitive(self, agent_id: str) -> bool:
+        """Whether the agent's scopes, or those of one that it hands work to, cover a `sensitive` argument."""
+        agents = [agent_id]
+        for name in agents:
+            agent = self._catalog.agents.get(name)
+            scopes = self._scopes(agent.team, agent.scopes, agent.roles) if agent else ()
+            for tool in self._catalog.tools.values():
+                if tool.sensitive and matches(scopes, tool.scope):
+                    return True
+                if tool.agent and tool.agent not in agents and matches(scopes, tool.scope):
+                    agents.append(tool.agent)
+        return False
+
     def _scopes(self, team: str, own: tuple[str, ...], roles: tuple[str, ...]) -> tuple[str, ...]:
         defined = self._catalog.team(team).roles
         return own + tuple(scope for role in roles for scope in defined.get(role, ()))

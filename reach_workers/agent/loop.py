@@ -57,7 +57,7 @@ class AgentLoop:
         except ModelFailed as error:
             run.status, run.error = "error", str(error)
         if not run.approval_url:
-            self._note_end()
+            await self._note_end()
         await self._save()
         return run
 
@@ -177,6 +177,7 @@ class AgentLoop:
             tool = offered.get(action.name)
             action.key, action.tool = f"{len(run.steps) + 1}-{position}", tool.name if tool else ""
             action.reads = bool(tool and tool.level == "L1" and tool.idempotent)
+            action.sensitive = tool.sensitive if tool else None
             action.id = action.id or f"call_{action.key}"
             if refusal := refuse_repeat(run, action, step.actions[:position], bool(tool and tool.idempotent)):
                 action.record_result(refusal)
@@ -230,13 +231,14 @@ class AgentLoop:
         note = f"The run stopped before it was finished: {cause}. {run.progress}"
         run.status, run.stopped_by, run.answer = "stopped", limit, f"{note}\n\n{run.answer}".rstrip()
 
-    def _note_end(self) -> None:
+    async def _note_end(self) -> None:
         run = self._run
-        facts = {
-            "stopped_by": run.stopped_by,
-            "error": run.error,
-            "answer": excerpt(run.answer, _NOTED_BYTES),
-        }
+        for action in (each for each in run.calls if each.sensitive is None):  # its tool was not on offer
+            nearest = await self._host.tools(action.tool or action.name, 1)
+            action.sensitive = nearest[0].sensitive if nearest else ()
+        texts = {"request": run.request, "answer": run.answer, "error": run.error or ""}
+        facts = {name: excerpt(run.without_sensitive(text), _NOTED_BYTES) for name, text in texts.items()}
+        facts["stopped_by"] = run.stopped_by or ""
         totals = {"steps": len(run.steps), "tokens": run.tokens, "total_cost": run.cost}
         self._note("run_ended", 0, status=run.status, **{k: v for k, v in facts.items() if v}, **totals)
         elapsed, usage = (

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from reach_workers.calls import ErrorType, Executed, Result, Status
+from reach_workers.calls import Call, ErrorType, Executed, Result, Status
+from reach_workers.results.audit import SensitiveValues
 
 MIN_RESULT_CHARS = 240  # of a result, once its step is summarised
 FORMAT = 1  # of a checkpoint, which users store
@@ -34,6 +35,7 @@ class AgentCall(Struct, kw_only=True, omit_defaults=True):
     key: str = ""  # unique within the run, and the same after a resume
     tool: str = ""
     reads: bool = False  # its tool is known to change nothing
+    sensitive: tuple[str, ...] | None = None  # its tool's; None until that is known
     call_id: str | None = None
     status: Status = "pending"
     error: ErrorType | None = None
@@ -131,6 +133,16 @@ class Run(Struct, kw_only=True):
         note = f"Calls that succeeded: {done or 'none'}."
         unsure = _counted(each for each in self.calls if each.status != "success" and each.may_have_written)
         return f"{note} Calls that may have an effect all the same: {unsure}." if unsure else note
+
+    def without_sensitive(self, text: str) -> str:
+        """For the audit: the text without the sensitive arguments of the run's calls."""
+        values = SensitiveValues()
+        for each in (each for each in self.calls if each.sensitive):
+            # In a call that was refused for its shape, the value may be under any name.
+            arguments = each.values or each.arguments
+            names = tuple(each.values) if each.error == "ValidationError" else each.sensitive
+            values.add(Call(call_id="", tool_name=each.tool, arguments=arguments, sensitive=names or ()))
+        return values.hidden_in(text)
 
     @property
     def tokens(self) -> int:

@@ -120,6 +120,7 @@ class LedgerClient:
         for note in notes:
             if objection := admission.objection(agent, note.user_id, token_roles):
                 raise Denied(objection)
+        admission.withhold_request(agent or "", notes)
         await self.ledger.annotate(agent or "", notes)
 
     async def data(self, call_id: str) -> bytes | None:

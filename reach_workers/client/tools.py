@@ -92,6 +92,7 @@ def _info(admission: Admission, tool: Tool, score: float | None = None, ambiguou
         when_to_use=tool.when_to_use,
         group=tool.group,
         idempotent=tool.idempotent,
+        sensitive=admission.sensitive(tool),
         score=score,
         ambiguous=ambiguous,
     )

@@ -26,6 +26,7 @@ class ToolInfo(Struct, frozen=True, kw_only=True):
     when_to_use: str = ""
     group: str | None = None
     idempotent: bool = False
+    sensitive: tuple[str, ...] = ()  # the arguments that the audit hides
     score: float | None = None  # only in answer to a query
     ambiguous: bool = False  # nearly tied for first place with a tool that does something else
 

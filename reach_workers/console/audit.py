@@ -166,7 +166,7 @@ class Waterfall:
         """`events` are oldest first."""
         self.id, self.time = events[0]["trace_id"], events[0]["time"]
         own = _of_the_first_run(events)
-        self.request = _said(own, "run_started", "request")
+        self.request = _said(own, "run_started", "request") or _said(own, "run_ended", "request")
         self.answer = _said(own[::-1], "run_ended", "answer")
         self.cost = sum(each["cost"] or 0 for each in events)
         self.end = events[-1]["at"]

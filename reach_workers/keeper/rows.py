@@ -10,12 +10,13 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import MAX_NAME_CHARS, Call, Result
+from reach_workers.catalog.definitions import AGENT_PREFIX
 from reach_workers.events import PREVIEW_CHARS, Event, Noted
 from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
 from reach_workers.logs import log_bug
 from reach_workers.results.audit import mask_arguments, mask_text, safe_text
-from reach_workers.results.masking import mask_tokens_json
+from reach_workers.results.masking import MASK, mask_tokens_json
 from reach_workers.results.summary import json_text
 from reach_workers.store.causes import upstream_detail
 from reach_workers.store.outbox import WebhookMessage
@@ -138,7 +139,7 @@ def _call_row(event: Event, call: Call) -> AuditRow:
         decision="approval" if call.approval else "allow" if call.rule else None,
         rule=call.rule or None,
         arguments=mask_arguments(call.arguments, call.sensitive),
-        preview=event.preview and safe_text(event.preview, call, PREVIEW_CHARS),
+        preview=event.preview and _preview(event.preview, call),
         result_bytes=event.result_bytes,
         wait_ms=event.wait_ms,
         run_ms=event.run_ms,
@@ -150,6 +151,12 @@ def _call_row(event: Event, call: Call) -> AuditRow:
     if event.result:
         _add_result(row, event.result, call)
     return row
+
+
+def _preview(text: str, call: Call) -> str:
+    # An agent's answer may repeat a sensitive argument of its own calls. `run_ended` has it without those.
+    withheld = call.sensitive and call.tool_name.startswith(AGENT_PREFIX)
+    return MASK if withheld else safe_text(text, call, PREVIEW_CHARS)
 
 
 def _add_result(row: AuditRow, result: Result, call: Call) -> None:

@@ -203,9 +203,13 @@ class ReportBuilder:
             return case | {"request": None}
         call = events.alias().c
         own = (call.seq == case["seq"]) & (_c.agent_id == call.agent_id) & _same_user(_c, call)
-        begun = select(_c.detail).where(trace, own, _c.event == "run_started", _c.seq < case["seq"])
-        detail = json_value(self._connection.scalar(begun.order_by(_c.seq.desc()).limit(1)) or "null")
-        return case | {"request": detail.get("request") if isinstance(detail, dict) else None}
+        notes = select(_c.detail).where(trace, own).limit(1)
+        begun = notes.where(_c.event == "run_started", _c.seq < case["seq"]).order_by(_c.seq.desc())
+        # An agent with sensitive tools tells its request only at the end.
+        ended = notes.where(_c.event == "run_ended", _c.seq > case["seq"]).order_by(_c.seq)
+        details = (json_value(self._connection.scalar(each) or "null") for each in (begun, ended))
+        told = (each["request"] for each in details if isinstance(each, dict) and "request" in each)
+        return case | {"request": next(told, None)}
 
     def _spend(self, tools: list[Record]) -> Record:
         of_models = self._during & _is_note(_c.event, "model_decided")

@@ -68,6 +68,7 @@ class RunHost:
                 turn = (
                     _json(msgspec.structs.asdict(exchange) | {"call_id": call.call_id}) if exchange else None
                 )
+                (await self._session.admission()).withhold_request(self._agent, notes)
                 await self._runs.save(bytes(checkpoint), turn)
                 return (
                     await self._session.ledger.annotate(self._agent, notes, call.call_id) if notes else None

@@ -36,7 +36,7 @@ def test_checks_an_order_and_notifies(world, provider, way):
     assert [row["event"] for row in trace] == events + ["finished"] * (way == "sandbox")
     assert {row["user_id"] for row in trace} == {"dana"}
     started, routed, decided = (json.loads(row["detail"]) for row in trace[:3])
-    assert started["request"].startswith("Check my order")
+    assert "request" not in started  # the agent has a tool with a sensitive argument
     assert "orders.get" in [each["tool"] for each in routed["candidates"]]
     assert decided == {"decision": "call", "calls": ["orders.get"], "input_tokens": 100, "output_tokens": 20}
     assert "4155550123" not in str(trace) and "471100" not in str(trace)

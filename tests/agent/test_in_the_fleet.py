@@ -248,3 +248,22 @@ def test_an_agents_sandbox_has_only_its_models_key_and_host(tmp_path):
 def test_a_wrong_agent_is_refused_with_its_place(tmp_path, agent, complaint):
     with pytest.raises(RegistryError, match=f"agents.yaml:2: .*{complaint}"):
         bindings_of(tmp_path, agent)
+
+
+@pytest.mark.parametrize("caller", ["fleet", "own process"])
+def test_the_audit_has_no_sensitive_argument_that_a_request_or_answer_repeats(world, caller):
+    model, request = world.models["openai"], "Check the order, then text him the code tulip-harbor."
+    calls = use("orders.get", tag="a"), use("messages.send", tag="a", text="tulip-harbor or maple-quartz")
+    model.play(*calls, "I sent tulip-harbor, and maple-quartz as a spare.")
+    ended = world.ask("openai", request) if caller == "fleet" else world.agent(model).run(request)
+    assert "maple-quartz" in (ended.data["answer"] if caller == "fleet" else ended.answer)
+    rows = [dict(row) | {"sealed": None} for row in world.trace(ended.trace_id)]
+    assert "tulip" not in str(rows) and "quartz" not in str(rows)
+    (told,) = (json.loads(row["detail"]) for row in rows if row["event"] == "run_ended")
+    assert told["request"].startswith("Check the order, then text him the code") and "spare" in told["answer"]
+
+
+def test_an_agent_without_sensitive_tools_tells_its_request_at_the_start(world, model):
+    model.play("Hello.")
+    run = world.agent(model, reach=world.fleet.client("stranger")).run("Good morning")
+    assert json.loads(world.trace(run.trace_id)[0]["detail"])["request"] == "Good morning"

@@ -111,8 +111,8 @@ def _unfinished(run: Run) -> Outcome:
     executed: Executed = "yes" if "yes" in fates else "unknown" if "unknown" in fates else "no"
     # Not marked as the upstream's fault: an open breaker would also end the runs that wake from a pause.
     if run.error:
-        return failure("UpstreamError", f"{run.error} {run.progress}", executed)
-    return failure("ToolError", run.answer, executed)
+        return failure("UpstreamError", f"{run.without_sensitive(run.error)} {run.progress}", executed)
+    return failure("ToolError", run.without_sensitive(run.answer), executed)
 
 
 RUNTIME = Agents
