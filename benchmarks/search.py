@@ -1,9 +1,10 @@
 """How well tools are ranked on the public sets in ../shared/data, and how fast.
 
-    python -m benchmarks.search [quality | speed]
+    python -m benchmarks.search [quality | apis | speed] [--gitea FILE]
 
 Every query is ranked against every tool of its set. The constants of the ranking were chosen on the
-even-numbered queries ("tuning"); the odd-numbered ones are "held out".
+even-numbered queries ("tuning"); the odd-numbered ones are "held out". Of the imported APIs, all of Slack is
+held out, and none of the others. FILE is /swagger.v1.json from a Gitea server.
 """
 
 import argparse
@@ -20,10 +21,23 @@ from reach_workers.client.tools import search_tools
 from reach_workers.search.embeddings import load_embedder
 from reach_workers.search.ranker import ToolRanker
 from reach_workers.settings import Settings
-from tests.search.sets import ndcg, read_queries, read_tools, recall
+from tests.search.sets import (
+    import_api,
+    ndcg,
+    read_queries,
+    read_tools,
+    recall,
+    restbench_tasks,
+    short_requests,
+)
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 TOOLE, SCHEMAS, CHINESE = DATA / "routing", DATA / "routing" / "with-schemas", DATA / "routing-zh"
+DOCUMENTS = {
+    "discord": DATA / "openapi" / "discord" / "openapi.json",
+    "twilio": DATA / "openapi" / "twilio" / "twilio_messaging_v1.json",
+    "slack": DATA / "openapi" / "slack" / "slack_web_openapi_v2_without_examples.json",
+}
 LARGE = 5000
 
 
@@ -42,6 +56,15 @@ def cases():
     yield "ACEBench English", read_tools(SCHEMAS), read_queries(SCHEMAS / "queries.jsonl")
     yield "ACEBench Chinese", read_tools(CHINESE), read_queries(CHINESE / "queries.jsonl")
     yield "Chinese queries, English tools", plain, read_queries(CHINESE / "cross-lingual-queries.jsonl")
+
+
+def api_cases(gitea):
+    for name, document in (({"gitea": gitea.resolve()} if gitea else {}) | DOCUMENTS).items():
+        tools = [each.tool for each in import_api(name, document)]
+        yield f"Short requests, {name}", tools, short_requests(name)
+    operations = import_api("spotify", DATA / "restbench" / "spotify_oas.json")
+    tasks = restbench_tasks(DATA / "restbench" / "spotify.json", operations)
+    yield "RestBench Spotify", [each.tool for each in operations], tasks
 
 
 def routers(tools, embedder):
@@ -72,11 +95,11 @@ def ambiguity(answers):
     return " ".join([mean(best.ambiguous for _, best in firsts), *wrong])
 
 
-def quality(embedder):
+def quality(embedder, cases):
     print("nDCG@5 and recall@5: tuning, held out, all.")
     print("Ambiguous: how often it is set; the first choice is wrong when it is; and when it is not.")
     print(f"{'':49} | {'nDCG@5':17} | {'recall@5':17} | ambiguous")
-    for title, tools, queries in cases():
+    for title, tools, queries in cases:
         for kind, router in routers(tools, embedder):
             answers = [(query, router.search(query.text, 5)) for query in queries]
             figures = (by_half(ndcg, answers), by_half(recall, answers), ambiguity(answers))
@@ -119,14 +142,17 @@ async def speed(settings, embedder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", choices=["quality", "speed"])
-    only = parser.parse_args().only
+    parser.add_argument("only", nargs="?", choices=["quality", "apis", "speed"])
+    parser.add_argument("--gitea", type=Path)
+    options = parser.parse_args()
     settings = Settings.load()
     embedder = load_embedder(settings)
     print(f"Embeddings: {embedder.name if embedder else 'none'}")
-    if only != "speed":
-        quality(embedder)
-    if only != "quality":
+    if options.only in (None, "quality"):
+        quality(embedder, cases())
+    if options.only in (None, "apis"):
+        quality(embedder, api_cases(options.gitea))
+    if options.only in (None, "speed"):
         asyncio.run(speed(settings, embedder))
 
 

@@ -128,6 +128,9 @@ class Tool(Definition, frozen=True, kw_only=True):
     when_to_use: str = ""
     keywords: tuple[str, ...] = ()
     examples: tuple[str, ...] = ()  # requests that this tool answers
+    # For a search, the kinds of id that it must be given and that it returns, within its upstream.
+    needs_ids: tuple[str, ...] = ()
+    supplies_ids: tuple[str, ...] = ()
     group: str | None = None
     level: Level
     scope: str

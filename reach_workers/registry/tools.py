@@ -20,12 +20,7 @@ from reach_workers.catalog.names import matches
 from reach_workers.registry.documents import Place, Problems, advice, near_miss
 from reach_workers.registry.fields import Entry, read_entry
 from reach_workers.registry.input_schema import no_arguments
-from reach_workers.registry.models import (
-    EntryContext,
-    ImportingUpstream,
-    ToolFields,
-    UpstreamEntry,
-)
+from reach_workers.registry.models import EntryContext, ImportingUpstream, ToolFields, UpstreamEntry
 from reach_workers.registry.servers import SandboxFields
 
 E = TypeVar("E", bound=Entry)
@@ -172,7 +167,7 @@ def make_binding(
     # These fields stay out of the digest, so that approvals which predate them still hold.
     unhashed = dict.fromkeys(("upstream_defaults", "writes", "null_clears"), False)
     tool = replace(operation.tool, share=None, auto_approve_from=None, **unhashed)
-    hashed = replace(operation, tool=tool)
+    hashed = replace(operation, tool=replace(tool, needs_ids=(), supplies_ids=()))
     facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
     tool = replace(operation.tool, digest=json_digest(facts)[:16])
     return Binding(

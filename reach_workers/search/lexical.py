@@ -79,6 +79,19 @@ _PARAMETER_WEIGHT = 0.5
 _EXAMPLE_WEIGHT = 0.3  # any more, and tools with examples take requests from tools without
 
 
+_SUMMARY_END = re.compile(r"(?<!^Deprecated\.)(?<=[.?!])\s|[\n。]")
+_ONLY_A_ROUTE = re.compile(r"[A-Z]+ /")  # the description of an operation that has none
+SEARCHING = "#search"
+_ACTIONS = {
+    "#create": "create add new make post register submit",
+    "#read": "get fetch retrieve show read view list",
+    "#update": "update edit change modify rename set patch",
+    "#delete": "delete remove",
+    SEARCHING: "search find lookup query",
+}
+_ACTION_OF = {term: action for action, verbs in _ACTIONS.items() for term in terms(verbs)}
+
+
 def tool_fields(tool: Tool) -> list[WeightedTerms]:
     weighted = [
         (tool.name, _NAME_WEIGHT),
@@ -90,6 +103,18 @@ def tool_fields(tool: Tool) -> list[WeightedTerms]:
         ("\n".join(tool_examples(tool)), _EXAMPLE_WEIGHT),
     ]
     return [(terms(text[:MAX_FIELD_CHARS]), weight) for text, weight in weighted]
+
+
+def tool_headline(tool: Tool) -> tuple[str, str]:
+    """What a tool does, in the fewest words: its own name, and the first sentence of its description."""
+    name = spaced(tool.name.removeprefix(f"{tool.upstream}."))
+    summary = _SUMMARY_END.split(tool.description[:MAX_FIELD_CHARS], 1)[0]
+    return name, "" if _ONLY_A_ROUTE.match(summary) else summary
+
+
+def with_actions(found: list[str]) -> list[str]:
+    """Adds a term for the kind of each common verb, so that "edit" finds `update_message`."""
+    return found + [_ACTION_OF[term] for term in found if term in _ACTION_OF]
 
 
 def tool_purpose(tool: Tool) -> str:
@@ -146,6 +171,9 @@ class Bm25:
         for term, matches in _invert(counted).items():
             self._keep(term, matches)
 
+    def __contains__(self, term: str) -> bool:
+        return term in self._common or term in self._rare
+
     def scores(self, terms: Iterable[str]) -> "array[int]":
         """Each document's score, in `UNIT`s. A repeated term counts once."""
         wanted = set(terms)
@@ -185,3 +213,20 @@ def _invert(documents: list[dict[str, float]]) -> dict[str, list[tuple[int, floa
         for term, count in counts.items():
             matches[term].append((document, count * (_SATURATION + 1) / (count + damping)))
     return matches
+
+
+class WordIndex:
+    """Scores each tool's headline and its whole text apart.
+
+    In one text, the many arguments of "create an issue" would count against the two words that matter.
+    """
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        headlines = (" ".join((*tool_headline(tool), *tool.keywords))[:MAX_FIELD_CHARS] for tool in tools)
+        self._headlines = Bm25([(with_actions(terms(each)), 1)] for each in headlines)
+        self.whole = Bm25(map(tool_fields, tools))
+
+    def scores(self, wanted: list[str], headline_share: float) -> list[float]:
+        """In `UNIT`s."""
+        pairs = zip(self._headlines.scores(with_actions(wanted)), self.whole.scores(wanted), strict=True)
+        return [whole + headline_share * (headline - whole) for headline, whole in pairs]

@@ -16,13 +16,8 @@ from reach_workers.catalog.definitions import Tool
 from reach_workers.errors import ReachError, Unavailable
 from reach_workers.logs import warn
 from reach_workers.search.embeddings import Embedder, load_embedder
-from reach_workers.search.lexical import (
-    UNIT,
-    Bm25,
-    terms,
-    tool_fields,
-    tool_purpose,
-)
+from reach_workers.search.lexical import UNIT, WordIndex, terms, tool_purpose
+from reach_workers.search.lookups import Lookups
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,7 +25,9 @@ if TYPE_CHECKING:
 
 MAX_QUERY_CHARS = 2000
 
-_CANDIDATES = 20
+_CANDIDATES = 100
+_EVEN_TERMS = 5  # in a request for which a tool's headline and its whole text count the same
+_MOST_HEADLINE_SHARE = 0.8
 _SENTENCE_END = re.compile(r"[.?!;]\s|[\n。？！；]")
 _MAX_SENTENCES = 8
 _SENTENCE_WEIGHT = 0.5
@@ -46,6 +43,12 @@ class Match(NamedTuple):
     ambiguous: bool = False
 
 
+class _Request(NamedTuple):
+    text: str
+    bm25: list[float]  # each tool's score
+    headline_share: float
+
+
 class _Ranking(NamedTuple):
     scores: dict[int, float]  # by position, best first
     close: list[int]  # the best, and those that are as good as equal to it
@@ -57,7 +60,8 @@ class ToolRanker:
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = tools
         self.positions = {tool.name: position for position, tool in enumerate(tools)}
-        self._words = Bm25(map(tool_fields, tools))
+        self._words = WordIndex(tools)
+        self._lookups = Lookups(tools)
         self._meaning: SemanticIndex | None = None
 
     def add_meaning(self, embedder: Embedder) -> None:
@@ -71,7 +75,13 @@ class ToolRanker:
         query = query[:MAX_QUERY_CHARS].encode(errors="replace").decode().strip()
         among = range(len(self._tools)) if among is None else among
         count = max(k, _CANDIDATES)
-        scores, close = self._by_meaning(query, among, count) or self._by_words(query, among, count)
+        wanted = terms(query)
+        # A short request reads like a headline. A long one also mentions arguments and details.
+        share = min(_MOST_HEADLINE_SHARE, _EVEN_TERMS**2 / (_EVEN_TERMS**2 + len(set(wanted)) ** 2))
+        request = _Request(query, self._words.scores(wanted, share), share)
+        scores, close = self._by_meaning(request, among, count) or self._by_words(request, among, count)
+        names_something = any(term not in self._words.whole and not term.isdigit() for term in wanted)
+        scores = self._lookups.lifted(scores, among, names_something)
         named = self.positions.get(query)
         if named is not None and named in among:
             scores.pop(named, None)
@@ -80,23 +90,22 @@ class ToolRanker:
             tied = self._tied(close)
         return [Match(self._tools[each], round(scores[each], 3), each in tied) for each in list(scores)[:k]]
 
-    def _by_meaning(self, query: str, among: Sequence[int], count: int) -> _Ranking | None:
+    def _by_meaning(self, request: _Request, among: Sequence[int], count: int) -> _Ranking | None:
         meaning = self._meaning
-        if not (among and meaning and meaning.embedder.suits(query)):
+        if not (among and meaning and meaning.embedder.suits(request.text)):
             return None
-        bm25 = self._words.scores(terms(query))
         try:
-            scores = meaning.best(query, bm25, among, count)
+            scores = meaning.best(*request, among, count)
         except (Unavailable, ValueError) as error:  # a server may begin to give vectors of another size
             warn_words_only(error)
             return None
-        return _Ranking(scores, _close_by_meaning(scores, bm25))
+        return _Ranking(scores, _close_by_meaning(scores, request.bm25))
 
-    def _by_words(self, query: str, among: Sequence[int], count: int) -> _Ranking:
-        sentences = [found for found in map(terms, _SENTENCE_END.split(query, _MAX_SENTENCES - 1)) if found]
-        whole = self._words.scores(term for sentence in sentences for term in sentence)
+    def _by_words(self, request: _Request, among: Sequence[int], count: int) -> _Ranking:
+        sentences = list(filter(None, map(terms, _SENTENCE_END.split(request.text, _MAX_SENTENCES - 1))))
+        whole = request.bm25
         # Words that match within one sentence say more than words scattered over a long request.
-        parts = list(map(self._words.scores, sentences)) if len(sentences) > 1 else [whole]
+        parts = list(map(self._words.whole.scores, sentences)) if len(sentences) > 1 else [whole]
         scores = {
             each: (whole[each] + _SENTENCE_WEIGHT * max(part[each] for part in parts)) / UNIT
             for each in heapq.nlargest(count, among, whole.__getitem__)
@@ -111,7 +120,7 @@ class ToolRanker:
         return set(close) if differ else set()
 
 
-def _close_by_meaning(scores: dict[int, float], bm25: Sequence[int]) -> list[int]:
+def _close_by_meaning(scores: dict[int, float], bm25: Sequence[float]) -> list[int]:
     """A model leans one way even on "cancel it", so where the words are no help it must lean further."""
     best = next(iter(scores))
 

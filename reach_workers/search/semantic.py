@@ -1,7 +1,6 @@
 """Ranking by meaning: embeddings blended with BM25, then a second look at the best tools' examples."""
 
 import threading
-from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,15 +12,17 @@ from reach_workers.search.embedders import embed_once, unit
 from reach_workers.search.embeddings import Embedder, Vectors
 from reach_workers.search.lexical import (
     UNIT,
-    spaced,
     tool_examples,
+    tool_headline,
     tool_parameters,
     tool_purpose,
 )
 
-_WEIGHTS = np.array([0.6, 1, 0.6], np.float32)  # of the name, the description and the parameters
+# Of the name, the description, the parameters and the summary: for the whole text, and for the headline.
+_WEIGHTS = np.array([[0.6, 1, 0.6, 0], [1, 0, 0, 1]], np.float32)
+_OWN_TEXTS = _WEIGHTS.shape[1]
 _PARAMETER_CHARS = 400
-_EXAMPLE_WEIGHT = 0.25  # of each, beside those three together
+_EXAMPLE_WEIGHT = 0.25  # of each, beside the tool's own texts together
 _LEXICAL_SHARE = 0.2
 _SHORTLIST = 250  # tools that are compared with every token of a request
 
@@ -38,7 +39,7 @@ _multiplying = threading.Lock()
 
 
 class SemanticIndex:
-    """One vector for each tool. Making it blocks until every new text is embedded."""
+    """Two vectors for each tool: of its whole text, and of its headline. Making them blocks."""
 
     def __init__(self, tools: Sequence[Tool], embedder: Embedder) -> None:
         self.embedder = embedder
@@ -47,31 +48,41 @@ class SemanticIndex:
         known = embed_once(embedder, ["tool", *wanted])
         absent = np.zeros_like(known["tool"])
         rows = [np.array([known.get(text, absent) for text in _texts(tool)]) for tool in tools]
-        own = unit(np.array([_WEIGHTS @ row[: len(_WEIGHTS)] for row in rows]))
-        usual = own.sum(axis=0) / (len(own) + _IMAGINED_TOOLS)
-        asked = [row[len(_WEIGHTS) :] for row in rows]
-        # Without centring, a tool whose text is vague, or which has examples, is near every request.
-        examples = np.array([_centred(each, usual).sum(axis=0) for each in asked])
-        self._vectors = unit(_centred(own, usual) + _EXAMPLE_WEIGHT * examples)
-        self._sample = self._vectors[:: -(-len(tools) // _SHORTLIST)].copy()
+        asked = [row[_OWN_TEXTS:] for row in rows]
+        own = unit(_WEIGHTS @ np.array([row[:_OWN_TEXTS] for row in rows]))
+        self._whole, self._headlines = (_with_examples(each, asked) for each in own.swapaxes(0, 1))
+        self._sample = np.arange(0, len(tools), -(-len(tools) // _SHORTLIST))
         self._reranker = ExampleReranker([row[1] for row in rows], asked)
 
-    def best(self, query: str, bm25: "array[int]", among: Sequence[int], count: int) -> dict[int, float]:
+    def best(
+        self, query: str, bm25: Sequence[float], headline_share: float, among: Sequence[int], count: int
+    ) -> dict[int, float]:
         """The best tools' positions and scores, best first. A score counts standard deviations."""
         parts = self.embedder.embed_parts(query)
         words = np.asarray(bm25, np.float32)
         shared = _LEXICAL_SHARE * _standard(words, words, _USUAL_BM25_SPREAD)
         allowed = np.asarray(among)
         with _multiplying, _blas.limit(limits=1, user_api="blas"):
-            rough = self._nearness(parts[:1], self._vectors) + shared
-            short = allowed[_highest(rough[allowed], max(count, _SHORTLIST))]
-            scores = self._nearness(parts, self._vectors[short]) + shared[short]
+            headlines = headline_share * (self._headlines @ parts[0])
+
+            def scored(parts: Vectors, tools: NDArray[np.intp] | slice) -> Vectors:
+                near, usual = (
+                    headlines[each] + (1 - headline_share) * _cosines(parts, self._whole[each])
+                    for each in (tools, self._sample)
+                )
+                return (1 - _LEXICAL_SHARE) * _standard(near, usual, _USUAL_COSINE_SPREAD) + shared[tools]
+
+            short = allowed[_highest(scored(parts[:1], slice(None))[allowed], max(count, _SHORTLIST))]
+            scores = scored(parts, short)
             ranked = {int(short[each]): float(scores[each]) for each in _highest(scores, count)}
             return self._reranker.reorder(parts[0], ranked)
 
-    def _nearness(self, parts: Vectors, tools: Vectors) -> Vectors:
-        near, usual = _cosines(parts, tools), _cosines(parts, self._sample)
-        return (1 - _LEXICAL_SHARE) * _standard(near, usual, _USUAL_COSINE_SPREAD)
+
+def _with_examples(own: Vectors, asked: list[Vectors]) -> Vectors:
+    # Without centring, a tool whose text is vague, or which has examples, is near every request.
+    usual = own.sum(axis=0) / (len(own) + _IMAGINED_TOOLS)
+    examples = np.array([_centred(each, usual).sum(axis=0) for each in asked])
+    return unit(_centred(own, usual) + _EXAMPLE_WEIGHT * examples)
 
 
 def _highest(scores: Vectors, count: int) -> NDArray[np.intp]:
@@ -88,8 +99,8 @@ def _cosines(parts: Vectors, tools: Vectors) -> Vectors:
 
 
 def _texts(tool: Tool) -> list[str]:
-    parameters = tool_parameters(tool)[:_PARAMETER_CHARS]
-    return [spaced(tool.name), tool_purpose(tool), parameters, *tool_examples(tool)]
+    name, summary = tool_headline(tool)
+    return [name, tool_purpose(tool), tool_parameters(tool)[:_PARAMETER_CHARS], summary, *tool_examples(tool)]
 
 
 def _centred(vectors: Vectors, usual: Vectors) -> Vectors:

@@ -17,6 +17,7 @@ from reach_workers.connectors.http.config import LEVELS, IdempotencyHeader
 from reach_workers.connectors.http.spec import Server
 from reach_workers.connectors.openapi.arguments import ArgumentCollector, add_body
 from reach_workers.connectors.openapi.document import ApiDocument, UnusableOperation, prose, sentences
+from reach_workers.connectors.openapi.ids import with_id_kinds
 from reach_workers.connectors.openapi.operations import (
     ApiOperation,
     ReservedParameters,
@@ -148,7 +149,7 @@ class _OpenApiImporter:
         for name, described, entry in self._chosen(selector):
             try:
                 with problems:
-                    imported.append((self._operation(name, described, entry), entry))
+                    imported.append((self._operation(name, described, entry), described, entry))
             except (UnusableOperation, ValueError, RecursionError) as reason:
                 self._faults.append(f"{name} ({described.label}) is not imported: {reason}")
         problems.raise_any()
@@ -269,19 +270,21 @@ class _OpenApiImporter:
             suited["sensitive"] = tuple(name for name in entry.sensitive if suits("sensitive", name))
         return entry.model_copy(update=suited)
 
-    def _sealed(self, imported: list[tuple[Operation, OperationOverrides]]) -> Part:
-        network = {servers.address(each.config["url"]) for each, _ in imported}
+    def _sealed(self, imported: list[tuple[Operation, ApiOperation, OperationOverrides]]) -> Part:
+        network = {servers.address(each.config["url"]) for each, *_ in imported}
         sandbox = SandboxSpec(
             name=self._upstream,
             kind="openapi",
             config=msgspec.to_builtins(self._server),
-            code=self._project.code if any(each.shaping.summary_function for each, _ in imported) else None,
+            code=self._project.code if any(each.shaping.summary_function for each, *_ in imported) else None,
             secrets=servers.secrets_of(self._server),
             network=tuple(sorted(network | servers.addresses_of(self._server))),
         )
         part = Part()
-        for operation, entry in imported:
-            part.add(make_binding(operation, sandbox, self._project), entry, self._entry.source.place)
+        tools = with_id_kinds(self._document, [(each.tool, described) for each, described, _ in imported])
+        for (operation, _, entry), tool in zip(imported, tools, strict=True):
+            binding = make_binding(replace(operation, tool=tool), sandbox, self._project)
+            part.add(binding, entry, self._entry.source.place)
         return part
 
 
