@@ -1,7 +1,9 @@
 """Moves up the tools that supply the ids which the best tools need."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from reach_workers.catalog.definitions import Tool
 from reach_workers.search.lexical import SEARCHING, terms, tool_headline, with_actions
@@ -9,6 +11,7 @@ from reach_workers.search.lexical import SEARCHING, terms, tool_headline, with_a
 _CHOSEN = 3  # tools whose ids are looked up
 # How much of the way up to the tool that needs it a look-up moves.
 _HALFWAY, _RIGHT_BEHIND = 0.5, 0.95
+_LOWEST_START = 10  # the place from which it starts at worst, as it may share no word with the request
 
 
 class Lookups:
@@ -30,15 +33,16 @@ class Lookups:
         chosen = [each for each in list(scores)[:_CHOSEN] if self._tools[each].needs_ids]
         if not chosen:
             return scores
-        allowed, lowest, lifted = set(among), min(scores.values()), dict(scores)
+        allowed, lifted = set(among), dict(scores)
+        lowest = min(islice(chain(scores.values(), [0]), _LOWEST_START))
         search_share = _RIGHT_BEHIND if by_name else _HALFWAY
         for position in chosen:
             for suppliers in self._for_each_id(self._tools[position], allowed):
-                ranked = sorted(suppliers, key=lambda each: -scores.get(each, lowest))
+                ranked = sorted(suppliers, key=lambda each: -scores.get(each, -math.inf))
                 searches = [each for each in ranked if each in self._searches]
                 shares = dict.fromkeys(ranked[:1], _HALFWAY) | dict.fromkeys(searches[:1], search_share)
                 for each, share in shares.items():
-                    own = scores.get(each, lowest)
+                    own = max(scores.get(each, lowest), lowest)
                     lifted[each] = max(lifted.get(each, own), own + share * (scores[position] - own))
         return dict(sorted(lifted.items(), key=lambda item: -item[1]))
 

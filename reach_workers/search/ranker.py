@@ -6,6 +6,7 @@ import math
 import re
 import threading
 import time
+import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -91,11 +92,11 @@ class ToolRanker:
         return [Match(self._tools[each], round(scores[each], 3), each in tied) for each in list(scores)[:k]]
 
     def _by_meaning(self, request: _Request, among: Sequence[int], count: int) -> _Ranking | None:
-        meaning = self._meaning
-        if not (among and meaning and meaning.embedder.suits(request.text)):
+        meaning, text = self._meaning, unicodedata.normalize("NFKC", request.text)
+        if not (among and meaning and meaning.embedder.suits(text)):
             return None
         try:
-            scores = meaning.best(*request, among, count)
+            scores = meaning.best(text, request.bm25, request.headline_share, among, count)
         except (Unavailable, ValueError) as error:  # a server may begin to give vectors of another size
             warn_words_only(error)
             return None
