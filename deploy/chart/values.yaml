@@ -1,3 +1,6 @@
+# Makes this release a team's: it has only that team's workers, and joins the fleet that the platform's release runs.
+team: ""
+
 # Built from deploy/Dockerfile, with your registry in it. Required.
 image: ""
 imagePullSecrets: []

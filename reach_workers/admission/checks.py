@@ -116,8 +116,9 @@ class Admission:
         return self._policy.is_admin(person, team)
 
     def teams_run_by(self, person: str) -> tuple[str, ...]:
-        """The teams of which the person is an admin."""
-        return tuple(team for team in self.catalog.teams if team and self.is_admin(person, team))
+        """The teams whose own registries make the person an admin."""
+        listed = ((name, team.people.get(person)) for name, team in self.catalog.teams.items() if name)
+        return tuple(name for name, entry in listed if entry and entry.admin)
 
     @cached_property
     def _by_alias(self) -> dict[str, Tool]:
@@ -183,6 +184,8 @@ def _label(call: Call, tool: Tool | None, shared: bool) -> None:
         call.digest, call.sensitive, call.cost = "", (), 0
         return
     call.digest, call.sensitive, call.cost = tool.digest, tool.sensitive, tool.cost
+    if not shared:
+        call.digest = ""  # it counts as no call of that tool
     # The result repeats the name, and mapping an alias back would show that a hidden tool exists.
     if shared and not tool.hidden:
         call.tool_name = tool.name

@@ -32,6 +32,7 @@ Call = Annotated[str | None, typer.Option(help="Only this call id.")]
 Kind = Annotated[str | None, typer.Option(help="Only this event, such as finished or approved.")]
 Status = Annotated[str | None, typer.Option(help="Only success, or only error.")]
 Error = Annotated[str | None, typer.Option(help="Only this error type, such as Forbidden.")]
+Team = Annotated[str | None, typer.Option(help="Only what this team owns or calls.")]
 Since = Annotated[str | None, typer.Option(help=f"From this time on: {TIME_FORMS}.")]
 Until = Annotated[str | None, typer.Option(help="Up to this time.")]
 
@@ -47,12 +48,13 @@ def list_events(
     error: Error = None,
     since: Since = None,
     until: Until = None,
+    team: Team = None,
     limit: Annotated[int, typer.Option(min=1, max=1000, help="How many events.")] = 50,
     before: Annotated[int | None, typer.Option(metavar="ROW", help="Continue after this row.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the latest events, newest first."""
-    filters = _filters(tool, agent, user, call, event, status, error, since, until)
+    filters = _filters(tool, agent, user, call, event, status, error, since, until, team)
     with open_audit() as store:
         events = store.search(filters, before, limit)
     if as_json:
@@ -97,10 +99,11 @@ def export(
     error: Error = None,
     since: Since = None,
     until: Until = None,
+    team: Team = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
     """Write events to standard output as JSON Lines, oldest first."""
-    filters = _filters(tool, agent, user, call, event, status, error, since, until)
+    filters = _filters(tool, agent, user, call, event, status, error, since, until, team)
     with open_audit() as store:
         sys.stdout.buffer.writelines(f"{json_text(each)}\n".encode() for each in store.export(filters))
     sys.stdout.buffer.flush()
@@ -169,18 +172,28 @@ def _admin(store: "AuditStore") -> str:
 def _filters(*options: str | None) -> "Filters":
     from reach_workers.store import Filters
 
-    tool, agent, user, call, event, status, error, since, until = options
+    tool, agent, user, call, event, status, error, since, until, team = options
     return Filters(
         tool_name=tool,
         agent_id=agent,
         user_id=user,
         call_id=call,
+        team=team_name(team),
         event=event and event.strip().lower(),
         status=_one_of("--status", status, get_args(calls.Status)),
         error_type=_one_of("--error", error, get_args(calls.ErrorType)),
         since=None if since is None else read_time(since),
         until=None if until is None else read_time(until),
     )
+
+
+def team_name(typed: str | None) -> str | None:
+    from reach_workers.catalog.teams import checked_team
+
+    try:
+        return None if typed is None else checked_team(typed.strip().lower())
+    except ValueError:
+        raise ReachError(f"--team takes the name of a team, not {typed!r}. See `reach teams list`.") from None
 
 
 def _one_of(option: str, typed: str | None, choices: tuple[str, ...]) -> str | None:
@@ -224,6 +237,7 @@ def _show_step(event: dict[str, Any], start: int) -> None:
         "call": event["call_id"],
         "inside": event["parent_id"],
         "by": _by(event),
+        "team": event["team"],
         "decision": ": ".join(filter(None, (event["decision"], event["rule"]))),
         "decided by": event["event"] == "finished" and event["actor"],
         "arguments": event["arguments"] is not None and json_text(event["arguments"]),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reach_workers.cli.audit import Until, open_audit
+from reach_workers.cli.audit import Team, Until, open_audit, team_name
 from reach_workers.cli.common import TIME_FORMS, read_time
 from reach_workers.cli.output import (
     AsJson,
@@ -28,6 +28,7 @@ _EXCERPT_CHARS = 200
 def report(
     since: Annotated[str, typer.Option(help=f"From this time on: {TIME_FORMS}.")] = "7d",
     until: Until = None,
+    team: Team = None,
     top: Annotated[int, typer.Option(min=1, max=100, help="How many entries each list has.")] = 5,
     as_json: AsJson = False,
 ) -> None:
@@ -36,7 +37,7 @@ def report(
     if start >= end:
         raise ReachError(f"--since {since} is not before {'--until ' + until if until else 'now'}.")
     with open_audit() as store:
-        figures = store.report(start, end, top)
+        figures = store.report(start, end, top, team_name(team))
     if as_json:
         return print_json(figures)
     period = " to ".join(figures[key][:16].replace("T", " ") for key in ("since", "until"))
@@ -141,7 +142,7 @@ def _spend(figures: Record) -> None:
     spend = figures["spend"]
     rows = [
         (kind if position == 0 else None, each["name"] or f"(no {kind})", _amount(each["cost"]))
-        for kind in ("agent", "user", "tool")
+        for kind in ("team", "agent", "user", "tool")
         for position, each in enumerate(spend[f"by_{kind}"])
     ]
     total, tools, models = (_amount(spend[key]) for key in ("total", "tools", "models"))

@@ -109,7 +109,7 @@ def _print_workers(workers: list["WorkerStatus"]) -> None:
 
 
 def _worker_row(worker: "WorkerStatus") -> list[object]:
-    served = " ".join(worker.tools) or "all"
+    served = (" ".join(worker.tools) or "all") + (f" of {worker.team}" if worker.team else "")
     if worker.exclude:
         served += f" except {' '.join(worker.exclude)}"
     return [

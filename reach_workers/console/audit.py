@@ -40,6 +40,7 @@ class AuditSearch(Struct):
     tool: _Text = ""
     agent: _Text = ""
     user: _Text = ""
+    team: _Text = ""
     outcome: str = ""  # a status or an error's type
     event: _Text = ""
     since: str = ""
@@ -64,6 +65,7 @@ class AuditSearch(Struct):
             trace_id=self.id.strip() or None,
             status=self.outcome if is_status else "error" if self.outcome else None,
             error_type=None if is_status else self.outcome or None,
+            team=self.team or None,
             since=_moment(self.since),
             until=_moment(self.until),
             globs=tuple(globs),
@@ -73,7 +75,8 @@ class AuditSearch(Struct):
 
 async def search(request: PageRequest) -> Response:
     wanted, session = request.query(AuditSearch), request.services.session
-    filters = wanted.filters((await session.admission()).catalog.tools)
+    catalog = (await session.admission()).catalog
+    filters = wanted.filters(catalog.tools)
     found = await request.services.read_audit(
         request.identity, lambda store: _find(store, filters, wanted.before)
     )
@@ -83,6 +86,7 @@ async def search(request: PageRequest) -> Response:
         found=found,
         older=_older(request, found),
         events=EVENTS,
+        teams=sorted(team for team in catalog.teams if team and request.runs(team)),
         warnings=lag_warnings(await session.ledger.audit_lag()),
     )
 
@@ -263,4 +267,4 @@ def _in_order(spans: list[TraceRow], depth: int = 0) -> list[TraceRow]:
     return ordered
 
 
-ROUTES = [page("/audit", "admins", get=search), page("/trace", "admins", get=trace)]
+ROUTES = [page("/audit", "team admins", get=search), page("/trace", "team admins", get=trace)]

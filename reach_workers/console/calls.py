@@ -104,7 +104,9 @@ def call_for(tool: Tool, acting_as: ActingAs, arguments: Any, form_id: str) -> C
 async def make_call(request: PageRequest, call: Call, wait: float) -> Result:
     services, person = request.services, request.identity
     detail = {"req_id": call.req_id, "tool": call.tool_name, "agent": call.agent_id}
-    await services.session.ledger.record(Event(event="console_call", actor=person.person, detail=detail))
+    team = (await services.session.admission()).catalog.team_of_agent(call.agent_id)
+    event = Event(event="console_call", actor=person.person, detail=detail, team=team)
+    await services.session.ledger.record(event)
     caller = Identity(agent=call.agent_id, user=call.user_id, roles=person.roles if call.user_id else ())
     return await services.calls.make(caller, call, wait=wait)
 

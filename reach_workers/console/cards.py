@@ -107,8 +107,8 @@ def _audited_card(events: AuditEvents, admission: Admission) -> Card:
         **{name: asked[name] for name in ("call_id", "tool_name", "arguments", "agent_id", "user_id")}
     )
     tool = admission.find(call.tool_name)
-    call.trace_id = asked["trace_id"]
-    call.approval, call.team = (approver_of(tool), tool.team) if tool else ("admin", "")
+    call.trace_id, call.approval = asked["trace_id"], approver_of(tool) if tool else "admin"
+    call.team = asked["team"] or ""
     card = Card(call=call, asked_at=asked["at"])
     if row := events.get("approved") or events.get("rejected"):
         card.decision = Decision(

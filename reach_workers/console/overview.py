@@ -34,7 +34,7 @@ class ToolFilter(Struct):
 
 
 async def show(request: PageRequest) -> Response:
-    if not request.admin:
+    if not request.is_among("team admins"):
         return request.redirect("/approvals")
     listing = request.query(ToolFilter)
     fleet, seen = await read_overview(request, listing.fits, listing.rows)
@@ -54,6 +54,8 @@ async def read_overview(
     services = request.services
     catalog = (await services.session.admission()).catalog
     fleet = await services.session.ledger.status(only)
+    fleet.tools = [tool for tool in fleet.tools if request.runs(tool.team)]
+    fleet.workers = [worker for worker in fleet.workers if request.runs(worker.team)]
     return fleet, await asyncio.to_thread(overview, fleet, catalog, services.store, wanted, rows, window)
 
 

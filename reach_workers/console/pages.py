@@ -41,13 +41,13 @@ from reach_workers.ledger.gateway_state import LONGEST_SECONDS
 from reach_workers.store.causes import is_refusal
 
 T = TypeVar("T")
-Audience = Literal["admins", "people", "key holders", "anyone"]
+Audience = Literal["admins", "team admins", "people", "key holders", "anyone"]
 
 _NAVIGATION = (
-    ("/", "Overview", "admins"),
+    ("/", "Overview", "team admins"),
     ("/tools", "Tools", "people"),
     ("/approvals", "Approvals", "people"),
-    ("/audit", "Audit", "admins"),
+    ("/audit", "Audit", "team admins"),
     ("/chat", "Chat", "people"),
     ("/docs", "API", "people"),
 )
@@ -182,9 +182,21 @@ class PageRequest:
         self.services = services_of(http)
         self.browser = BrowserSession(http)
         self.identity = Identity()
-        self.admin = False
+        self.admin = False  # of the whole fleet
+        self.teams: tuple[str, ...] = ()  # of which the person is an admin otherwise
         self.form: dict[str, str] = {}
         self._base = urlsplit(self.services.public_url).path  # where a proxy has mounted the gateway
+
+    async def find_rights(self) -> None:
+        self.admin = await self.services.is_admin(self.identity)
+        self.teams = () if self.admin else await self.services.teams_run_by(self.identity)
+
+    def runs(self, team: str) -> bool:
+        """Whether the person is an admin for what this team owns."""
+        return self.admin or team in self.teams
+
+    def is_among(self, audience: str) -> bool:
+        return {"admins": self.admin, "team admins": self.admin or bool(self.teams)}.get(audience, True)
 
     def query(self, kind: type[T]) -> T:
         return read_query(self.http.scope, kind)
@@ -193,10 +205,9 @@ class PageRequest:
         frame = {
             "base": self._base,
             "here": self.http.scope["path"],
-            "navigation": [
-                (path, label) for path, label, who in _NAVIGATION if self.admin or who != "admins"
-            ],
-            "admin": self.admin,
+            "navigation": [(path, label) for path, label, who in _NAVIGATION if self.is_among(who)],
+            "admin": self.is_among("team admins"),
+            "fleet_admin": self.admin,
             "single_sign_on": self.services.single_sign_on is not None,
             "person": self.identity.person,
             "form_token": self.browser.form_token,
@@ -241,10 +252,10 @@ async def _admit(request: PageRequest, audience: Audience, form_bytes: int) -> N
         request.identity = await request.browser.identity()
     if audience == "key holders":
         with suppress(ReachError):  # it only decides which links the page offers
-            request.admin = await request.services.is_admin(request.identity)
+            await request.find_rights()
     elif audience != "anyone":
-        request.admin = await request.services.is_admin(request.identity)
-    if audience == "admins" and not request.admin:
+        await request.find_rights()
+    if not request.is_among(audience):
         raise Denied("This page is for admins.")
     if posted:
         request.browser.check_form(request.form.get("form_token", ""), same_person=audience != "anyone")
@@ -262,7 +273,7 @@ def _explain(request: PageRequest, error: ReachError, audience: Audience) -> Res
         return request.render("problem.html", status, title=HTTPStatus(status).phrase, error=result.error)
     path, query = quote(request.http.scope["path"]), request.http.url.query
     wanted = "/" if request.http.method == "POST" else f"{path}?{query}" if query else path
-    if audience in ("admins", "people"):
+    if audience in ("admins", "team admins", "people"):
         return request.redirect(f"/sign-in?{urlencode({'next': wanted})}")
     # Programs ask for these too, and must not take a sign-in page for a success.
     response = request.render("sign_in.html", status, next=wanted, problem=None)

@@ -58,7 +58,7 @@ class _ForBrowsers(Route):
 async def _no_such_page(request: PageRequest) -> Response:
     with suppress(ReachError):  # it only decides which links the page offers
         request.identity = await request.browser.identity()
-        request.admin = await request.services.is_admin(request.identity)
+        await request.find_rights()
     raise HttpProblem(404, "NotFound", "There is no page at this address.")
 
 

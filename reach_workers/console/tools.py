@@ -32,7 +32,9 @@ async def listing(request: PageRequest) -> Response:
 
     def render() -> Response:
         found = [
-            tool for tool in tools if wanted.fits(tool.name) and (request.admin or rights.may_call(tool))
+            tool
+            for tool in tools
+            if wanted.fits(tool.name) and (request.runs(tool.team) or rights.may_call(tool))
         ]
         found.sort(key=lambda tool: (tool.name.startswith(BUILT_IN_PREFIX), tool.name))
         return request.render("tools.html", tools=found[wanted.rows], matching=len(found), listing=wanted)
@@ -44,6 +46,7 @@ async def show(request: PageRequest, status: int = 200, **news: Any) -> Response
     tool, admission = await _tool(request), await request.services.session.admission()
     values = {
         "tool": tool,
+        "admin": request.runs(tool.team),
         "for_model": export([(admission.alias(tool.name), tool)], "openai")[0]["function"],
         "choices": list((await rights_of(request)).choices(tool)),
         "fields": fields_of(tool),
@@ -55,7 +58,7 @@ async def show(request: PageRequest, status: int = 200, **news: Any) -> Response
         "unsaved": {},
         "upstream": admission.catalog.upstreams.get(tool.upstream or ""),
     }
-    if request.admin:
+    if request.runs(tool.team):
         values |= await _health(request, tool)
     return await request.render_in_thread("tool.html", status, **values | news)
 
@@ -78,6 +81,8 @@ async def try_it(request: PageRequest) -> Response:
 
 async def steer(request: PageRequest) -> Response:
     tool, action, edited = await _tool(request), request.form.get("action"), _edited(request.form)
+    if not request.runs(tool.team):
+        raise Denied("Only an admin of the tool's own team may steer it.")
     try:
         changes = _changes(action, edited)
     except ReachError as error:
@@ -92,7 +97,7 @@ async def steer(request: PageRequest) -> Response:
 async def _tool(request: PageRequest) -> Tool:
     """A tool that a person may not try does not exist for them."""
     tool = (await request.services.session.admission()).catalog.tools.get(request.http.path_params["name"])
-    if not tool or not (request.admin or (await rights_of(request)).may_call(tool)):
+    if not tool or not (request.runs(tool.team) or (await rights_of(request)).may_call(tool)):
         raise HttpProblem(404, "NotFound", "There is no such tool, or none that you may try.")
     return tool
 
@@ -139,5 +144,5 @@ def _rates(text: str) -> tuple[Rate, ...]:
 ROUTES = [
     page("/tools", get=listing),
     page("/tools/{name}", form_bytes=CALL_BYTES, get=show, post=try_it),
-    page("/tools/{name}/steer", "admins", post=steer),
+    page("/tools/{name}/steer", "team admins", post=steer),
 ]

@@ -116,10 +116,17 @@ class Services:
         person = await self.approvals.person(identity)
         return identity.operator or (await self.session.admission()).is_admin(person, team)
 
+    async def teams_run_by(self, identity: Identity) -> tuple[str, ...]:
+        """The teams whose own registries make this person an admin. Raises `Denied` for an agent."""
+        return (await self.session.admission()).teams_run_by(await self.approvals.person(identity))
+
     async def read_audit(self, identity: Identity, read: Callable[[AuditStore], T]) -> T:
-        if not await self.is_admin(identity):
+        """A team's admin reads only that team's rows."""
+        if await self.is_admin(identity):
+            return await asyncio.to_thread(lambda: read(self.store()))
+        if not (teams := await self.teams_run_by(identity)):
             raise Denied("Only an admin may read the audit.")
-        return await asyncio.to_thread(lambda: read(self.store()))
+        return await asyncio.to_thread(lambda: read(self.store().of_teams(teams)))
 
     async def _announce(self, ours: asyncio.Event) -> None:
         """Tells workers where approval links lead. It repeats, because Redis may have been emptied.
@@ -306,10 +313,11 @@ class Approvals:
 
     async def _record_attempt(self, identity: Identity, call_id: str, denial: Denied) -> None:
         """Audits a refused decision. Only for a call that waits, made-up ids cannot fill it."""
-        if await self._ledger.parked(call_id):
+        if parked := await self._ledger.parked(call_id):
             actor = identity.person or f"agent:{identity.agent}"
             detail = {"call_id": call_id, "reason": str(denial)}
-            await self._ledger.record(Event(event="decision_refused", actor=actor, detail=detail))
+            event = Event(event="decision_refused", actor=actor, detail=detail, team=parked.call.team)
+            await self._ledger.record(event)
 
 
 def may_decide(admission: Admission, call: Call, person: str, identity: Identity) -> bool:

@@ -113,9 +113,19 @@ class _FleetCollector(Collector):
         self._ledger = ledger
         self._counters = counters
         self._loop = loop
+        self._teams: dict[str, str] = {}  # by tool; kept while Redis is away, and after a tool has gone
 
     def collect(self) -> Iterator[Metric]:
+        """Each series of a team's tool gets the label `team`."""
         status = self._status()
+        self._teams |= {tool.name: tool.team for tool in (status.tools if status else ())}
+        for metric in self._metrics(status):
+            for sample in metric.samples:
+                if team := self._teams.get(sample.labels.get("tool", "")):
+                    sample.labels["team"] = team
+            yield metric
+
+    def _metrics(self, status: FleetStatus | None) -> Iterator[Metric]:
         yield _gauge("redis_up", "Whether Redis answered this scrape.", "", [(status is not None,)])
         self._counters.start_at_zero(tool.name for tool in (status.tools if status else ()))
         yield from self._counters.registry.collect()

@@ -147,6 +147,8 @@ def _call_row(event: Event, call: Call) -> AuditRow:
         actor=event.actor,
         detail=_call_detail(event.detail, call) if event.detail else None,
         sealed=_encode(call.arguments),
+        team=call.team or None,
+        caller_team=call.caller_team or None,
     )
     if event.result:
         _add_result(row, event.result, call)
@@ -192,6 +194,8 @@ def _note_row(event: Event, noted: Noted) -> AuditRow:
         agent_id=noted.agent_id,
         user_id=note.user_id,
         cost=float(note.cost) or None,
+        team=event.team or None,
+        caller_team=event.team or None,
         detail=mask_arguments(note.detail | texts, ()),
     )
 
@@ -201,6 +205,7 @@ def _other_row(event: Event) -> AuditRow:
         return _note_row(event, event.noted)
     detail = mask_tokens_json(_encode(event.detail)).decode() if event.detail else None
     row = AuditRow(at=event.at, event=event.event[:MAX_NAME_CHARS], actor=event.actor, detail=detail)
+    row.team = event.team or None
     if event.event == "limits_changed" and event.detail:
         row.tool_name = event.detail.get("tool")
     return row

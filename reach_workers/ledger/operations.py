@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import Call, Result
-from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source
+from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source, Tool
 from reach_workers.errors import ReachError, ToolError, Unavailable
 from reach_workers.events import Event, Note, Noted
 from reach_workers.ledger.celery_messages import probe_tool, signal_of
@@ -251,7 +251,7 @@ class Ledger:
         restore: tuple[str, ...] = (),
     ) -> None:
         """Changes a tool's limits for the whole fleet. Those named in `restore` go back to the registry's."""
-        await self._require_tool(tool)
+        team = _team_field((await self._require_tool(tool)).team)
         limits = Limits(
             concurrency=concurrency, rate_limit=rate_limit or (), user_rate_limit=user_rate_limit or ()
         )
@@ -260,14 +260,15 @@ class Ledger:
         detail |= {"restored": restore} if restore else {}
         changes = _json({_GATE_FIELDS[name]: False for name in restore} | gate_limits(limits) | pause)
         await self.operate(
-            "override", tool=tool, actor=actor, reset=reset, changes=changes, detail=_json(detail)
+            "override", tool=tool, actor=actor, reset=reset, changes=changes, detail=_json(detail), team=team
         )
 
-    async def _require_tool(self, tool: str) -> None:
+    async def _require_tool(self, tool: str) -> Tool:
         catalog = await self.catalog()
         if not catalog or tool not in catalog.tools:
             near = get_close_matches(tool, catalog.tools if catalog else [], n=1)
             raise ReachError(f"There is no tool {tool!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+        return catalog.tools[tool]
 
     async def record(self, event: Event) -> None:
         """Appends an audit event that is not about a call."""

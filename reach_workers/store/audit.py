@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import chain
@@ -24,6 +25,7 @@ from reach_workers.store.report import ReportBuilder
 from reach_workers.store.tables import (
     LAST_MOMENT,
     events,
+    involves,
     joined_a_trace,
     json_value,
     new_row,
@@ -60,6 +62,7 @@ class Filters:
     event: str | None = None
     status: str | None = None
     error_type: str | None = None
+    team: str | None = None  # as the owner or the caller
     since: datetime | None = None
     until: datetime | None = None
     # Each is some columns, and a glob that one of them must match in any case. No index serves these.
@@ -101,6 +104,8 @@ def _matches(filters: Filters, force_index: bool) -> Iterator[ColumnElement[bool
         # No index serves an expression.
         column = literal_column(f"+{name}") if force_index and name != leading else _c[name]
         yield column == storable_text(value)
+    if filters.team is not None:
+        yield involves([filters.team])
     for names, glob in filters.globs:
         yield or_(*(_fits(_c[name], storable_text(glob), force_index) for name in names))
 
@@ -140,6 +145,7 @@ class AuditStore:
     def __init__(self, database_url: str, secret_key: str, *old_keys: str) -> None:
         self._database = StoreDatabase(database_url)
         self._chain = Chain(Keyring(secret_key, *old_keys))
+        self._teams: tuple[str, ...] | None = None
         self._buckets = ActivityWriter()
         self.activity = ActivityReader(self._database)
         self.keys = Keys(self._database, self._chain)
@@ -149,6 +155,12 @@ class AuditStore:
     @classmethod
     def open(cls, settings: Settings) -> Self:
         return cls(settings.database_url, *settings.secret_keys)
+
+    def of_teams(self, teams: tuple[str, ...]) -> Self:
+        """The same store, whose searches, traces and exports find only the rows of these teams."""
+        narrowed = copy(self)
+        narrowed._teams = teams
+        return narrowed
 
     def close(self) -> None:
         self._database.close()
@@ -204,10 +216,12 @@ class AuditStore:
             past = page[-1]["at"], page[-1]["seq"]
             yield from page
 
-    def report(self, since: datetime, until: datetime, top: int = 5) -> dict[str, Any]:
+    def report(
+        self, since: datetime, until: datetime, top: int = 5, team: str | None = None
+    ) -> dict[str, Any]:
         """The figures of `reach report`, all of one moment of the database."""
         with self._database.read() as connection:
-            return ReportBuilder(connection, since, until, top).build()
+            return ReportBuilder(connection, since, until, top, team).build()
 
     def verify(self, anchor: str | None = None) -> dict[str, Any]:
         """`{ok, rows, anchor, problems}`, where a problem is `{row, kind, message}`."""
@@ -226,7 +240,8 @@ class AuditStore:
                 return None
             arguments = self._unseal(row.seq, row.sealed)
             call = {"call_id": row.call_id, "trace_id": row.trace_id, "tool_name": row.tool_name}
-            self._chain.append(connection, [new_row("arguments_revealed", admin, {"row": row.seq}, **call)])
+            record = new_row("arguments_revealed", admin, {"row": row.seq}, team=row.team, **call)
+            self._chain.append(connection, [record])
         return call | {"arguments": arguments}
 
     def prune(self, before: datetime) -> int:
@@ -252,6 +267,8 @@ class AuditStore:
         query = page_query(
             filters or Filters(), past, limit, newest_first=newest_first, force_index=force_index
         )
+        if self._teams is not None:
+            query = query.where(involves(self._teams))
         with self._database.read() as connection:
             rows = connection.execute(query)
             names = list(rows.keys())

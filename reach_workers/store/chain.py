@@ -17,7 +17,7 @@ from sqlalchemy import Connection, CursorResult, delete, select
 from reach_workers.errors import ConfigError, ReachError
 from reach_workers.store.database import NEWER, insert_many, run
 from reach_workers.store.keyring import FORMAT, STAMP_BYTES, Keyring, stamp_of
-from reach_workers.store.tables import AuditRow, events, iso_time, json_value, new_row
+from reach_workers.store.tables import AuditRow, events, hashed, iso_time, json_value, new_row
 
 HEAD_REPLACED = "head_replaced"
 KEY_ROTATED = "secret_key_rotated"
@@ -66,7 +66,7 @@ class Chain:
                 row.seq = seq = seq + 1
                 row.sealed = row.sealed and seal(seq, row.sealed)
                 values = astuple(row)
-                link = sign(link, values)
+                link = sign(link, hashed(values))
                 yield (*values, link)
 
         # Lazily, so that PostgreSQL indexes the first rows while later ones are still being hashed.
@@ -183,7 +183,7 @@ class _ChainCheck:
 
     def _check(self, seq: int, values: Sequence[Any], stored: bytes) -> None:
         for link in self._links:
-            expected = self._keyring.sign(link, tuple(values), like=stored)
+            expected = self._keyring.sign(link, hashed(values), like=stored)
             if expected == stored:
                 self.intact += 1
                 self._links = (stored,)
@@ -260,7 +260,7 @@ def _raise_floor(connection: Connection, chain: Chain, head: Head, before_ms: in
     seq, link = head.floor_seq, head.floor_hash
     with rows_in_order(connection) as rows:
         for row in islice(rows, PRUNED_AT_ONCE):
-            intact = chain.keyring.sign(link, row[:-1], like=row.hash) == row.hash
+            intact = chain.keyring.sign(link, hashed(row[:-1]), like=row.hash) == row.hash
             if not intact and seq == head.floor_seq:
                 raise ReachError(
                     f"Retention stops at row {seq + 1}, a broken link. Run `reach audit verify`."

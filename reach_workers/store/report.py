@@ -23,7 +23,7 @@ from reach_workers.catalog.definitions import AGENT_PREFIX, BUILT_IN_PREFIX
 from reach_workers.catalog.memory import SEARCH
 from reach_workers.results.masking import MASK
 from reach_workers.store.causes import CAUSE, CAUSES
-from reach_workers.store.tables import events, iso_time, joined_a_trace, json_value, to_ms
+from reach_workers.store.tables import events, involves, iso_time, joined_a_trace, json_value, to_ms
 
 Record = dict[str, Any]
 Condition = ColumnElement[bool]
@@ -47,10 +47,14 @@ _EXTRA_GOOD_CALLS = 10  # calls, so that one failure in one call does not outran
 class ReportBuilder:
     """Works out the report for one period. `top` is the length of each list in it."""
 
-    def __init__(self, connection: Connection, since: datetime, until: datetime, top: int) -> None:
+    def __init__(
+        self, connection: Connection, since: datetime, until: datetime, top: int, team: str | None
+    ) -> None:
         self._connection, self._top = connection, top
         self._period = to_ms(since), to_ms(until)
         self._during: Condition = (_c.at >= self._period[0]) & (_c.at < self._period[1])
+        if team is not None:
+            self._during &= involves([team])
         self._calls: Condition = self._during & (_c.event == "finished")
 
     def build(self) -> Record:
@@ -223,15 +227,16 @@ class ReportBuilder:
             "total": _money(spent),
             "tools": _money(on_tools),
             "models": _money(on_models),
+            "by_team": self._spenders(_c.caller_team, _c.caller_team.is_not(None)) if spent else [],
             "by_agent": self._spenders(_c.agent_id) if spent else [],
             "by_user": self._spenders(_c.user_id) if spent else [],
             "by_tool": [{"name": each["tool"], "cost": _money(each["cost"])} for each in paid[: self._top]],
         }
 
-    def _spenders(self, name: ColumnElement[Any]) -> list[Record]:
+    def _spenders(self, name: ColumnElement[Any], *only: Condition) -> list[Record]:
         cost = func.sum(_c.cost).label("spent")
         query = select(name.label("name"), cost).where(
-            self._during, _c.event.in_(("finished", "model_decided"))
+            self._during, _c.event.in_(("finished", "model_decided")), *only
         )
         rows = self._rows(
             query.where(_c.cost > 0).group_by(name).order_by(cost.desc(), name).limit(self._top)

@@ -1,7 +1,7 @@
 """The tables, for building queries, and the row of the audit. The migrations create tables and indexes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -49,6 +49,13 @@ class AuditRow(Struct, kw_only=True, omit_defaults=True, gc=False):
     actor: str | None = None
     detail: str | None = None
     sealed: bytes | None = None  # the unmasked arguments: encrypted when the row joins the chain
+    team: str | None = None  # see `Call`; None is the platform
+    caller_team: str | None = None
+
+
+def hashed(values: Sequence[Any]) -> tuple[Any, ...]:
+    """What the chain covers of a row. One without teams is hashed as it was before there were any."""
+    return tuple(values[:-2] if values[-1] is None and values[-2] is None else values)
 
 
 def new_row(event: str, actor: str | None, detail: dict[str, Any], **columns: Any) -> AuditRow:
@@ -123,6 +130,12 @@ memories = table(
     *map(column, ("created_at", "used_at", "archived_at")),
 )
 memory_terms = table("memory_terms", *map(column, ("space", "term", "id")))
+
+
+def involves(teams: Collection[str]) -> ColumnElement[bool]:
+    """The rows in which one of these teams is the owner or the caller."""
+    names = list(map(storable_text, teams))
+    return events.c.team.in_(names) | events.c.caller_team.in_(names)
 
 
 def joined_a_trace(c: Any) -> ColumnElement[bool]:

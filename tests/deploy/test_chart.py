@@ -5,6 +5,7 @@ import re
 
 import kubernetes_validate
 import pytest
+import yaml
 
 from reach_workers.ledger.status import WorkerStatus
 from tests.deploy.support import CHART, REQUIRED, Rendered, helm_template, output, read_yaml, run
@@ -41,6 +42,19 @@ def test_the_manifests_fit_the_schemas_of_kubernetes(example, version):
     for manifest in example.all:
         if manifest["kind"] not in CUSTOM_KINDS:
             kubernetes_validate.validate(manifest, version, strict=True)
+
+
+def test_a_teams_release_has_only_its_workers_and_scales_on_its_own_calls():
+    manual = (REPOSITORY / "docs" / "how-to/teams.md").read_text()
+    (values,) = re.findall(r"```yaml\n(team: billing\nmonitoring.*?)```", manual, re.DOTALL)
+    team = Rendered(yaml.safe_load(values) | KEDA)
+    assert {each["metadata"]["labels"]["app.kubernetes.io/component"] for each in team.all} == {
+        "worker-default"
+    }
+    env = {each["name"]: each.get("value") for each in team.container("worker-default")["env"]}
+    assert env["REACH_TEAM"] == "billing" and "REACH_DATABASE_URL" not in env
+    [trigger] = team.spec("ScaledObject", "worker-default")["triggers"]
+    assert 'job="platform/reach", team="billing"' in trigger["metadata"]["query"]
 
 
 def test_the_manuals_values_render():

@@ -114,7 +114,7 @@ def site(tmp_path_factory, shared_api):
 
 
 def dashboard_queries():
-    variables = {"$job": "reach", "$tool": ".+", "$__rate_interval": "1m"}
+    variables = {"$job": "reach", "$team": ".*", "$tool": ".+", "$__rate_interval": "1m"}
     for panel in DASHBOARD["panels"]:
         for target in panel.get("targets", []):
             query = target["expr"]
@@ -124,7 +124,7 @@ def dashboard_queries():
     for variable in DASHBOARD["templating"]["list"]:
         if variable["type"] == "query":
             series, _, label = variable["query"].removeprefix("label_values(")[:-1].rpartition(", ")
-            yield f"count by ({label}) ({series.replace('$job', 'reach')})"
+            yield f"count by ({label}) ({series.replace('$job', 'reach').replace('$team', '.*')})"
 
 
 def test_without_metrics_keda_gets_no_answer_and_so_falls_back(site):

@@ -24,7 +24,8 @@ team: billing
 upstreams:
   books: {base_url: "http://${API}", share: [support], auth: {type: bearer, credential_env: BOOKS_TOKEN}}
 tools:
-  - {name: invoices.get, description: Read an invoice., method: GET, upstream: books, endpoint: /invoice}
+  - {name: invoices.get, description: Read an invoice., method: GET, upstream: books, endpoint: /invoice,
+     cost: 2}
   - {name: invoices.margin, description: Read the margin of an invoice., method: GET, upstream: books,
      endpoint: /margin, share: []}
   - {name: invoices.list, description: List invoices., method: GET, upstream: books, endpoint: /list,
@@ -39,6 +40,8 @@ roles:
 agents:
   clerk: {scopes: ["*"], acts_for: ["*"], auto_approve: ["*"], sends_events: ["*"], follows_events: ["*"],
           reads_memory: [notes], shares_memory: [notes]}
+  advisor: {model: "openai:scripted", base_url: "${MODEL}", share: [support], scopes: ["invoices.*"],
+            acts_for: ["*"], auto_approve: ["*"]}
 people:
   bea: {admin: true}
   fin: {roles: [finance]}
@@ -84,8 +87,10 @@ async def relay(ctx: Context, tool: str) -> str:
 
 
 class Company(Fleet):
-    def __init__(self, root, api):
-        super().__init__(root / "platform", {"registry.yaml": PLATFORM}, {"API": api.address})
+    def __init__(self, root, api, model):
+        env = {"API": api.address, "MODEL": model.url, "REACH_EMBEDDINGS": "off"}
+        super().__init__(root / "platform", {"registry.yaml": PLATFORM}, env)
+        self.model = model
         self.platform = self.worker()
 
     def team(self, folder, files, **env):

@@ -1,5 +1,6 @@
 import pytest
 
+from reach_workers.testing.model import ScriptedModel
 from tests.support.upstream import Upstream
 from tests.teams.company import Company
 
@@ -12,7 +13,7 @@ def api():
 
 @pytest.fixture(scope="module")
 def company(tmp_path_factory, api):
-    with Company(tmp_path_factory.mktemp("company"), api) as company:
+    with ScriptedModel() as model, Company(tmp_path_factory.mktemp("company"), api, model) as company:
         company.start()
         yield company
 

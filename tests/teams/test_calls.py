@@ -3,6 +3,7 @@
 import pytest
 
 from reach_workers.errors import Denied
+from reach_workers.testing.model import use
 from tests.fleet.support import outcome
 from tests.support.fleet import eventually
 
@@ -12,7 +13,7 @@ def test_a_team_sees_its_own_tools_and_those_shared_with_it(company, helper):
         return {each.name for each in client.tools(*query) if each.group not in ("reach", "memory")}
 
     shared = {f"invoices.{name}" for name in ("get", "refund", "resend", "erase", "summary")}
-    assert own(helper) == {"tickets.get", "tickets.relay", "staff.find", *shared}
+    assert own(helper) == {"tickets.get", "tickets.relay", "staff.find", "agent.advisor", *shared}
     assert own(company.gateway.client("bot")) == {"staff.find", "staff.salary"}
     assert "invoices.margin" not in own(helper, "the margin of an invoice")
     found = helper.call("reach.search_tools", {"query": "the margin of an invoice"}).data["tools"]
@@ -71,6 +72,18 @@ def test_a_shared_tool_calls_its_own_teams_tools_but_not_its_callers_memory(help
     assert helper.call("invoices.summary", {"tool": "invoices.margin", "arguments": {}}).data == "success"
     asked = {"tool": "memory.search", "arguments": {"query": "anything"}}
     assert helper.call("invoices.summary", asked).data == "Forbidden"
+
+
+def test_a_shared_agent_does_no_more_than_its_caller_could(company, helper):
+    def asked_for(tool):
+        company.model.play(use(tool), lambda asked: asked.results[-1])
+        return helper.call("agent.advisor", {"message": "Help."})
+
+    assert "error" not in asked_for("invoices.get").data["answer"]
+    assert "is not shared with the team support" in asked_for("invoices.margin").data["answer"]
+    waiting = asked_for("invoices.refund")
+    assert waiting.status == "need_approval"
+    helper.cancel(waiting.call_id)
 
 
 def test_each_team_has_its_own_collections_in_the_platforms_database(company, helper, clerk):

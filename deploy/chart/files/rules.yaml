@@ -3,21 +3,21 @@ groups:
   - name: reach-records
     rules:
       - record: tool:reach_calls:rate5m
-        expr: sum by (job, tool) (rate(reach_calls_total{job="reach"}[5m]))
+        expr: sum by (job, team, tool) (rate(reach_calls_total{job="reach"}[5m]))
       # What the tool or the fleet is to blame for: not a caller's mistake, a refusal or a ToolError.
       - record: tool:reach_failures:rate5m
         expr: >-
-          sum by (job, tool) (rate(reach_calls_total{job="reach",
+          sum by (job, team, tool) (rate(reach_calls_total{job="reach",
           error=~"UpstreamError|Timeout|CircuitOpen|WorkerLost|Unavailable|InternalError"}[5m]))
       - record: tool:reach_turned_away:rate5m
-        expr: sum by (job, tool) (rate(reach_calls_total{job="reach", error=~"Expired|Overloaded|RateLimited"}[5m]))
+        expr: sum by (job, team, tool) (rate(reach_calls_total{job="reach", error=~"Expired|Overloaded|RateLimited"}[5m]))
       - record: tool:reach_call_duration_seconds:p95_5m
-        expr: histogram_quantile(0.95, sum by (job, tool, le) (rate(reach_call_duration_seconds_bucket{job="reach"}[5m])))
+        expr: histogram_quantile(0.95, sum by (job, team, tool, le) (rate(reach_call_duration_seconds_bucket{job="reach"}[5m])))
       - record: tool:reach_wait_seconds:p95_5m
-        expr: histogram_quantile(0.95, sum by (job, tool, le) (rate(reach_wait_seconds_bucket{job="reach"}[5m])))
+        expr: histogram_quantile(0.95, sum by (job, team, tool, le) (rate(reach_wait_seconds_bucket{job="reach"}[5m])))
       # Every keeper reports the same gauges.
       - record: tool_state:reach_queue_depth:max
-        expr: max by (job, tool, state) (reach_queue_depth{job="reach"})
+        expr: max by (job, team, tool, state) (reach_queue_depth{job="reach"})
 
   - name: reach-fleet
     rules:
@@ -61,8 +61,8 @@ groups:
       # Over a window, because calls that nobody takes expire, and leave the queue empty in between.
       - alert: ReachToolUnserved
         expr: >-
-          max by (job, tool) (max_over_time(reach_queue_depth{job="reach", state="released"}[2m])) > 0
-          and max by (job, tool) (reach_tool_workers{job="reach"}) == 0
+          max by (job, team, tool) (max_over_time(reach_queue_depth{job="reach", state="released"}[2m])) > 0
+          and max by (job, team, tool) (reach_tool_workers{job="reach"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -85,7 +85,7 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.tool }} cannot start in time."
       # A breaker is half open between its tries, and stays so once nobody calls.
       - alert: ReachBreakerOpen
-        expr: max by (job, tool) (max_over_time(reach_breaker_state{job="reach", state="open"}[1m])) == 1
+        expr: max by (job, team, tool) (max_over_time(reach_breaker_state{job="reach", state="open"}[1m])) == 1
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -107,13 +107,13 @@ groups:
         annotations:
           summary: Calls to {{ $labels.tool }} wait on workers. Add workers for it.
       - alert: ReachLimitBinding
-        expr: max by (job, tool, of, limit) (reach_limit_binding{job="reach", limit!="paused"})
+        expr: max by (job, team, tool, of, limit) (reach_limit_binding{job="reach", limit!="paused"})
         for: 15m
         labels: {severity: info}
         annotations:
           summary: Calls to {{ $labels.tool }} wait on the {{ $labels.of }}'s {{ $labels.limit }}. More workers would not help.
       - alert: ReachToolPaused
-        expr: max by (job, tool) (reach_tool_paused{job="reach"}) == 1
+        expr: max by (job, team, tool) (reach_tool_paused{job="reach"}) == 1
         for: 1h
         labels: {severity: info}
         annotations:

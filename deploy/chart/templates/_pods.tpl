@@ -28,6 +28,9 @@ strategy:
 template:
   metadata:
     labels: {{- include "reach.selector" . | nindent 6 }}
+      {{- with $values.team }}
+      team: {{ quote . }}
+      {{- end }}
   spec:
     # A worker drains within 25 s.
     terminationGracePeriodSeconds: 35
@@ -65,6 +68,9 @@ template:
           - {name: {{ quote $name }}, value: {{ quote $value }}}
           {{- end }}
           {{- if hasPrefix "worker-" .component }}
+          {{- with $values.team }}
+          - {name: REACH_TEAM, value: {{ quote . }}}
+          {{- end }}
           - name: REACH_REDIS_URL
             valueFrom:
               secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_REDIS_URL}

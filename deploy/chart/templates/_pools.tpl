@@ -1,5 +1,6 @@
 {{/* The `job` label of this release's metrics. Takes the root. */}}
 {{- define "reach.job" -}}
+{{- if and .Values.team (not .Values.monitoring.job) }}{{ fail "Set monitoring.job to that of the platform's release, whose keeper has the metrics." }}{{ end -}}
 {{ .Values.monitoring.job | default (printf "%s/%s" .Release.Namespace .Release.Name) }}
 {{- end }}
 
@@ -16,6 +17,8 @@
   {{- /* Not `merge`, which takes a 0 or an empty list for a missing value. */}}
   {{- $pool := deepCopy $.Values.poolDefaults }}
   {{- range $key, $value := $given }}{{ $_ := set $pool $key $value }}{{ end }}
+  {{- /* The platform's workers run the memory tools for every team. */}}
+  {{- if $.Values.team }}{{ $_ := set $pool "database" false }}{{ end }}
   {{- if eq $name "default" }}
     {{- if $pool.tools }}{{ fail "pools.default takes no `tools`: it runs whatever no other pool names." }}{{ end }}
     {{- if lt (int $pool.minReplicas) 1 }}
@@ -41,7 +44,7 @@
 
 {{/* The label matchers for a pool's tools. Takes `root` and `own`. */}}
 {{- define "reach.matchers" -}}
-job="{{ include "reach.job" .root }}"
+job="{{ include "reach.job" .root }}", team="{{ .root.Values.team }}"
 {{- with .own.tools }}, tool=~"{{ include "reach.pattern" . }}"{{ end }}
 {{- with .own.exclude }}, tool!~"{{ include "reach.pattern" . }}"{{ end }}
 {{- end }}

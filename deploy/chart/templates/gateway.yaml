@@ -1,3 +1,4 @@
+{{- if not .Values.team }}
 {{- $gateway := dict "root" $ "component" "gateway" "own" .Values.gateway "port" 8000 }}
 apiVersion: apps/v1
 kind: Deployment
@@ -55,5 +56,6 @@ spec:
               service:
                 name: {{ include "reach.name" $gateway }}
                 port: {name: http}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if not .Values.team }}
 {{- $keeper := dict "root" $ "component" "keeper" "own" .Values.keeper "port" 9464 }}
 apiVersion: apps/v1
 kind: Deployment
@@ -13,3 +14,4 @@ spec:
             periodSeconds: 5
 ---
 {{ include "reach.service" $keeper }}
+{{- end }}

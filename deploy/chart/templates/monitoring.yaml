@@ -1,3 +1,4 @@
+{{- if not .Values.team }}
 {{- $job := include "reach.job" $ }}
 {{- if .Values.monitoring.operator }}
 {{- $monitoring := dict "root" $ "component" "monitoring" "labels" .Values.monitoring.labels }}
@@ -28,4 +29,5 @@ metadata:
   {{- include "reach.metadata" (dict "root" $ "component" "dashboard" "labels" (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   reach-workers.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}
 {{- end }}

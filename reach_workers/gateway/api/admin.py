@@ -75,6 +75,7 @@ class AuditQuery(Struct, forbid_unknown_fields=True):
     agent_id: str | None = None
     user_id: str | None = None
     event: Annotated[str, Meta(description="Such as `finished` or `approved`.")] | None = None
+    team: Annotated[str, Meta(description="As the owner of the tool, or as its caller.")] | None = None
     status: str | None = None
     error_type: str | None = None
     since: Annotated[datetime, Meta(description="RFC 3339; UTC unless it names a zone.")] | None = None

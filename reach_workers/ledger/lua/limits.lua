@@ -41,7 +41,7 @@ function limits.reread()
   overridden = nil
 end
 
--- An operator changes a tool's limits. Input: tool, actor, changes (JSON), reset.
+-- An operator changes a tool's limits. Input: tool, actor, changes (JSON), reset, and detail and team for the audit.
 -- A reset restores the registry's limits, but does not resume a paused tool.
 register('override', function()
   local gate = 'tool:' .. input.tool
@@ -53,7 +53,7 @@ register('override', function()
   else
     command('HDEL', 'reach:overrides', gate)
   end
-  audit.add('limits_changed', ',"actor":' .. cjson.encode(input.actor) .. ',"detail":' .. input.detail)
+  audit.add('limits_changed', ',"actor":' .. cjson.encode(input.actor) .. ',"detail":' .. input.detail .. input.team)
   lanes.wake_all()
   commit()
 end)

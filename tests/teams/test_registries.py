@@ -1,0 +1,60 @@
+"""A team's registry, and the manual's two teams in a fleet that has no platform."""
+
+import pytest
+
+from reach_workers.errors import RegistryError
+from reach_workers.registry.loading import read_registry
+from tests.registry.registries import load, write
+from tests.support.fleet import Fleet
+from tests.support.manual import examples
+
+TOOL = "tools: [{name: %s, description: A tool., method: GET, endpoint: 'https://shop.example/x'%s}]\n"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.yaml": "\ufeffteam: billing \r\n"},
+        {"a.yaml": "team: ${TEAM}", "b.yaml": "team: 'billing'"},
+        {"team.json": '{"team": "billing"}'},
+    ],
+)
+def test_the_team_is_read_as_people_write_it(tmp_path, files):
+    assert read_registry(write(tmp_path, files), {"TEAM": "billing"}).team == "billing"
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ("team:", "a team's name must be"),
+        ("team: Billing", "a team's name must be"),
+        ("team: [billing]", "a team's name must be"),
+        ("team: platform", "leave `team` out"),
+        ("teams: billing", "'team'"),
+        ({"a.yaml": "team: billing", "b.yaml": "team: sales"}, "a.yaml:1 says 'billing'"),
+        ("team: sales\nagents: {bot|dana: {}}", "the name of a team's agent"),
+        ("team: sales\n" + TOOL % ("memory.search", ""), "could pass for a tool that other teams call"),
+    ],
+)
+def test_a_team_that_is_in_doubt_is_refused(tmp_path, files, problem):
+    with pytest.raises(RegistryError, match=problem):
+        load(tmp_path, files)
+
+
+def test_sharing_a_tool_keeps_its_waiting_approvals(tmp_path):
+    texts = (TOOL % ("a", ""), TOOL % ("a", ", share: [sales], auto_approve_from: [sales]"))
+    assert len({load(tmp_path, text)["a"].operation.tool.digest for text in texts}) == 1
+
+
+def test_the_manuals_teams(tmp_path, api):
+    billing, support, _ = examples("how-to/teams.md", "yaml")
+    with Fleet(tmp_path, {"registry.yaml": billing}, {"BOOKS_URL": f"http://{api.address}"}) as fleet:
+        assert "nobody" not in (checked := fleet.run("check")).stdout + checked.stderr
+        assert "REACH_TEAM is 'sales'" in fleet.run("check", env={"REACH_TEAM": "sales"}).stderr
+        fleet.write({"registry.yaml": support}, "support")
+        fleet.worker(env={"REACH_TEAM": "billing"})
+        fleet.worker(env={"REACH_REGISTRY": "support", "REACH_REDIS_URL": fleet.url})
+        helper = fleet.client("helper")
+        read = helper.call("invoices.get")
+        assert helper.call("reach.read_result", {"call_id": read.call_id}).status == "success"
+        assert helper.call("invoices.refund").status == "need_approval"
