@@ -67,6 +67,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     call_id: str
     # Set by the interface that the call came through.
     token_roles: tuple[str, ...] = ()
+    subject_token: str | None = None  # the caller's own token, encrypted, if an upstream may exchange it
     parent_id: str | None = None
     parent_attempt: int = 0  # of the tool that made this call; 0 under an agent, whose calls outlive attempts
     via: tuple[str, ...] = ()  # the tools above a nested call, outermost first, up to the nearest agent
@@ -111,6 +112,7 @@ class Result(Struct, kw_only=True):
     attempts: int = 0
     duration_ms: int = 0
     approval_url: str | None = None
+    connect: str | None = None  # the upstream that the user must connect to, if that is what it waits for
     summary: str | None = None  # of `data`; for an agent's run that has no answer, the calls that have run
     truncated: bool = False  # `data` was left out for its size, and `summary` stands for it
     data_expired: bool = False  # with the error `Expired`: the call succeeded, but its `data` is gone
@@ -126,11 +128,18 @@ class Result(Struct, kw_only=True):
             return self.summary
         return "Nothing has run." if self.executed == "no" else "Part of this call may have run already."
 
+    @property
+    def awaited(self) -> str:
+        """What a person has to do at `approval_url`."""
+        if self.connect:
+            return f"The user must connect their own account for {self.connect}"
+        return "A person must approve a call"
+
     def to_dict(self) -> dict[str, Any]:
-        """The JSON envelope; the last four fields appear only where they apply."""
+        """The JSON envelope; the last five fields appear only where they apply."""
         envelope: dict[str, Any] = msgspec.structs.asdict(self)
         envelope["error"] = msgspec.to_builtins(self.error)
-        for name in ("approval_url", "summary", "truncated", "data_expired"):
+        for name in ("approval_url", "connect", "summary", "truncated", "data_expired"):
             if not envelope[name]:
                 del envelope[name]
         return envelope
@@ -161,7 +170,7 @@ class Result(Struct, kw_only=True):
             return note | {"next": f"The call has not finished. To get its result, {then}"}
         return note | {
             "approval_url": self.approval_url or "",
-            "next": f"{self.so_far} A person must approve a call at approval_url; after that, {then}",
+            "next": f"{self.so_far} {self.awaited} at approval_url; after that, {then}",
         }
 
 
@@ -189,6 +198,7 @@ class Outcome(Struct, omit_defaults=True):
     transient: bool = False  # another attempt may succeed; the worker still checks that one is safe
     upstream_ok: bool | None = None  # for the circuit breaker; None says nothing about the upstream
     hold_seconds: float = 0  # the upstream asked everyone to stay away for this long
+    missing_scopes: str | None = None  # an MCP server has refused the token for want of these
     paused: bool = False  # an agent has saved its run, and its calls await a person
 
 

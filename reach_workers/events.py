@@ -74,7 +74,8 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     """One thing that happened.
 
     About a call: `finished` (exactly one per call, refusals too), `retried`, `approval_requested`,
-    `approved` and `rejected`. Other events, such as `catalog_changed`, have `actor` and `detail` only.
+    `connection_requested`, `approved` and `rejected`. Other events, such as `catalog_changed`, have
+    `actor` and `detail` only.
     """
 
     event: str

@@ -97,10 +97,13 @@ class Settings:
         return key
 
     @property
+    def old_secret_keys(self) -> tuple[str, ...]:
+        """Those that the secret key has replaced. They only read."""
+        return tuple(filter(None, map(str.strip, (self.get("OLD_SECRET_KEYS") or "").split(","))))
+
+    @property
     def secret_keys(self) -> tuple[str, ...]:
-        """The secret key, and then those that it has replaced, which only read."""
-        old = (each.strip() for each in (self.get("OLD_SECRET_KEYS") or "").split(","))
-        return self.secret_key, *filter(None, old)
+        return self.secret_key, *self.old_secret_keys
 
     def make_home(self) -> Path:
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)

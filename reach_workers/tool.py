@@ -20,6 +20,7 @@ class Context(Protocol):
     trace_id: str
     idempotency_key: str  # the same on every attempt of this call
     secrets: Mapping[str, str]  # by alias; only those that the tool declares
+    user_token: str | None  # the user's own, if the `auth` of the tool's upstream is per user
 
     @property
     def http(self) -> Any:

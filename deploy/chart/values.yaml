@@ -9,7 +9,7 @@ imagePullSecrets: []
 publicUrl: ""
 
 # A Secret of yours with REACH_REDIS_URL, REACH_DATABASE_URL and REACH_SECRET_KEY. The gateway and the keeper get
-# every key in it, such as REACH_WEBHOOK_SECRET. Workers get only the URLs.
+# every key in it, such as REACH_WEBHOOK_SECRET. Workers get only what their pool needs.
 secret: reach
 # A Secret of yours with the tools' secrets. A pool gets only the keys that it lists.
 toolSecret: reach-tools
@@ -45,6 +45,7 @@ pools:
 poolDefaults:
   secrets: [] # keys of toolSecret
   database: false # whether it gets the database, which only the memory.* tools need
+  connections: false # whether it gets the database and the secret key, for upstreams whose `auth` is per user
   egress: [] # NetworkPolicy rules, besides those for DNS and Redis
   env: {}
   volumes: []
@@ -75,7 +76,7 @@ networkPolicy:
     ports:
       - {port: 6379}
       - {port: 26379}
-  # Only for a pool with `database`.
+  # Only for a pool with `database` or `connections`.
   database:
     ports:
       - {port: 5432}

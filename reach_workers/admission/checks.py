@@ -45,6 +45,8 @@ class Admission:
         _label(call, tool, shared)
         if tool and tool.agent:
             call.sensitive = self.sensitive(tool)
+        if call.subject_token and not (tool and self._may_lead_to_exchange(tool)):
+            call.subject_token = None
         # First, so that a call refused for any reason can be encoded for the audit.
         unreadable = _copy_arguments(call)
         try:
@@ -119,6 +121,13 @@ class Admission:
         """The teams whose own registries make the person an admin."""
         listed = ((name, team.people.get(person)) for name, team in self.catalog.teams.items() if name)
         return tuple(name for name, entry in listed if entry and entry.admin)
+
+    @cached_property
+    def _exchanging(self) -> set[str]:
+        return {name for name, each in self.catalog.upstreams.items() if each.per_user == "token_exchange"}
+
+    def _may_lead_to_exchange(self, tool: Tool) -> bool:
+        return tool.upstream in self._exchanging or bool(self._exchanging and (tool.agent or tool.calls))
 
     @cached_property
     def _by_alias(self) -> dict[str, Tool]:

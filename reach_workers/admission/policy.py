@@ -171,9 +171,14 @@ class Policy:
             denial = denial or self._direct_denial(each, tool)
         if tool.agent and not denial:
             denial = _hand_off_denial(caller, tool)
-        if not denial and not caller.has_user and "user_id" in tool.bind.values():
+        if denial or caller.has_user:
+            return denial
+        if "user_id" in tool.bind.values():
             return Denial("bind needs a user", f"{tool.name} acts for a user, and the call names none.")
-        return denial
+        if (upstream := self._catalog.upstreams.get(tool.upstream or "")) and upstream.per_user:
+            message = f"{tool.name} runs with its user's own account, and the call names no user."
+            return Denial("auth needs a user", message)
+        return None
 
     def settle_approval(self, call: Call, tool: Tool, grant: Grant) -> None:
         """Sets `rule` and `approval` from the final arguments. Refuses a nested call that would wait."""

@@ -24,6 +24,7 @@ PLATFORM = "platform"  # how `share` and people name the registry without a team
 BUILT_IN_DIGEST = "built in"
 
 Level = Literal["L1", "L2", "L3"]
+UserAuthKind = Literal["token", "user_oauth", "token_exchange"]
 
 _RATE = r"(\d{1,12}(?:\.\d{1,6})?)(?:\s*(?:/|per)\s*([1-9]\d{0,5})?\s*([a-z]+))?"
 _UNITS = {
@@ -170,6 +171,8 @@ class Upstream(Definition, frozen=True, kw_only=True):
     team: str = ""
     share: tuple[str, ...] = ()
     auto_approve_from: tuple[str, ...] = ()
+    per_user: UserAuthKind | None = None  # its calls run with their user's own credential
+    provider: str | None = None  # then its `AccountProvider.id`
 
 
 class AutoApproval(Definition, frozen=True, kw_only=True):
@@ -299,6 +302,7 @@ class SandboxSpec(Definition, frozen=True, kw_only=True):
     config: dict[str, Any] = field(default_factory=dict)  # the connector's own
     code: Code | None = None
     exclusive: bool = False  # one process per running call
+    per_user: bool = False  # one process per user
     secrets: tuple[str, ...] = ()
     masked: tuple[str, ...] = ()  # values in its settings, or in its tools', to be masked like secrets
     network: tuple[str, ...] = ()  # "host:port"

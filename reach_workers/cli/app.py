@@ -2,7 +2,20 @@
 
 import typer
 
-from reach_workers.cli import access, audit, calls, check, demo, init, memory, report, serve, status, teams
+from reach_workers.cli import (
+    access,
+    audit,
+    calls,
+    check,
+    connections,
+    demo,
+    init,
+    memory,
+    report,
+    serve,
+    status,
+    teams,
+)
 
 app = typer.Typer(
     help="Governed tool calls for AI agents. New here? Try `reach demo`.",
@@ -37,6 +50,7 @@ for command in (
 
 app.add_typer(access.keys_app, name="keys")
 app.add_typer(access.approvals_app, name="approvals")
+app.add_typer(connections.app, name="connections")
 app.add_typer(memory.app, name="memory")
 app.add_typer(status.limits_app, name="limits")
 app.add_typer(audit.app, name="audit")

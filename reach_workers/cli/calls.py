@@ -102,7 +102,7 @@ def _explain(result: Result) -> None:
     if result.error:
         print_error(f"{result.error.type}: {result.error.message}")
     elif result.status == "need_approval":
-        warn(f"{result.so_far} A person must approve a call at {result.approval_url}")
+        warn(f"{result.so_far} {result.awaited} at {result.approval_url}")
 
 
 def tools(
@@ -244,7 +244,7 @@ class _TerminalChat:
         listener.start()
         while not result.done:
             if result.approval_url and result.approval_url != shown:
-                self._ask(shown := result.approval_url)
+                self._ask(shown := result.approval_url, result.connect)
             time.sleep(_POLL_SECONDS)
             result = self._reach.wait(self._call_id, 0)
         listener.join(1)
@@ -259,9 +259,10 @@ class _TerminalChat:
             if not self._interrupted:  # after Ctrl-C, the client is closed while this still waits
                 raise
 
-    def _ask(self, url: str) -> None:
-        self._show_note(f"Waiting for approval at {url}", "yellow")
-        if sys.stdin.isatty() and (key := Settings.load().get("KEY")):
+    def _ask(self, url: str, connect: str | None) -> None:
+        awaited = f"you to connect {connect}" if connect else "approval"
+        self._show_note(f"Waiting for {awaited} at {url}", "yellow")
+        if not connect and sys.stdin.isatty() and (key := Settings.load().get("KEY")):
             with suppress(ReachError):  # with an agent's key, or no gateway, the link still works
                 _ask_in_terminal(key, url.rpartition("/")[2])
 

@@ -71,7 +71,7 @@ async def card_of(request: PageRequest, call_id: str) -> Card:
 async def cards_of(request: PageRequest, result: Result) -> list[Card]:
     """The cards of a call or an agent's run, oldest first, without those that are for someone else."""
     ids = await request.services.session.ledger.approvals_of(result.call_id)
-    awaited = result.approval_url.rpartition("/")[2] if result.approval_url else None
+    awaited = result.approval_url.rpartition("/")[2] if result.approval_url and not result.connect else None
     cards = []
     for call_id in dict.fromkeys(filter(None, [*ids[-_MOST_CARDS:], awaited])):
         with suppress(Denied, HttpProblem):

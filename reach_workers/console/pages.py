@@ -47,6 +47,7 @@ _NAVIGATION = (
     ("/", "Overview", "team admins"),
     ("/tools", "Tools", "people"),
     ("/approvals", "Approvals", "people"),
+    ("/connections", "Connections", "people"),
     ("/audit", "Audit", "team admins"),
     ("/chat", "Chat", "people"),
     ("/docs", "API", "people"),

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
 from multiprocessing import parent_process
 from typing import TypeVar
 
@@ -19,6 +20,8 @@ from reach_workers.client.redis_transport import EventAccess
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.tools import search_tools
 from reach_workers.client.transport import PendingApproval, ToolInfo, Undelivered
+from reach_workers.connections.accounts import Accounts
+from reach_workers.connections.subject_tokens import seal_subject_token
 from reach_workers.errors import ConfigError, Denied, Unavailable
 from reach_workers.events import Event
 from reach_workers.gateway.auth import Identity
@@ -36,6 +39,7 @@ from reach_workers.logs import log
 from reach_workers.results.audit import mask_arguments
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
+from reach_workers.store.keyring import Keyring
 from reach_workers.store.tables import iso_time, json_value, now_ms
 
 T = TypeVar("T")
@@ -71,6 +75,8 @@ class Services:
         self.fleet = FleetIdentity.of(settings, self.secret_key)
         self.tokens = TokenVerifier.from_settings(settings)
         self.single_sign_on = SingleSignOn.from_settings(settings, self.tokens, public_url)
+        # The same token must give the same text, by which workers remember what they got for it.
+        self._seal = lru_cache(4096)(partial(seal_subject_token, Keyring(self.secret_key)))
         self._store: AuditStore | None = None
         self._opening = threading.Lock()
 
@@ -103,7 +109,19 @@ class Services:
         """Raises `Unauthenticated`, or `Unavailable` when there is no way to tell."""
         credential = bearer(headers)
         is_jwt = "." in credential
-        return (self.tokens if is_jwt and self.tokens else self.keys).identify(credential)
+        return self._identify_token(credential) if is_jwt and self.tokens else self.keys.identify(credential)
+
+    async def _identify_token(self, token: str) -> Identity:
+        assert self.tokens
+        identity = await self.tokens.identify(token)
+        if not (identity.agent and identity.user):
+            return identity
+        return msgspec.structs.replace(
+            identity, subject_token=self._seal(token, identity.agent, identity.user)
+        )
+
+    async def accounts(self) -> Accounts:
+        return Accounts((await asyncio.to_thread(self.store)).connections, self.session.ledger)
 
     def store(self) -> AuditStore:
         """Blocks. It opens on first use, since the gateway must start while the database is away."""
@@ -173,6 +191,7 @@ class Calls:
         """The call is recorded under the credential's names, whatever it claimed."""
         mismatch = identity.mismatch(call.agent_id, call.user_id)
         call.agent_id, call.token_roles = identity.agent, identity.roles
+        call.subject_token = identity.subject_token
         call.user_id = identity.user or identity.person or call.user_id
         if mismatch and not refusal:
             return self._refuse(call, mismatch)

@@ -55,12 +55,25 @@ class Submission(Struct, omit_defaults=True):
     key: str | None = None  # `Call.run_key`
 
 
+class ConnectRequest(Struct):
+    """A call's need for its user to connect an account; see `lua/connections.lua`."""
+
+    key: str  # names the user and the upstream
+    upstream: str
+    agents: list[str]  # the user must allow them all
+    path: str  # of the page on which to connect
+    problem: str  # for the error of a call that does not wait
+    waits: bool = True
+    refused: bool = False  # the upstream has refused the token that the user gave
+    scopes: str = ""  # those that the token lacked
+
+
 class AttemptReport(Struct, omit_defaults=True):
     """How an attempt ended; see `lua/step.lua`. Without `executed`, it never began."""
 
     id: str
     fence: int
-    kind: Literal["done", "retry", "not_begun", "ask", "suspend"] = "done"
+    kind: Literal["done", "retry", "not_begun", "ask", "connect", "suspend"] = "done"
     verdict: str | None = None
     executed: Executed | None = None
     data: str | bytes | None = None  # as bytes, it is too large to go through a script
@@ -77,6 +90,7 @@ class AttemptReport(Struct, omit_defaults=True):
     print: str | None = None
     digest: str | None = None
     teams: str | None = None  # with a refusal or "ask": the version of other teams' sources that decided
+    connect: ConnectRequest | None = None
 
 
 def submission(call: Call, refusal: CallError | None, write: bool = False) -> Submission:

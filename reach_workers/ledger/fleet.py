@@ -29,11 +29,13 @@ class FleetIdentity:
     name: str
     key: str | None  # the fingerprint
     owns_redis: bool  # it is the one that `reach up` runs in this project's folder
+    old_keys: tuple[str, ...] = ()  # the fingerprints of those that its key replaces
 
     @classmethod
     def of(cls, settings: Settings, secret_key: str | None) -> Self:
-        key = secret_key and hmac.digest(secret_key.encode(), b"reach fleet", "sha256").hex()[:16]
-        return cls(settings.redis_url, settings.get("FLEET") or "", key, not settings.get("REDIS_URL"))
+        key, old_keys = secret_key and _fingerprint(secret_key), map(_fingerprint, settings.old_secret_keys)
+        name, owns_redis = settings.get("FLEET") or "", not settings.get("REDIS_URL")
+        return cls(settings.redis_url, name, key, owns_redis, tuple(old_keys))
 
     async def check(self) -> None:
         """Compares the name and the key, and changes nothing."""
@@ -76,7 +78,7 @@ class _Visit:
         me = self._me
         action = "replace" if me.owns_redis and action == "claim" else action
         *texts, adopted = await self._ledger.operate(
-            "fleet", action=action, name=me.name, key=me.key, seconds=ADOPT_SECONDS
+            "fleet", action=action, name=me.name, key=me.key, old_keys=me.old_keys, seconds=ADOPT_SECONDS
         )
         name, key, stored_epoch = (each.decode() for each in texts)
         if name != me.name:
@@ -104,6 +106,10 @@ class _Visit:
                 "Give each fleet its own Redis, or its own database number in REACH_REDIS_URL. "
                 "If this is the same fleet, and you changed it on purpose, run `reach adopt`."
             )
+
+
+def _fingerprint(secret_key: str) -> str:
+    return hmac.digest(secret_key.encode(), b"reach fleet", "sha256").hex()[:16]
 
 
 def _named(name: str) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import tokenize
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from pydantic import create_model
 from reach_workers.admission import Admission
 from reach_workers.calls import CallError
 from reach_workers.catalog import schemas
+from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import (
     AGENT_PREFIX,
     MAX_TOOLS,
@@ -112,6 +113,7 @@ class Registry:
         self._project, self._sections, self._problems = project, sections, problems
         self.parts: dict[str, Part] = defaultdict(Part)  # by a name that is the same on every machine
         self.team = sections.team
+        self.providers: dict[str, AccountProvider] = {}  # by upstream, for those whose `auth` is per user
         project.upstream_names = tuple(sections.named["upstreams"])
         self.access = Source(  # all but the tools
             upstreams=self._read("upstreams", self._upstream),
@@ -156,7 +158,11 @@ class Registry:
                 connector.entry_model(key), value, place
             )
             self.parts[f"upstream:{name}"] = connector.load_entry(name, entry, self._project)
-        return entry.build(Upstream, limits=entry.limits())
+        upstream = entry.build(Upstream, limits=entry.limits())
+        if not (entry.auth and entry.auth.user_kind):
+            return upstream
+        provider = self.providers[name] = replace(entry.account_provider(name, entry.auth), team=self.team)
+        return replace(upstream, per_user=provider.kind, provider=provider.id)
 
     def _agent(self, name: str, value: Any, place: Place) -> AgentPolicy:
         # The limits of an agent "bot|dana" would be those of another team's "bot" for the user dana.
@@ -219,9 +225,14 @@ class Registry:
                     yield f"{places.get(name, source)}: {name!r} could pass for a tool that other teams call"
                 seen.setdefault(name, places.get(name, source))
 
+    def aliases(self, bindings: Iterable[Binding]) -> set[str]:
+        """The secrets that these tools need, and those with which the worker gets users' tokens."""
+        clients = {each.credential_env for each in self.providers.values() if each.credential_env}
+        return clients.union(*(binding.sandbox.secrets for binding in bindings))
+
     def _expanded_secrets(self, bindings: list[Binding]) -> Iterator[str]:
         """Expanded text is published, logged and shared between sandboxes like any other."""
-        aliases = {alias for binding in bindings for alias in binding.sandbox.secrets} - self.secrets.keys()
+        aliases = self.aliases(bindings) - self.secrets.keys()
         for name in self._project.variables.keys() & (aliases | secret_variables(self.secrets.values())):
             place = self._project.variables[name]
             yield f"{place}: {name} is a secret, and ${{{name}}} would expose it; use `auth`"

@@ -14,6 +14,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from reach_workers.calls import LONGEST_WAIT, MAX_NAME_CHARS
+from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.cron import read_cron
 from reach_workers.catalog.definitions import (
     AGENT_PREFIX,
@@ -29,8 +30,9 @@ from reach_workers.catalog.definitions import (
     parse_rate,
 )
 from reach_workers.catalog.memory import COLLECTION
-from reach_workers.connectors.http.spec import Server
+from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.inbox import MAX_TRIGGER_PROMPT_CHARS
+from reach_workers.registry import servers
 from reach_workers.registry.documents import advice, near_miss, plain
 from reach_workers.registry.fields import (
     AnyValue,
@@ -267,6 +269,14 @@ class UpstreamEntry(LimitFields):
     circuit_breaker: CircuitBreaker | None = field(None, "Shared by its tools that have none of their own.")
     share: Words = field((), "Globs of the other teams that may call its tools.")
     auto_approve_from: Words = field((), "Globs of the other teams whose auto_approve counts for its tools.")
+
+    def account_provider(self, name: str, auth: Auth) -> AccountProvider:
+        """For an `auth` that is per user. Raises `RegistryError`."""
+        if not self.base_url:
+            raise self.problem("auth", "users' own tokens need a `base_url`, the only place that they go to")
+        if auth.type == "user_oauth" and not auth.authorization_url:
+            raise self.problem("auth", "user_oauth needs `authorization_url`, `token_url` and `client_id`")
+        return servers.account_provider(name, auth, servers.origin(self.base_url))
 
 
 class ImportingUpstream(UpstreamEntry):

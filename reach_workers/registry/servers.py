@@ -6,12 +6,14 @@ from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from pydantic import BeforeValidator, model_validator
 
+from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import ClientCertificate
 from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.registry.documents import KEEP_IT_SECRET
 from reach_workers.registry.fields import (
     Count,
     Entry,
+    Flag,
     SecretAlias,
     Text,
     Texts,
@@ -31,8 +33,18 @@ _PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[\w*.-]+|[0-9a-f:.]+")
 _SECRET_HEADERS = {"authorization", "proxy-authorization", "x-api-key", "api-key", "x-auth-token"}
 _SECRET_PARAMETER = re.compile(r"api[_-]?key|(access_)?token|password|(client_)?secret", re.IGNORECASE)
-_AUTH_NEEDS = {"header": ("name",), "query": ("name",), "oauth2": ("token_url", "client_id")}
-_AUTH_TAKES = _AUTH_NEEDS | {"basic": ("username",), "oauth2": ("token_url", "client_id", "scopes")}
+_CLIENT = ("token_url", "client_id")
+_OAUTH = (*_CLIENT, "scopes", "audience", "resource")
+_AUTH_NEEDS = {"header": ("name",), "query": ("name",), "oauth2": _CLIENT, "token_exchange": _CLIENT}
+_AUTH_TAKES = {
+    "bearer": ("per_user",),
+    "header": ("per_user", "name"),
+    "query": ("per_user", "name"),
+    "basic": ("per_user", "username"),
+    "oauth2": _OAUTH,
+    "user_oauth": (*_OAUTH, "authorization_url", "revocation_url"),
+    "token_exchange": _OAUTH,
+}
 
 
 def checked_url(value: Any) -> str:
@@ -74,11 +86,28 @@ def origin(url: str) -> str:
 
 def secrets_of(server: Server) -> tuple[str, ...]:
     certificate = server.client_certificate.secrets if server.client_certificate else ()
-    return (server.auth.credential_env, *certificate) if server.auth else certificate
+    shared = _shared_auth(server)
+    return (shared.credential_env, *certificate) if shared and shared.credential_env else certificate
 
 
 def addresses_of(server: Server) -> set[str]:
-    return {address(each) for each in (server.base_url, server.auth and server.auth.token_url) if each}
+    shared = _shared_auth(server)
+    return {address(each) for each in (server.base_url, shared and shared.token_url) if each}
+
+
+def _shared_auth(server: Server) -> Auth | None:
+    """The worker gets users' tokens, so a sandbox needs neither their client's secret nor its server."""
+    return None if server.auth and server.auth.user_kind else server.auth
+
+
+def account_provider(upstream: str, auth: Auth, address: str, **facts: Any) -> AccountProvider:
+    """For an `auth` that is per user."""
+    assert auth.user_kind
+    settings = {name: getattr(auth, name) for name in (*_AUTH_TAKES["user_oauth"], "credential_env")}
+    takes_pair = auth.type == "basic" and auth.username is None
+    return AccountProvider(
+        upstream=upstream, kind=auth.user_kind, address=address, takes_pair=takes_pair, **settings, **facts
+    )
 
 
 def _network_address(value: Any) -> str:
@@ -123,19 +152,25 @@ Network = Annotated[
     tuple[Annotated[str, BeforeValidator(_network_address)], ...], BeforeValidator(comma_list)
 ]
 AuthType = Annotated[
-    Literal["bearer", "header", "query", "basic", "oauth2"], any_case(service_account="bearer")
+    Literal["bearer", "header", "query", "basic", "oauth2", "user_oauth", "token_exchange"],
+    any_case(service_account="bearer"),
 ]
 ParameterName = Annotated[str, matching(HEADER_NAME, "the name of a header or query parameter")]
 
 
 class AuthEntry(Entry):
     type: AuthType = field(..., "How the credential is sent.")
-    credential_env: SecretAlias = field(..., "The secret that holds the token, password or client secret.")
+    credential_env: SecretAlias | None = field(None, "The secret: a token, password or client secret.")
+    per_user: Flag = field(False, "Whether each user gives a token of their own, in place of a secret.")
     name: ParameterName | None = field(None, "For header and query: the name to send it under.")
     username: Text | None = field(None, "For basic. Without it, the secret is user:password.")
-    token_url: Url | None = field(None, "For oauth2: where tokens come from.")
-    client_id: Text | None = field(None, "For oauth2: the client's id.")
-    scopes: Words = field((), "For oauth2: the scopes to ask for.")
+    token_url: Url | None = field(None, "For OAuth: where tokens come from.")
+    client_id: Text | None = field(None, "For OAuth: the client's id.")
+    scopes: Words = field((), "For OAuth: the scopes to ask for.")
+    audience: Text | None = field(None, "For OAuth: the API that tokens are for, as Auth0 asks.")
+    resource: Text | None = field(None, "For OAuth: the API that tokens are for, as in RFC 8707.")
+    authorization_url: Url | None = field(None, "For user_oauth: where people sign in.")
+    revocation_url: Url | None = field(None, "For user_oauth: where to report a revoked connection.")
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
@@ -143,6 +178,14 @@ class AuthEntry(Entry):
             raise ValueError(f"auth of type {self.type} needs {' and '.join(missing)}")
         others = self.model_fields_set - {"type", "credential_env", *_AUTH_TAKES.get(self.type, ())}
         self.refuse(sorted(others), f"has no meaning for auth of type {self.type}")
+        if self.per_user:
+            self.refuse(["credential_env"], "has no meaning with `per_user`: no call falls back on a secret")
+        elif self.type not in ("user_oauth", "token_exchange"):
+            if not self.credential_env:
+                raise ValueError("`credential_env` is missing")
+        elif not (self.token_url and self.client_id):
+            # Or an MCP server could name any place to send the client's secret to.
+            self.refuse(("credential_env", "authorization_url"), "needs a `token_url` and a `client_id`")
         return self
 
 

@@ -10,7 +10,8 @@ import threading
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from contextvars import ContextVar
+from functools import lru_cache, partial
 from itertools import groupby
 from urllib.parse import unquote
 
@@ -205,8 +206,12 @@ _SECRET_FIELD = re.compile(
 )
 
 
+# The user's own token, for the call at hand. Thousands of those would make one search for them all slow.
+call_token: ContextVar[str | None] = ContextVar("call_token", default=None)
+
+
 class Scrubber:
-    """Knows the secrets that were given at first, and the latest `MAX_REMEMBERED` that were added."""
+    """Knows the secrets that were given at first, the latest `MAX_REMEMBERED` added, and `call_token`."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._first = {value: _patterns(value) for value in values}
@@ -242,8 +247,10 @@ class Scrubber:
         del self._added[next(value for value in candidates if len(value) == length)]
 
     def _finder(self) -> Finder:
-        if finder := self._find:
-            return finder
+        find, token = self._find or self._new_finder(), call_token.get()
+        return partial(_with_token, find, token) if token else find
+
+    def _new_finder(self) -> Finder:
         with self._lock:
             known = self._first | self._added
             search = PatternSearch(pattern for patterns in known.values() for pattern in patterns)
@@ -256,6 +263,25 @@ def _secret_spans(find: Finder, overlap: int, data: bytes) -> Spans:
     """Leaves the id of our access key in a signed link, which is of no use without it."""
     spans = _in_windows(find, overlap, data)
     return [span for span in spans if not data.endswith(_BEFORE_KEY_ID, 0, span[0])] if spans else spans
+
+
+def _with_token(find: Finder, token: str, data: bytes) -> Spans:
+    for hint in _token_hints(token):
+        if hint in data:
+            return sorted(find(data) + _token_finder(token)(data))
+    return find(data)
+
+
+@lru_cache(16_384)
+def _token_hints(token: str) -> tuple[bytes, ...]:
+    """All that is kept for most tokens: their patterns are large, and few results need them."""
+    return tuple({hint for pattern in _patterns(token) for hint in pattern.hints})
+
+
+@lru_cache(64)
+def _token_finder(token: str) -> Finder:
+    overlap = _MOST_BYTES_PER_CHARACTER * len(token)
+    return partial(_in_windows, PatternSearch(_patterns(token)).spans, overlap)
 
 
 def _in_windows(find: Finder, overlap: int, data: bytes) -> Spans:

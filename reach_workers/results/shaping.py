@@ -7,6 +7,7 @@ import re
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -226,7 +227,8 @@ async def offload_if_large(size: int, work: Callable[..., T], *arguments: Any) -
         thread = _thread()
     except RuntimeError:  # the sandbox has no memory left for a thread's stack
         return work(*arguments)
-    return await _result(thread.submit(collector_paused()(work), *arguments))
+    # The context holds the user's token, which the work must mask.
+    return await _result(thread.submit(copy_context().run, collector_paused()(work), *arguments))
 
 
 async def _result(queued: Future[T]) -> T:

@@ -14,7 +14,7 @@ from types import TracebackType
 
 from msgspec.structs import replace
 
-from reach_workers.calls import Outcome, failure
+from reach_workers.calls import CallError, Outcome, failure
 from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.masking import mask_tokens
 from reach_workers.sandbox.confinement import (
@@ -65,8 +65,11 @@ class ErrorReporter:
         if (status := _http_status(error)) is not None:
             from reach_workers.connectors.http.responses import HttpResponse, with_hold
 
-            outcome = failure("UpstreamError", message, "yes")  # the tool may have done other things first
-            outcome.upstream_ok = None if status < 500 else False
+            outcome = Outcome(
+                error=CallError("UpstreamError", message, False, upstream_status=status),
+                executed="yes",  # the tool may have done other things first
+                upstream_ok=None if status < 500 else False,
+            )
             return with_hold(
                 outcome, HttpResponse(status, getattr(vars(error).get("response"), "headers", {}), b"")
             )

@@ -21,6 +21,7 @@ import uvloop
 
 from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.definitions import Operation
+from reach_workers.results.masking import call_token
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import protocol
 from reach_workers.sandbox.failures import ErrorReporter
@@ -114,6 +115,8 @@ class JobServer:
             self._send(Declined(job.id))
         else:
             self._begun.add(job.id)
+            if job.token:
+                call_token.set(job.token)
             try:
                 self._send(Done(job.id, await self._attempt(job)))
             except Outgrown:

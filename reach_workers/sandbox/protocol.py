@@ -13,6 +13,9 @@ from msgspec import Struct
 from reach_workers.calls import MAX_RESULT_BYTES, Outcome, Progress
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 
+# Among the secrets of a sandbox that only lists tools: the user's token to ask with. No alias has this form.
+LISTING_TOKEN = "(listing)"
+
 
 class SandboxMessage(Struct, tag=True, array_like=True):
     pass
@@ -57,6 +60,7 @@ class Job(SandboxMessage):
     user_id: str | None
     start_by: float  # on `time.monotonic()`: the end of the lease, the deadline, or what a rate limit allows
     traceparent: str | None = None  # names this attempt's span, for upstreams
+    token: str | None = None  # the user's own, for an upstream whose `auth` is per user
 
 
 class Cancel(SandboxMessage):

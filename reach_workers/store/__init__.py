@@ -1,4 +1,4 @@
-"""All SQL storage: the audit, API keys, long-term memory, and webhooks that wait to be sent."""
+"""All SQL storage: the audit, API keys, connections, long-term memory, and webhooks that wait to be sent."""
 
 from reach_workers.store.audit import AuditStore, Filters
 from reach_workers.store.keys import Keys

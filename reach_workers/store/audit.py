@@ -16,6 +16,7 @@ from reach_workers.errors import ReachError
 from reach_workers.settings import Settings
 from reach_workers.store.activity import ActivityReader, ActivityWriter, EntryRows
 from reach_workers.store.chain import Chain, prune, verify
+from reach_workers.store.connections import ConnectionStore
 from reach_workers.store.database import StoreDatabase, run
 from reach_workers.store.keyring import Keyring
 from reach_workers.store.keys import Keys
@@ -149,6 +150,7 @@ class AuditStore:
         self._buckets = ActivityWriter()
         self.activity = ActivityReader(self._database)
         self.keys = Keys(self._database, self._chain)
+        self.connections = ConnectionStore(self._database, self._chain)
         self.memories = MemoryStore(self._database)
         self.outbox = WebhookOutbox(self._database, self._chain)
 

@@ -129,6 +129,10 @@ memories = table(
     *map(column, ("id", "space", "text", "source", "part", "model", "vector")),
     *map(column, ("created_at", "used_at", "archived_at")),
 )
+connections = table(
+    "connections", *map(column, ("upstream", "user_id", "version", "sealed", "refreshing_until"))
+)
+account_providers = table("account_providers", *map(column, ("id", "sealed")))
 memory_terms = table("memory_terms", *map(column, ("space", "term", "id")))
 
 

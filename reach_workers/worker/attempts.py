@@ -10,9 +10,10 @@ from typing import Protocol
 import msgspec
 
 from reach_workers.admission import Admission
-from reach_workers.calls import Call, CallError, Outcome, Progress, Result
+from reach_workers.calls import Call, CallError, Executed, Outcome, Progress, Result
+from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
-from reach_workers.ledger.encoding import AttemptReport, fingerprint, report, verdict
+from reach_workers.ledger.encoding import AttemptReport, ConnectRequest, fingerprint, report, verdict
 
 _LONGEST_BACKOFF = 30
 _read_call = msgspec.json.Decoder(Call).decode
@@ -24,6 +25,10 @@ class Attempt:
     tool: Tool  # once admitted
     arguments: bytes
     traceparent: str | None = None  # set if the call is traced
+    # For an upstream whose `auth` is per user; see `connections.py`.
+    provider: AccountProvider | None = None
+    token: str | None = None
+    connect: ConnectRequest | None = None  # it has ended for want of a token
 
     def __init__(self, request: bytes, fence: int, number: int, approved: bool, start_by: float) -> None:
         self.id = next(_numbers)
@@ -76,7 +81,14 @@ class Attempt:
         return AttemptReport(self.call.call_id, self.fence, verdict=verdict(error), shown=self.shown)
 
     def unbegun(self) -> AttemptReport:
+        if self.connect:
+            return self._ask_to_connect(None)
         return AttemptReport(self.call.call_id, self.fence, "not_begun", shown=self.shown)
+
+    def _ask_to_connect(self, executed: Executed | None) -> AttemptReport:
+        entry = AttemptReport(self.call.call_id, self.fence, "connect", executed=executed, shown=self.shown)
+        entry.connect, entry.print = self.connect, fingerprint(self.call)
+        return entry
 
     def conclude(self, outcome: Outcome) -> AttemptReport:
         """Decides, for every connector, what is safe to retry: an idempotent call, or one that did not run.
@@ -87,12 +99,16 @@ class Attempt:
             return AttemptReport(
                 self.call.call_id, self.fence, "suspend", executed="yes", upstream_ok=True, shown=self.shown
             )
+        if self.connect:
+            return self._ask_to_connect(outcome.executed)
         safe = self.tool.idempotent or outcome.executed == "no"
         if error := outcome.error:
             retryable = safe and (outcome.transient or error.retryable)
             outcome.error = msgspec.structs.replace(error, retryable=retryable)
         entry = report(self.call.call_id, self.fence, outcome)
         entry.shown = self.shown
+        if self.provider and outcome.upstream_ok is not False:
+            entry.hold = None  # the quota was one user's
         policy = self.tool.retry_policy
         resumes = safe or self.tool.agent  # a run goes on from its checkpoint
         if outcome.error and outcome.transient and resumes and self.number <= policy.max_retries:

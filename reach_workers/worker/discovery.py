@@ -16,15 +16,16 @@ import msgspec
 from reach_workers.catalog.definitions import PLATFORM, Binding, Catalog, SandboxSpec, Source
 from reach_workers.catalog.memory import memory_tools
 from reach_workers.catalog.teams import source_name, team_sources
-from reach_workers.errors import ConfigError, RegistryError
+from reach_workers.errors import ReachError, RegistryError
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.registry.loading import Registry, read_registry
 from reach_workers.registry.tools import Part
 from reach_workers.results.masking import Scrubber, is_weak
 from reach_workers.sandbox.confinement import NotConfined, confines_files
-from reach_workers.sandbox.protocol import Describe, Described
+from reach_workers.sandbox.protocol import LISTING_TOKEN, Describe, Described
 from reach_workers.settings import Settings, read_environment
 from reach_workers.worker.builtins import BUILTINS
+from reach_workers.worker.connections import token_for_listing
 from reach_workers.worker.file_watch import Stamp, files_in, stamp_of
 from reach_workers.worker.process import ConfinementMissing, SandboxFailed, SandboxProcess
 from reach_workers.worker.secrets import MissingSecret, SecretReader
@@ -33,6 +34,7 @@ _PROBES_AT_ONCE = 4
 _START_SECONDS = 5  # how long a starting worker waits for outside systems
 _BUILT_IN = "(built in)"
 _NOT_ASKED = "It has not answered yet."
+_CONNECT_TO_LIST = "If it lists its tools only to its users, an admin connects it on the Connections page."
 _NOT_WANTED = "It is not started, as this worker serves none of its tools."
 
 
@@ -157,10 +159,14 @@ class Discovery:
 
     async def ask(self, registry: Registry, name: str) -> RemoteListing:
         spec = registry.parts[name].probe
+        provider = registry.providers.get(spec.name) if spec else None
         try:
-            return RemoteListing(spec, spec and await self._describe(spec, registry))
-        except (SandboxFailed, MissingSecret, ConfigError) as error:
-            return RemoteListing(spec, failure=str(error), not_confined=isinstance(error, ConfinementMissing))
+            secrets = self._secrets(registry)
+            token = await token_for_listing(self._settings, provider, secrets) if provider else None
+            return RemoteListing(spec, spec and await self._describe(spec, registry, token))
+        except ReachError as error:
+            failure = f"{error} {_CONNECT_TO_LIST}" if provider else str(error)
+            return RemoteListing(spec, failure=failure, not_confined=isinstance(error, ConfinementMissing))
 
     async def with_answer(
         self, loaded: LoadedRegistry, name: str, answer: RemoteListing, *, strict: bool = False
@@ -195,7 +201,7 @@ class Discovery:
                 for binding in bindings
                 if binding.operation.shaping.summary_function or loaded.registry.parts[source].foreign_code
             )
-        for alias in sorted({alias for each in loaded.bindings.values() for alias in each.sandbox.secrets}):
+        for alias in sorted(loaded.registry.aliases(loaded.bindings.values())):
             try:
                 if is_weak((await secrets.values([alias], Scrubber()))[alias]):
                     warnings.append(
@@ -258,9 +264,10 @@ class Discovery:
         loaded.registry.check(loaded.parts)
         loaded.check_starts()
 
-    async def _describe(self, spec: SandboxSpec, registry: Registry) -> Any:
-        scrubber, secrets = Scrubber(), self._secrets(registry)
-        values = await secrets.values(spec.secrets, scrubber)
+    async def _describe(self, spec: SandboxSpec, registry: Registry, token: str | None = None) -> Any:
+        listing = {LISTING_TOKEN: token} if token else {}
+        scrubber, secrets = Scrubber(listing.values()), self._secrets(registry)
+        values = await secrets.values(spec.secrets, scrubber) | listing
         process = SandboxProcess(spec, scrubber)
         try:
             await process.start(self._settings, values, secrets.files)

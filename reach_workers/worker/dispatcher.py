@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import msgspec
 
@@ -20,6 +21,7 @@ from reach_workers.settings import Settings
 from reach_workers.traces import Sampler, otlp_endpoint, span_id
 from reach_workers.worker.attempts import Attempt, Listener, timed_out
 from reach_workers.worker.builtins import Builtins
+from reach_workers.worker.connections import UserTokens
 from reach_workers.worker.discovery import LoadedRegistry
 from reach_workers.worker.memory import MemoryTools
 from reach_workers.worker.process import remove_abandoned_folders
@@ -71,6 +73,12 @@ class ActiveAttempts:
         self.dispatcher.run(attempt)
 
     def finished(self, attempt: Attempt, outcome: Outcome) -> None:
+        error = outcome.error
+        if error and attempt.token and (error.upstream_status == 401 or outcome.missing_scopes):
+            return self.dispatcher.user_tokens.recover(attempt, outcome, self._conclude)
+        return self._conclude(attempt, outcome)
+
+    def _conclude(self, attempt: Attempt, outcome: Outcome) -> None:
         report = attempt.conclude(outcome)
         if not isinstance(report.data, bytes):
             return self._end(attempt, report)
@@ -155,6 +163,7 @@ def _child_call(parent: Attempt, tool: str, arguments: bytes) -> tuple[Call, Cal
     call, refusal = read_request({"tool_name": tool, "arguments": _decoded(arguments), **inherited})
     call.max_wait = max(0.001, parent.began + parent.tool.timeout_seconds - time.monotonic())
     call.token_roles, call.chain, call.traceparent = above.token_roles, above.chain, above.traceparent
+    call.subject_token = above.subject_token
     call.parent_id, call.parent_attempt = above.call_id, parent.number
     call.via = (*above.via, above.tool_name)
     call.parent_approved = parent.approved or above.parent_approved
@@ -188,6 +197,7 @@ class Dispatcher:
         self._me = me
         self._listener = listener
         self._secrets = SecretReader(settings)
+        self.user_tokens = UserTokens(settings, self._secrets, listener)
         memory = MemoryTools(settings, client.ledger, lambda: self.admission.catalog)
         self._builtins = Builtins(client, listener, memory)
         self._served: dict[str, tuple[Binding, SandboxPool]] = {}
@@ -198,6 +208,7 @@ class Dispatcher:
     def serve(self, loaded: LoadedRegistry, teams: OtherTeams) -> None:
         self._own = list(loaded.sources.values())
         self._secrets.sources = loaded.registry.secrets
+        self.user_tokens.serve(loaded.registry.providers)
         before = {group for _, group in self._served.values()}
         by_name: dict[str, list[SandboxPool]] = {}
         for group in before:
@@ -240,7 +251,10 @@ class Dispatcher:
         if most and self.running[name] > most:  # a step and an offer have both filled the same room
             self._listener.declined(attempt)
         elif served := self._served.get(name):
-            served[1].run(attempt, served[0].operation)
+            if provider := self.user_tokens.providers.get(attempt.tool.upstream or ""):
+                self.user_tokens.run(attempt, provider, partial(served[1].run, attempt, served[0].operation))
+            else:
+                served[1].run(attempt, served[0].operation)
         elif name in self._builtins:
             self._builtins.run(attempt)
         else:
@@ -256,6 +270,7 @@ class Dispatcher:
 
     async def close(self) -> None:
         await asyncio.gather(*(group.close() for group in self._groups if group.in_use))
+        await self.user_tokens.close()
 
     def _gates_to_offer(self) -> dict[str, str]:
         """Room for one tool is room for its whole upstream, if one sandbox here runs all of that at once."""

@@ -184,6 +184,15 @@ class OutputLog(asyncio.Protocol):
         self._second = 0
         self._count = 0
         self.sensitive = SensitiveValues()
+        self._tokens: dict[str, float] = {}  # of users, each with the time until which it may be printed
+        self._token_scrubber = Scrubber()
+
+    def hide_token(self, token: str, until: float) -> None:
+        self._tokens[token] = max(until + _LINGER_SECONDS, self._tokens.get(token, 0))
+
+    def forget_tokens(self, now: float) -> None:
+        if not self._partial:
+            self._tokens = {token: until for token, until in self._tokens.items() if until > now}
 
     def release(self, forms: Spellings) -> None:
         """The call with these sensitive values has ended."""
@@ -195,7 +204,8 @@ class OutputLog(asyncio.Protocol):
         self.sensitive.remove(forms)
 
     def _masked(self, line: bytes) -> str:
-        text = mask_tokens(self._scrubber.text(line.decode(errors="replace")))
+        self._token_scrubber.add(*self._tokens)  # only now, since most sandboxes print nothing
+        text = mask_tokens(self._scrubber.text(self._token_scrubber.text(line.decode(errors="replace"))))
         return self.sensitive.hidden_in(text[:_SHOWN_CHARS])
 
     def data_received(self, data: bytes) -> None:

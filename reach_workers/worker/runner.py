@@ -74,6 +74,7 @@ class Runner:
             async with asyncio.TaskGroup() as group:
                 loops = [self._step_for_ever(), self._reloader.run(), self.active.dispatcher.maintain()]
                 loops.append(self._teams.follow(self._on_teams_change))
+                loops.append(self.active.dispatcher.user_tokens.keep_published())
                 running = [group.create_task(each) for each in loops]
                 await self._draining.wait()
                 await self._drain()

@@ -16,7 +16,7 @@ from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress, 
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.logs import log_bug, warn
 from reach_workers.results.audit import Spellings
-from reach_workers.results.masking import Scrubber
+from reach_workers.results.masking import Scrubber, call_token
 from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, Listener, lost
@@ -24,6 +24,7 @@ from reach_workers.worker.process import SandboxFailed, SandboxProcess
 from reach_workers.worker.secrets import MissingSecret, SecretReader
 
 IDLE_SECONDS = 300
+_MOST_IDLE_USERS = 8  # with a sandbox of their own, in one pool
 # After a failed start, calls get its error for this long before another start is tried.
 _RETRY_START_SECONDS = 1
 # How long a cancelled job gets to end before its process is killed.
@@ -41,6 +42,7 @@ class PooledSandbox:
         self.ready = False
         self.retired = False  # takes no new attempts, and ends with its last one
         self.replace_after_cancel = False
+        self.user: str | None = None  # whose it has become, if the spec is `per_user`
         self.idle_since = time.monotonic()
         self._spec = spec
         self._scrubber = scrubber
@@ -63,6 +65,8 @@ class PooledSandbox:
             attempt.hide_arguments(scrubbed)
         if call.sensitive:
             self._sensitive[attempt.id] = self.process.output.sensitive.add(call)
+        if attempt.token:
+            self.process.output.hide_token(attempt.token, attempt.began + attempt.tool.timeout_seconds)
         self.attempts[attempt.id] = attempt
         attempt.stop = self._stop
         self.process.send(
@@ -76,6 +80,7 @@ class PooledSandbox:
                 call.user_id,
                 attempt.start_by,
                 attempt.traceparent,
+                attempt.token,
             )
         )
 
@@ -101,7 +106,16 @@ class PooledSandbox:
 
     def _receive(self, message: protocol.SandboxMessage) -> None:
         if (attempt := self.attempts.get(getattr(message, "id", -1))) is None:
-            return
+            return None
+        if not attempt.token:
+            return self._act_on(message, attempt)
+        before = call_token.set(attempt.token)
+        try:
+            return self._act_on(message, attempt)
+        finally:
+            call_token.reset(before)
+
+    def _act_on(self, message: protocol.SandboxMessage, attempt: Attempt) -> None:
         if isinstance(message, protocol.Done):
             self._forget(attempt)
             # Work that ended in success just before it could be stopped is a success.
@@ -134,6 +148,7 @@ class PooledSandbox:
 
     def _checked(self, outcome: Outcome, attempt: Attempt) -> Outcome:
         outcome.hold_seconds = min(outcome.hold_seconds, 3600) if outcome.hold_seconds > 0 else 0
+        outcome.missing_scopes = outcome.missing_scopes and self._scrubber.text(outcome.missing_scopes)[:1000]
         if error := outcome.error:
             message = self._scrubber.text(error.message)[:_MAX_MESSAGE_CHARS]
             wait, status = outcome.hold_seconds or None, error.upstream_status
@@ -180,7 +195,7 @@ class PooledSandbox:
 
 
 class SandboxPool:
-    """The sandboxes of one `SandboxSpec`: one for all calls, or one for each if the spec is `exclusive`."""
+    """The sandboxes of one `SandboxSpec`: one for all calls, or one for each call or user if it says so."""
 
     def __init__(
         self, spec: SandboxSpec, settings: Settings, secrets: SecretReader, listener: Listener
@@ -203,7 +218,8 @@ class SandboxPool:
 
         A call is taken only for a warm process, so that it begins when the ledger says that it does.
         """
-        usable = [each for each in self._sandboxes if each.takes_work]
+        # The next call may be a new user's, so only a sandbox that is nobody's yet counts.
+        usable = [each for each in self._sandboxes if each.takes_work and each.user is None]
         ready = sum(each.ready for each in usable)
         if not ready and self._start_error and time.monotonic() < self._retry_at:
             return allowed
@@ -213,8 +229,10 @@ class SandboxPool:
         return min(allowed, ready) if self.spec.exclusive or not ready else allowed
 
     def run(self, attempt: Attempt, operation: Operation) -> None:
-        for each in self._sandboxes:
-            if each.ready and each.takes_work:
+        user = attempt.call.user_id if self.spec.per_user else None
+        for each in self._sandboxes:  # oldest first, so a user's own comes before the spare one
+            if each.ready and each.takes_work and each.user in (user, None):
+                each.user = user
                 return each.run(attempt, operation)
         return self._listener.declined(attempt, self._start_error)
 
@@ -222,8 +240,12 @@ class SandboxPool:
         """Stops idle sandboxes, and looks for new values of the secrets."""
         now = time.monotonic()
         for each in self._sandboxes:
+            each.process.output.forget_tokens(now)
             if each.ready and not each.attempts and now - each.idle_since > IDLE_SECONDS:
                 each.retire()
+        owned = (each for each in self._sandboxes if each.user and not each.attempts)
+        for each in sorted(owned, key=lambda each: each.idle_since)[:-_MOST_IDLE_USERS]:
+            each.retire()
         self._sandboxes = [each for each in self._sandboxes if each.attempts or not each.retired]
         # In a task of its own, or a Vault that hangs would hold up the secrets of every other sandbox.
         if self._sandboxes and self.spec.secrets and (not self._rotating or self._rotating.done()):

@@ -31,11 +31,11 @@ class SecretReader:
 
     async def values(self, aliases: Iterable[str], scrubber: Scrubber) -> dict[str, str]:
         """The scrubber learns each value before anyone can use it."""
-        values = {alias: await self._value(alias) for alias in aliases}
+        values = {alias: await self.value(alias) for alias in aliases}
         scrubber.add(*values.values())
         return values
 
-    async def _value(self, alias: str) -> str:
+    async def value(self, alias: str) -> str:
         source = self.sources.get(alias) or SecretSource(store="env", reference=alias)
         try:
             if source.store not in self._stores:

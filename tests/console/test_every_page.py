@@ -26,6 +26,7 @@ PAGES = [
     "/approvals",
     "/approvals/{waiting}",
     "/approvals/{decided}",
+    "/connections",
     "/audit",
     "/trace?id={decided}",
     "/chat/helper",
@@ -36,6 +37,8 @@ PAGES = [
     "/no-such-page",
 ]
 NOT_PAGES = {"/chat", "/openapi.json", "/sign-in/oidc", "/sign-in/callback"}  # redirects and downloads
+# tests/connections has an upstream to connect to, and checks these pages in the same way.
+NOT_PAGES |= {"/connect/{upstream}", "/connect/{upstream}/callback", "/client-metadata.json"}
 SIZES = {"phone": {"width": 360, "height": 740}, "desktop": {"width": 1280, "height": 800}}
 
 ANSWER = "I refunded **SO-1**:\n\n| order | amount |\n|---|--:|\n| SO-1 | 60 |\n\nSee [the terms](https://a.example)."

@@ -23,6 +23,7 @@ _SOURCES = {
     "tinyproxy": (_APT, "tinyproxy-bin"),
     "promtool": (_APT, "prometheus"),
     "docker-compose": (_CONDA, "docker-compose"),
+    "gitea": (_CONDA, "gitea"),
     "helm": (_CONDA, "kubernetes-helm"),
     "llama-server": (_CONDA, "llama.cpp"),
     "temporal": (_CONDA, "temporalio-cli"),

@@ -74,10 +74,18 @@ template:
           - name: REACH_REDIS_URL
             valueFrom:
               secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_REDIS_URL}
-          {{- if .own.database }}
+          {{- if or .own.database .own.connections }}
           - name: REACH_DATABASE_URL
             valueFrom:
               secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_DATABASE_URL}
+          {{- end }}
+          {{- if .own.connections }}
+          - name: REACH_SECRET_KEY
+            valueFrom:
+              secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_SECRET_KEY}
+          - name: REACH_OLD_SECRET_KEYS
+            valueFrom:
+              secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_OLD_SECRET_KEYS, optional: true}
           {{- end }}
           {{- range .own.secrets }}
           - name: {{ quote . }}

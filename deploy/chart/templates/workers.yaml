@@ -41,7 +41,7 @@ spec:
   policyTypes: [Ingress, Egress]
   egress:
     {{- with $.Values.networkPolicy }}
-    {{- concat (list .dns .redis) (ternary (list .database) (list) $own.database) $own.egress | toYaml | nindent 4 }}
+    {{- concat (list .dns .redis) (ternary (list .database) (list) (or $own.database $own.connections)) $own.egress | toYaml | nindent 4 }}
     {{- end }}
 ---
 {{ include "reach.disruptionBudget" $pool }}

@@ -70,10 +70,23 @@ class Credentials:
         self._latest = AuthHeaders()
         self._tokens = _OAuthTokens(auth, server, sandbox) if auth and auth.type == "oauth2" else None
         self.renewable = self._tokens is not None
+        self.user_token: str | None = None
+
+    def for_user(self, token: str | None) -> "Credentials":
+        """For the requests of one call. `token` is its user's own, if the upstream's `auth` is per user."""
+        if not token:
+            return self
+        own = Credentials(self._server, self._sandbox)
+        own.user_token = token
+        return own
 
     async def warm(self) -> None:
         """Fetches the first token early. A failure is left for the first call to meet and report."""
-        if self._tokens and self._auth and (secret := self._sandbox.secrets.get(self._auth.credential_env)):
+        if (
+            self._tokens
+            and self._auth
+            and (secret := self._sandbox.secrets.get(self._auth.credential_env or ""))
+        ):
             await asyncio.wait([self._tokens.fetch(secret)], timeout=_PREFETCH_SECONDS)
 
     async def current(self, refused: AuthHeaders | None = None) -> AuthHeaders:
@@ -82,14 +95,15 @@ class Credentials:
             self._latest = replace(self._latest, certificate=_certificate(self._server, self._sandbox))
         if not self._auth:
             return self._latest
-        if not (credential := self._sandbox.secrets.get(self._auth.credential_env)):
+        if self._auth.user_kind:
+            if not (credential := self.user_token):
+                raise CredentialError("The call has no token of its user's, and no other is used.")
+        elif not (credential := self._sandbox.secrets.get(self._auth.credential_env or "")):
             raise CredentialError(f"The secret {self._auth.credential_env} is not set.")
         if self._tokens:
             credential = await self._tokens.current(credential, refused.credential if refused else None)
         if credential != self._latest.credential:
-            self._latest = replace(
-                _auth_headers(self._auth, credential), certificate=self._latest.certificate
-            )
+            self._latest = AuthHeaders(credential, *_placed(self._auth, credential), self._latest.certificate)
         return self._latest
 
 
@@ -119,19 +133,20 @@ def _certificate(server: Server, sandbox: Sandbox) -> str:
         raise CredentialError(str(error)) from None
 
 
-def _auth_headers(auth: Auth, credential: str) -> AuthHeaders:
+def _placed(auth: Auth, credential: str) -> tuple[dict[str, str], str]:
+    """The headers and the query that carry the credential."""
     if auth.type == "query":
-        return AuthHeaders(credential, query=urlencode({str(auth.name): credential}, quote_via=quote))
+        return {}, urlencode({str(auth.name): credential}, quote_via=quote)
     if auth.type == "basic":
         pair = credential if auth.username is None else f"{auth.username}:{credential}"
-        return AuthHeaders(credential, {"Authorization": _basic(pair)})
+        return {"Authorization": _basic(pair)}, ""
     if not credential.isprintable():
         raise CredentialError(
             f"The secret {auth.credential_env} has a line break or control character in it."
         )
     if auth.type == "header":
-        return AuthHeaders(credential, {auth.name or "Authorization": credential})
-    return AuthHeaders(credential, {"Authorization": f"Bearer {credential}"})
+        return {auth.name or "Authorization": credential}, ""
+    return {"Authorization": f"Bearer {credential}"}, ""
 
 
 def _basic(user_and_password: str) -> str:
@@ -190,9 +205,9 @@ class _OAuthTokens:
 
         url, client_id = str(self._auth.token_url), self._auth.client_id or ""
         headers = {"Accept": "application/json", "Accept-Encoding": "identity", "User-Agent": "reach-workers"}
-        form = {"grant_type": "client_credentials"}
-        if self._auth.scopes:
-            form["scope"] = " ".join(self._auth.scopes)
+        auth, form = self._auth, {"grant_type": "client_credentials"}
+        wanted = {"scope": " ".join(auth.scopes), "audience": auth.audience, "resource": auth.resource}
+        form |= {name: value for name, value in wanted.items() if value}
         if in_header:
             headers["Authorization"] = _basic(f"{quote_plus(client_id)}:{quote_plus(secret)}")
         else:

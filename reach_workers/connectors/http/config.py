@@ -98,6 +98,8 @@ class HttpConnector(Connector):
 def _operation(entry: EndpointTool, server: Server) -> Operation:
     if entry.upstream and entry.auth:
         raise entry.problem("auth", "a tool with an upstream signs in as that upstream; move `auth` there")
+    if entry.auth and entry.auth.user_kind:
+        raise entry.problem("auth", "people connect to an upstream, not to one tool; move `auth` to one")
     tool, shaping = define_tool(
         entry, level=LEVELS.get(entry.method, "L2"), null_clears=entry.method == "PATCH"
     )

@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from urllib.parse import urljoin
 
 import msgspec
+from msgspec.structs import replace
 
 from reach_workers.calls import MAX_RESULT_BYTES, Outcome, failure
 from reach_workers.catalog.definitions import Operation
@@ -66,7 +67,7 @@ class Sender:
             request.headers["traceparent"] = job.traceparent
         if tool.idempotency_header:  # first, so that a key which the caller gives replaces it
             request.headers = {tool.idempotency_header: job.call_id} | request.headers
-        credentials = self.credentials
+        credentials = self.credentials.for_user(job.token)
         try:
             stream = await send_with_auth(
                 credentials.current,
@@ -75,8 +76,11 @@ class Sender:
                 renew=credentials.renewable,
             )
             if stream.status_code in _REDIRECTS and "Location" in stream.headers:
-                return await self._redirect(tool, request, stream)
-            return await _read(stream)
+                return await self._redirect(tool, request, stream, credentials)
+            response = await _read(stream)
+            if response.status == 401 and job.token:  # so that even a write may wait for a new token
+                raise Failed(replace(tool.reader.error(response), executed="no"))
+            return response
         except CredentialError as error:
             raise Failed(error.outcome()) from None
         except TransportError as error:
@@ -105,7 +109,9 @@ class Sender:
             origin, method, target, headers, body, connect_seconds=tool.connect_seconds
         )
 
-    async def _redirect(self, tool: HttpTool, request: HttpRequest, stream: ResponseStream) -> HttpResponse:
+    async def _redirect(
+        self, tool: HttpTool, request: HttpRequest, stream: ResponseStream, credentials: Credentials
+    ) -> HttpResponse:
         if tool.writes and stream.status_code != 303:
             # Following would either send the write again, or turn it into a GET that looks like success.
             stream.release()
@@ -113,7 +119,7 @@ class Sender:
             problem = f"The upstream redirected the write (HTTP {stream.status_code}) to {target}."
             raise Failed(failure("UpstreamError", f"{problem} Correct the tool's endpoint.", "unknown"))
         try:
-            response = await _read(await self._follow(tool, request, stream))
+            response = await _read(await self._follow(tool, request, stream, credentials))
             if response.status < 300:
                 return response
             outcome = tool.reader.error(response)
@@ -130,7 +136,9 @@ class Sender:
             outcome.error, outcome.transient = failure("UpstreamError", message, "yes").error, False
         raise Failed(outcome)
 
-    async def _follow(self, tool: HttpTool, request: HttpRequest, stream: ResponseStream) -> ResponseStream:
+    async def _follow(
+        self, tool: HttpTool, request: HttpRequest, stream: ResponseStream, credentials: Credentials
+    ) -> ResponseStream:
         url, method = request.url, "GET" if tool.writes else tool.method
         home = split_url(url)[0].address
         for _ in range(_MAX_REDIRECTS):
@@ -141,7 +149,7 @@ class Sender:
                 raise Failed(
                     failure("UpstreamError", "The upstream redirected to no valid URL.", "yes")
                 ) from None
-            auth = await self.credentials.current() if split_url(url)[0].address == home else None
+            auth = await credentials.current() if split_url(url)[0].address == home else None
             stream = await self._open(tool, method, HttpRequest(url, request.headers), auth)
             if stream.status_code not in _REDIRECTS or "Location" not in stream.headers:
                 return stream

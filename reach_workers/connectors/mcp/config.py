@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Struct
 from pydantic import BeforeValidator, model_validator
 
+from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec
 from reach_workers.connectors.base import Connector
-from reach_workers.connectors.http.spec import Server
+from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.schemas import usable_schema, visible_text
 from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
@@ -88,6 +89,7 @@ class McpSettings(servers.SandboxFields):
     args: Texts = field((), "More arguments, as the configuration of an MCP client lists them.")
     env: Variables = field({}, "Environment variables for the program.")
     secrets: SecretVariables = field({}, "Secrets for the program, as a list or as {VARIABLE: alias}.")
+    token_env: Key | None = field(None, "The variable that gets the user's token, if `auth` is per user.")
     url: servers.Url | None = field(None, "The address of a server over HTTP.")
     transport: Annotated[Literal["http", "sse"], any_case()] | None = field(None, "sse for an older server.")
     refresh_seconds: Number | None = field(None, "How often to ask for its tools.", ge=1)
@@ -96,7 +98,9 @@ class McpSettings(servers.SandboxFields):
     def _is_local_or_remote(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("`mcp` needs either `command` or `url`")
-        others = ("transport",) if self.command else ("args", "env", "secrets", "network", "paths")
+        others = (
+            ("transport",) if self.command else ("args", "env", "secrets", "token_env", "network", "paths")
+        )
         self.refuse(
             others, f"has no meaning for an MCP server with a `{'command' if self.command else 'url'}`"
         )
@@ -109,10 +113,21 @@ class McpUpstream(ImportingUpstream):
     @model_validator(mode="after")
     def _has_one_address(self) -> Self:
         if self.mcp.command:
-            self.refuse(SERVER_FIELDS, "has no meaning for a `command`; use `mcp.secrets`")
+            per_user = bool(self.auth and self.auth.user_kind)
+            unused = [name for name in SERVER_FIELDS if not (name == "auth" and per_user)]
+            self.refuse(unused, "has no meaning for a `command`; use `mcp.secrets`")
+            if per_user != bool(self.mcp.token_env):
+                raise invalid("a `command` gets its user's token with both `token_env` and `auth`", "mcp")
         if self.base_url:
             raise invalid("an MCP server's address goes in `mcp.url` alone", "base_url")
         return self
+
+    def account_provider(self, name: str, auth: Auth) -> AccountProvider:
+        if url := self.mcp.url:
+            return servers.account_provider(name, auth, servers.origin(url), is_mcp=True, mcp_url=url)
+        if auth.type == "user_oauth" and not auth.authorization_url:
+            raise self.problem("auth", "user_oauth needs `authorization_url`, `token_url` and `client_id`")
+        return servers.account_provider(name, auth, " ".join(self.mcp.command + self.mcp.args), is_mcp=True)
 
 
 class McpConnector(Connector):
@@ -141,10 +156,12 @@ class McpTools(Part):
 
     def _over_stdio(self) -> dict[str, Any]:
         mcp = self._entry.mcp
+        server = StdioServer(
+            command=mcp.command + mcp.args, env=mcp.env, secrets=mcp.secrets, token_env=mcp.token_env
+        )
         return {
-            "config": msgspec.to_builtins(
-                StdioServer(command=mcp.command + mcp.args, env=mcp.env, secrets=mcp.secrets)
-            ),
+            "config": msgspec.to_builtins(server),
+            "per_user": bool(mcp.token_env),
             "secrets": tuple(sorted(set(mcp.secrets.values()))),
             "network": mcp.network,
         }

@@ -11,17 +11,19 @@ from reach_workers.catalog.definitions import Operation, Shaping
 from reach_workers.connectors.http.responses import masked_field_in
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.session import McpSession, McpTransport, NotDelivered
+from reach_workers.connectors.mcp.spec import RemoteServer
 from reach_workers.connectors.mcp.transports import RemoteTransport, StdioTransport
 from reach_workers.results import fields
 from reach_workers.results.encoding import decode_json
 from reach_workers.results.masking import MASK
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.protocol import Job, Setup
+from reach_workers.sandbox.protocol import LISTING_TOKEN, Job, Setup
 from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
 
 Block = dict[str, Any]  # one item of a result's `content`
 
 _WARMING_SECONDS = 5
+_MOST_SESSIONS = 256  # each holds a connection open
 # Connecting gives up before the tool's timeout, after which nobody could say that nothing was sent.
 _CONNECTING_SHARE = 0.8
 
@@ -36,38 +38,77 @@ class McpRuntime(Runtime["McpTool"]):
 
     async def start(self) -> None:
         """A server that is down does not fail the start: each call then reports it, and tries again."""
-        is_program = "command" in self.sandbox.spec.config
-        self._transport: McpTransport = (StdioTransport if is_program else RemoteTransport)(self.sandbox)
-        self._connect()
-        await self._session.wait_for_handshake(_WARMING_SECONDS)
+        config = self.sandbox.spec.config
+        self._is_program = "command" in config
+        auth = None if self._is_program else msgspec.convert(config, RemoteServer).server.auth
+        self._per_user = self.sandbox.spec.per_user or bool(auth and auth.user_kind)
+        self._links: dict[str | None, _Link] = {}  # by user, least recently used first; None if it is shared
+        if not self._per_user:
+            await self._session(None, None).wait_for_handshake(_WARMING_SECONDS)
 
     async def describe(self) -> Any:
+        if self._per_user:
+            token = self.sandbox.secrets.get(LISTING_TOKEN)
+            # Some servers list their tools to anyone.
+            session = _Link(self.sandbox, self._transport(anonymous=not token)).session(token)
+        else:
+            session = self._links[None].latest
         try:
-            return await self._session.tools()
+            return await session.tools()
         finally:
-            await self._session.close()
+            await session.close()
 
     def prepare(self, operation: Operation) -> "McpTool":
         return McpTool(operation, self.sandbox)
 
     async def run(self, job: Job, plan: "McpTool", shaper: Shaper) -> Outcome:
         try:
-            result = await self._call(job, plan)
-        except NotDelivered:
-            result = await self._call(job, plan)
+            try:
+                result = await self._call(job, plan)
+            except NotDelivered:
+                result = await self._call(job, plan)
+        except Failed as failed:
+            if self.sandbox.spec.per_user:  # one user's program may have ended over that user's token
+                failed.outcome.upstream_ok = None
+            raise
         return await plan.outcome(result, shaper, job.call_id)
 
     async def _call(self, job: Job, tool: "McpTool") -> dict[str, Any]:
-        if self._secrets is not self.sandbox.secrets and self._transport.is_local:
-            self._session.retire()  # a process got its secrets when it started
-        if self._session.retired:
-            self._connect()
+        session = self._session(job.user_id if self._per_user else None, job.token)
         arguments, report = msgspec.json.decode(job.arguments), partial(self.sandbox.report, job)
-        return await self._session.call(tool.name, arguments, report, tool.connect_seconds, job.traceparent)
+        return await session.call(tool.name, arguments, report, tool.connect_seconds, job.traceparent)
 
-    def _connect(self) -> None:
-        self._secrets = self.sandbox.secrets
-        self._session = McpSession(self._transport)
+    def _session(self, user: str | None, token: str | None) -> McpSession:
+        link = self._links.pop(user) if user in self._links else _Link(self.sandbox, self._transport())
+        self._links[user] = link
+        if len(self._links) > _MOST_SESSIONS:
+            self._links.pop(next(iter(self._links))).latest.retire()
+        return link.session(token)
+
+    def _transport(self, *, anonymous: bool = False) -> McpTransport:
+        if self._is_program:
+            return StdioTransport(self.sandbox)
+        return RemoteTransport(self.sandbox, anonymous=anonymous)
+
+
+class _Link:
+    """One user's way to the server, or everyone's: a session, and another whenever that has ended."""
+
+    latest: McpSession
+
+    def __init__(self, sandbox: Sandbox, transport: McpTransport) -> None:
+        self._sandbox, self._transport = sandbox, transport
+        self._secrets: dict[str, str] | None = None  # those that the latest session began with
+
+    def session(self, token: str | None) -> McpSession:
+        has_token = not token or self._transport.use_token(token)
+        # A process got its secrets when it started.
+        outdated = not has_token or (self._transport.is_local and self._secrets is not self._sandbox.secrets)
+        if self._secrets is not None and outdated:
+            self.latest.retire()
+        if self._secrets is None or self.latest.retired:
+            self._secrets, self.latest = self._sandbox.secrets, McpSession(self._transport)
+        return self.latest
 
 
 class McpTool:

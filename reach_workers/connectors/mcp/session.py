@@ -49,6 +49,9 @@ class McpTransport(Protocol):
     is_local: bool  # the server is a process of this sandbox
     modes: tuple[str, ...]  # the SDK's ways to agree on a protocol revision, in the order to try them
 
+    def use_token(self, token: str) -> bool:
+        """Takes its user's present token. False if only a new session would send it."""
+
     def open(self) -> AbstractAsyncContextManager[Any]:
         """Connects, and gives the SDK its pair of message streams."""
 
@@ -186,6 +189,13 @@ class McpSession:
         if not self._handshake_over.is_set():
             await self.wait_for_handshake(seconds)
         if self._client is None:
+            # A credential that is refused, or over its quota, says nothing of the server's health.
+            if (
+                self._failure
+                and (error := self._failure.outcome.error)
+                and error.upstream_status in (401, 403, 429)
+            ):
+                raise with_executed(self._failure, "no")
             raise outage(str(self._failure or "The MCP server has not answered the handshake yet."), "no")
         return self._client
 

@@ -10,6 +10,7 @@ class StdioServer(Definition, frozen=True, kw_only=True):
     command: tuple[str, ...]
     env: dict[str, str]
     secrets: dict[str, str]  # variable -> alias
+    token_env: str | None = None  # the variable that gets the user's own token
 
 
 class RemoteServer(Definition, frozen=True, kw_only=True):

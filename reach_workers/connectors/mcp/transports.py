@@ -31,8 +31,9 @@ from mcp_types import (
     JSONRPCRequest,
     jsonrpc_message_adapter,
 )
+from msgspec.structs import replace
 
-from reach_workers.calls import failure
+from reach_workers.calls import CallError, Outcome
 from reach_workers.connectors.http.auth import AuthHeaders, CredentialError, Credentials, send_with_auth
 from reach_workers.connectors.http.network import CONNECT_SECONDS, KEEP_ALIVE_SECONDS, httpx_options
 from reach_workers.connectors.http.responses import HttpResponse, rate_limited, with_hold
@@ -51,6 +52,7 @@ _ENDED = (
 _TIMEOUT = httpx2.Timeout(None, connect=CONNECT_SECONDS)  # the tool's own timeout bounds the rest
 _LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
 _UNREACHABLE = httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError
+_SCOPE = re.compile(r'(?<![\w-])scope=(?:"([ -!#-~]{1,1000})"|([^\s,"]{1,1000}))')
 _UNKNOWN_SESSION = re.compile(rb"session.?id|session not found|not initiali[sz]ed", re.IGNORECASE)
 
 
@@ -77,6 +79,11 @@ class StdioTransport:
         self._settings = msgspec.convert(sandbox.spec.config, StdioServer)
         self._program = Program(self._settings.command, sandbox.setup.root)
         self._overflowed = False
+        self._token: str | None = None
+
+    def use_token(self, token: str) -> bool:
+        before, self._token = self._token, token
+        return token == before
 
     def explain(self, error: BaseException) -> Failed | None:
         if not isinstance(error, ConnectionClosedError):
@@ -114,6 +121,8 @@ class StdioTransport:
         secrets = {
             variable: self._sandbox.secrets[alias] for variable, alias in self._settings.secrets.items()
         }
+        if self._settings.token_env and self._token:
+            secrets[self._settings.token_env] = self._token
         try:
             return await asyncio.create_subprocess_exec(
                 path,
@@ -212,10 +221,15 @@ class RemoteTransport:
 
     is_local = False
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, *, anonymous: bool = False) -> None:
         self._address = msgspec.convert(sandbox.spec.config, RemoteServer)
-        self._credentials = Credentials(self._address.server, sandbox)
+        server = self._address.server
+        self._credentials = Credentials(replace(server, auth=None) if anonymous else server, sandbox)
         self.modes: tuple[str, ...] = ("legacy",) if self._address.transport == "sse" else ("auto",)
+
+    def use_token(self, token: str) -> bool:
+        self._credentials.user_token = token
+        return True
 
     def explain(self, error: BaseException) -> Failed | None:
         if isinstance(error, _RequestFailed):
@@ -351,7 +365,10 @@ def _status_failure(request: httpx2.Request, response: httpx2.Response, is_old_p
     if limited := rate_limited(whole, said):
         return Failed(limited)
     if status in (401, 403):
-        return Failed(failure("UpstreamError", f"{said} Check the upstream's `auth`.", "no"))
+        error = CallError(
+            "UpstreamError", f"{said} Check the upstream's `auth`.", False, upstream_status=status
+        )
+        return Failed(Outcome(error=error, executed="no", missing_scopes=_missing_scopes(response)))
     if is_old_post and status < 500:
         return NotDelivered(said)
     # The specification says 404; servers built on the TypeScript SDK's examples say 400.
@@ -361,6 +378,16 @@ def _status_failure(request: httpx2.Request, response: httpx2.Response, is_old_p
     if status >= 500 and request.headers.get("mcp-method") != "server/discover":
         return Failed(with_hold(outage(said, "unknown").outcome, whole))
     return None
+
+
+def _missing_scopes(response: httpx2.Response) -> str | None:
+    challenge = response.headers.get("WWW-Authenticate", "")
+    found = (
+        _SCOPE.search(challenge)
+        if response.status_code == 403 and "insufficient_scope" in challenge
+        else None
+    )
+    return found[1] or found[2] if found else None
 
 
 class _JsonRpcReply(msgspec.Struct):

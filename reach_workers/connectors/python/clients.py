@@ -7,6 +7,7 @@ of a redirect is checked too.
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from copy import copy as shallow_copy
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -58,13 +59,18 @@ class Clients:
         self.credentials = Credentials(self._server, sandbox)
         self._async_transport = None if blocking else _AsyncTransport(self)
 
-    def for_async_call(self) -> httpx.AsyncClient:
+    def for_async_call(self, user_token: str | None) -> httpx.AsyncClient:
         assert self._async_transport
-        return httpx.AsyncClient(transport=self._async_transport, **self._options)
+        transport = shallow_copy(self._async_transport)  # with the same pool
+        transport.credentials = self.credentials.for_user(user_token)
+        return httpx.AsyncClient(transport=transport, **self._options)
 
-    def for_blocking_call(self, wait: Wait, check: Callable[[], None]) -> httpx.Client:
+    def for_blocking_call(
+        self, user_token: str | None, wait: Wait, check: Callable[[], None]
+    ) -> httpx.Client:
         """`check` raises once the call is cancelled."""
-        return httpx.Client(transport=_BlockingTransport(self, wait, check), **self._options)
+        transport = _BlockingTransport(self, self.credentials.for_user(user_token), wait, check)
+        return httpx.Client(transport=transport, **self._options)
 
     def admit(self, request: httpx.Request) -> bool:
         """Raises for a request that the tool may not send. True if the request is for the upstream."""
@@ -104,6 +110,7 @@ class _AsyncTransport(httpx.AsyncBaseTransport):
         from reach_workers.connectors.http import connections  # a blocking tool is spared importing aiohttp
 
         connections.restore_aiohttp_certificates()
+        self.credentials = clients.credentials
         self._clients, self._pool, self._split_url = (
             clients,
             connections.ConnectionPool(),
@@ -116,7 +123,7 @@ class _AsyncTransport(httpx.AsyncBaseTransport):
             if not clients.admit(request):
                 return await self._send(request)
             return await send_with_auth(
-                clients.credentials.current,
+                self.credentials.current,
                 lambda auth: self._send(clients.for_upstream(request, auth), auth.certificate),
                 httpx.Response.aclose,
                 renew=clients.may_renew(request),
@@ -157,8 +164,10 @@ class _BodyStream(httpx.AsyncByteStream):
 class _BlockingTransport(httpx.BaseTransport):
     """Sends from the tool's own thread, since a hop to the event loop's costs as much as the request."""
 
-    def __init__(self, clients: Clients, wait: Wait, check: Callable[[], None]) -> None:
-        self._clients, self._wait, self._check = clients, wait, check
+    def __init__(
+        self, clients: Clients, credentials: Credentials, wait: Wait, check: Callable[[], None]
+    ) -> None:
+        self._clients, self._credentials, self._wait, self._check = clients, credentials, wait, check
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         self._check()
@@ -171,10 +180,8 @@ class _BlockingTransport(httpx.BaseTransport):
     # These three are coroutines only because `send_with_auth` takes such. They block, and never suspend.
 
     async def _credential(self, refused: AuthHeaders | None) -> AuthHeaders:
-        current = self._clients.credentials.current(refused)
-        return (
-            cast(AuthHeaders, self._wait(current)) if self._clients.credentials.renewable else await current
-        )
+        current = self._credentials.current(refused)
+        return cast(AuthHeaders, self._wait(current)) if self._credentials.renewable else await current
 
     async def _send(self, request: httpx.Request, auth: AuthHeaders) -> httpx.Response:
         return _send_blocking(self._clients.for_upstream(request, auth), auth.certificate)

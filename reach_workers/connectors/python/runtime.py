@@ -154,7 +154,7 @@ class _ToolContext:
         self._resources = resources
         self._job = job
         self.agent_id = job.agent_id
-        self.user_id = job.user_id
+        self.user_id, self.user_token = job.user_id, job.token
         self.call_id = self.idempotency_key = job.call_id
         self.trace_id = job.trace_id
         self.secrets: Mapping[str, str] = _DeclaredSecrets(resources.sandbox.secrets)
@@ -183,7 +183,7 @@ class _ToolContext:
 class AsyncContext(_ToolContext):
     @cached_property
     def http(self) -> Any:
-        return self._traced(self._resources.http.for_async_call())
+        return self._traced(self._resources.http.for_async_call(self.user_token))
 
     async def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Result:
         return await self._call(tool_name, arguments)
@@ -196,7 +196,7 @@ class BlockingContext(_ToolContext):
 
     @cached_property
     def http(self) -> Any:
-        return self._traced(self._resources.http.for_blocking_call(self._wait, self._check))
+        return self._traced(self._resources.http.for_blocking_call(self.user_token, self._wait, self._check))
 
     def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Result:
         return self._wait(self._call(tool_name, arguments))

@@ -1,5 +1,5 @@
 """The JSON routes. To add one, write its handler and list an `ApiRoute` for it in that module's `ROUTES`."""
 
-from reach_workers.gateway.api import admin, calls, chat, events
+from reach_workers.gateway.api import admin, calls, chat, connections, events
 
-ROUTES = [*calls.ROUTES, *chat.ROUTES, *events.ROUTES, *admin.ROUTES]
+ROUTES = [*calls.ROUTES, *chat.ROUTES, *events.ROUTES, *connections.ROUTES, *admin.ROUTES]

@@ -21,6 +21,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     operator: bool = False  # signed in with a one-time link, and so counts as an admin
     key_id: str | None = None
     client: str | None = None  # the application that a token was issued to
+    subject_token: str | None = None  # the token itself, encrypted, if it is an agent's for a user
     expires_at: float = float("inf")  # seconds since 1970
 
     @property

@@ -143,7 +143,7 @@ def describe_task(task_id: str, result: Result) -> Json:
         "pollIntervalMs": 2000 if result.status == "need_approval" else 500,
     }
     if result.status == "need_approval":
-        task["statusMessage"] = f"{result.so_far} A person must approve a call at {result.approval_url}"
+        task["statusMessage"] = f"{result.so_far} {result.awaited} at {result.approval_url}"
     elif task["status"] == "cancelled":
         task["statusMessage"] = result.for_model()
     elif task["status"] == "failed":

@@ -12,6 +12,16 @@ function approvals.identical(call)
   return id and records.get(id)
 end
 
+function approvals.public_url(call)
+  return command('GET', 'reach:public-url') or input.public_url or call.public_url or ''
+end
+
+-- The members of an envelope that tell a person where to go.
+function approvals.directions(call)
+  local url = approvals.public_url(call) .. (call.connect and call.connect.path or '/approvals/' .. call.id)
+  return ',"approval_url":' .. cjson.encode(url) .. (call.connect and ',"connect":' .. cjson.encode(call.connect.upstream) or '')
+end
+
 -- A chat shows all that its run has asked for, including what the agents below it have.
 local function list_under_run(call)
   local top = call
@@ -31,14 +41,18 @@ function approvals.ask(call)
   calls.set_deadline(call, now + (tool.spec.approval_timeout or 0))
   gates.count(tool, 'awaiting', 1)
   command('HINCRBY', 'reach:asking', call.lane, 1)
-  command('ZADD', 'reach:approvals', now, call.id)
   command('SET', asked_key(call), call.id, 'NX')
-  if call.key then list_under_run(call) end
+  if call.connect then
+    command('SADD', 'reach:connecting:' .. call.connect.key, call.id)
+  else
+    command('ZADD', 'reach:approvals', now, call.id)
+    if call.key then list_under_run(call) end
+  end
   timers.set_call(call)
   audit.stage(call)
   records.save(call)
   local envelope = results.interim(call)
-  audit.about(call, 'approval_requested', envelope)
+  audit.about(call, call.connect and 'connection_requested' or 'approval_requested', envelope)
   results.deliver(call, envelope, false)
 end
 
@@ -46,20 +60,23 @@ function approvals.leave(call)
   gates.count(gates.of_tool(call), 'awaiting', -1)
   if command('HINCRBY', 'reach:asking', call.lane, -1) <= 0 then command('HDEL', 'reach:asking', call.lane) end
   command('ZREM', 'reach:approvals', call.id)
+  if call.connect then command('SREM', 'reach:connecting:' .. call.connect.key, call.id) end
+  call.connect = nil
   if command('GET', asked_key(call)) == call.id then command('DEL', asked_key(call)) end
   timers.clear_call(call)
 end
 
 function approvals.expire(call)
+  local missed = call.connect and 'The user did not connect ' .. call.connect.upstream or 'Nobody approved the call'
   calls.withdraw(call)
-  calls.fail(call, 'Expired', 'Nobody approved the call in time' .. ((call.executed or 'no') == 'no' and ', so it did not run.' or '.'))
+  calls.fail(call, 'Expired', missed .. ' in time' .. ((call.executed or 'no') == 'no' and ', so it did not run.' or '.'))
 end
 
 -- A person approves or rejects a call. Input: id, person, approve, reason, record (to keep if it counts).
 -- Reply: {1 if this decision counted, the call's envelope}.
 register('decide', function()
   local call = records.get(input.id)
-  if not call or call.state ~= 'awaiting' then return { 0, calls.look(input.id) } end
+  if not call or call.state ~= 'awaiting' or call.connect then return { 0, calls.look(input.id) } end
   if now > call.deadline then
     approvals.expire(call)
     commit()

@@ -26,6 +26,7 @@
 --   approvals          calls that await a person, oldest first        asking     their number per lane
 --   asked:HASH         the awaiting call that an identical one joins
 --   decision:ID        who decided a call, and what they saw          run-approvals:ID  what a run has asked for
+--   connecting:HASH    calls that await their user's connection       connected:HASH  when it was last made
 --   children:ID        a running call's nested calls                  writes:ID  those that are not idempotent
 --   run:ID             an agent's checkpoint, and the calls that it has made (see nesting.lua)
 --   conversation:HASH  its turns, newest first                        conversations  those, by last use

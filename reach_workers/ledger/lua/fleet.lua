@@ -8,11 +8,15 @@ local function stored_epoch()
   return stream['entries-added'] > stream.length and command('GET', 'reach:events-epoch') or ''
 end
 
--- Input: name, key (if the process has one), and action: "read"; "claim", which fills in what is not known yet;
--- "replace"; or "adopt", which also lets any registry in for `seconds`.
+-- Input: name, key (if the process has one), old_keys (which that replaces), and action:
+-- "read"; "claim", which fills in what is not known yet; "replace"; or "adopt",
+-- which also lets any registry in for `seconds`.
 -- Reply: {name, key, stored epoch, 1 if it was adopted lately}. A Redis that nobody has claimed has any name.
 register('fleet', function()
   local name, key = unpack(command('HMGET', 'reach:fleet', 'name', 'key'))
+  for _, old in ipairs(input.old_keys) do
+    if key == old then key = input.key or key end
+  end
   if input.action == 'adopt' then
     command('SET', 'reach:adopted', 1, 'EX', input.seconds)
     audit.add('redis_adopted', ',"detail":{"fleet":' .. cjson.encode(input.name) .. '}')

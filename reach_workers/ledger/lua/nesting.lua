@@ -137,7 +137,7 @@ function runs.so_far(call)
 end
 
 -- Tells the waiters of this run, and of the runs above it, that a person must decide.
-local function announce(call)
+function runs.announce(call)
   while call and call.state == 'suspended' and runs.awaited(call) do
     results.deliver(call, results.interim(call), false)
     call = call.parent and records.get(call.parent)
@@ -146,7 +146,7 @@ end
 
 -- A run wakes only when all its calls have ended, or it would hold the permits that they need.
 local function wake_or_announce(call)
-  if #children(call) > 0 then return announce(call) end
+  if #children(call) > 0 then return runs.announce(call) end
   call.state, call.since = nil, now
   calls.set_deadline(call, now + (gates.of_tool(call).spec.approval_timeout or call.max_wait))
   lanes.enter(call)

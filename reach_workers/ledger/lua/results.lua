@@ -33,10 +33,7 @@ function results.interim(call)
   if call.is_run then view.executed, summary = runs.so_far(call) end
   if call.state == 'running' and not (call.is_run and view.executed == 'yes') then view.executed = 'unknown' end
   local awaited = runs.awaited(call)
-  if awaited then
-    local url = (command('GET', 'reach:public-url') or input.public_url or awaited.public_url or '') .. '/approvals/' .. awaited.id
-    return results.open(view, '"status":"need_approval"') .. summary .. ',"approval_url":' .. cjson.encode(url) .. '}'
-  end
+  if awaited then return results.open(view, '"status":"need_approval"') .. summary .. approvals.directions(awaited) .. '}' end
   return results.open(view, '"status":"pending"') .. summary .. '}'
 end
 

@@ -16,6 +16,8 @@ local function record(call, report)
   if report.kind == 'ask' then
     call.request, call.print, call.digest = report.request, report.print, report.digest
     if call.cancelled then calls.cancel(call) else approvals.ask(call) end
+  elseif report.kind == 'connect' then
+    approvals.ask_to_connect(call, report)
   elseif report.kind == 'suspend' then
     runs.suspend(call)
   elseif report.kind == 'retry' then
