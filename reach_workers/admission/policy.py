@@ -222,9 +222,12 @@ class Policy:
         """Whether the agent's scopes, or those of one that it hands work to, cover a `sensitive` argument."""
         agents = [agent_id]
         for name in agents:
-            agent = self._catalog.agents.get(name)
-            scopes = self._scopes(agent.team, agent.scopes, agent.roles) if agent else ()
+            if not (agent := self._catalog.agents.get(name)):
+                continue
+            scopes = self._scopes(agent.team, agent.scopes, agent.roles)
             for tool in self._catalog.tools.values():
+                if not self.is_shared_with(tool, agent.team):
+                    continue
                 if tool.sensitive and matches(scopes, tool.scope):
                     return True
                 if tool.agent and tool.agent not in agents and matches(scopes, tool.scope):
