@@ -48,6 +48,10 @@ def status(
     say()
     _print_changes(fleet.catalog_changes)
     say(_audit(fleet))
+    if fleet.replicas:
+        say(f"Redis has {counted(fleet.replicas, 'replica')}.")
+    for warning in fleet.redis_warnings():
+        say(Styled(warning, "red"))
 
 
 def _print_tools(tools: list["ToolStatus"], show_all: bool) -> None:

@@ -324,6 +324,8 @@ def _entry(item: PendingCall, admission: Admission) -> Submission:
 
 def _on_answer(item: PendingCall, entry: Submission, answer: Result | None, now: float) -> None:
     item.accepted_at = now
+    if item.early and not answer:
+        item.update(item.early)
     if answer:
         item.end(answer)
     elif item.wait == 0:

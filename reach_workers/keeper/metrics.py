@@ -144,6 +144,8 @@ def _fleet_gauges(status: FleetStatus) -> Iterator[Metric]:
     yield _gauge("workers", "Live workers.", "", [(len(status.workers),)])
     unconfined = sum(worker.unconfined for worker in status.workers)
     yield _gauge("workers_unconfined", "Live workers that run tool code unconfined.", "", [(unconfined,)])
+    yield _gauge("redis_replicas", "Replicas that are in touch with Redis.", "", [(status.replicas,)])
+    yield _gauge("redis_unprotected", "1 while Redis has no replica left.", "", [(status.unprotected,)])
     yield _gauge("audit_backlog", "Stream entries that are not stored yet.", "", [(status.audit_backlog,)])
     yield _gauge("audit_lag_seconds", "Age of the oldest unstored event.", "", [(status.audit_lag_seconds,)])
 

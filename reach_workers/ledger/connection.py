@@ -14,10 +14,12 @@ from urllib.parse import quote, urlsplit
 import hiredis
 import msgspec
 from redis import RedisError, exceptions
-from redis.asyncio import Connection, ConnectionPool, Sentinel, SSLConnection
+from redis.asyncio import Connection, ConnectionPool, SSLConnection
 from redis.asyncio.connection import parse_url
 
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.ledger.replicas import Replicas
+from reach_workers.ledger.sentinel import Place, Sentinels
 from reach_workers.logs import warn
 
 CONNECT_SECONDS = 2
@@ -44,9 +46,15 @@ class RedisAddress:
         except (ValueError, TypeError, RedisError) as error:
             raise ConfigError(f"REACH_REDIS_URL is not a Redis URL: {error}") from None
 
-    async def connect(self) -> Connection:
-        """An authenticated connection, to the master of the moment."""
-        connection = self._connection(await self._master() if self._sentinels else {})
+    @property
+    def sentinels(self) -> Sentinels | None:
+        if not self._sentinels:
+            return None
+        return Sentinels(tuple(self._sentinels), self._master_name, tuple(self._sentinel_options().items()))
+
+    async def connect(self, place: Place | None = None) -> Connection:
+        """An authenticated connection. With Sentinels, `place` is where they say that the master is."""
+        connection = self._connection({"host": place[0], "port": place[1]} if place else {})
         await connection.connect()  # type: ignore[no-untyped-call]
         return connection
 
@@ -107,16 +115,6 @@ class RedisAddress:
         waits = {"socket_timeout": CONNECT_SECONDS, "socket_connect_timeout": CONNECT_SECONDS}
         return {"password": self._sentinel_password, "ssl": bool(self._tls()), **self._tls(), **waits}
 
-    async def _master(self) -> dict[str, Any]:
-        options = self._sentinel_options() | {"retry": None}
-        sentinel: Any = Sentinel(self._sentinels, sentinel_kwargs=options)
-        try:
-            host, port = await sentinel.discover_master(self._master_name)
-        finally:
-            for each in sentinel.sentinels:
-                await each.aclose()
-        return {"host": host, "port": port}
-
 
 def _options(url: str) -> dict[str, Any]:
     options: dict[str, Any] = {**parse_url(url), "protocol": 2}  # replies are read in that one's shapes
@@ -131,6 +129,7 @@ T = TypeVar("T")
 
 REPLY_SECONDS = 10.0
 _INCOMPLETE = object()
+_MOVED = "the Sentinels have named another master"
 # The errors with which Redis turns a command away before running it; MISCONF means that its disk is full.
 _REFUSALS = ("MISCONF", "LOADING", "BUSY ", "NOREPLICAS", "READONLY", "MASTERDOWN", "NOAUTH")
 
@@ -162,16 +161,30 @@ class RedisConnection:
         self._protocol: _RedisProtocol | None = None
         self._connecting: asyncio.Task[_RedisProtocol] | None = None
 
-    async def execute(self, *command: Any, timeout: float | None = REPLY_SECONDS) -> Any:
+    async def execute(
+        self, *command: Any, timeout: float | None = REPLY_SECONDS, replicated: bool = False
+    ) -> Any:
+        """With `replicated`, it returns only once the replicas have all that the command wrote or saw."""
         protocol = self._protocol if self._protocol and not self._protocol.ended else await self._connected()
         reply = protocol.send(command)
         if timeout is None:
             return await reply
         timer = protocol.loop.call_later(timeout, protocol.end, "no answer")
         try:
-            return await reply
+            answer = await reply
         finally:
             timer.cancel()
+        if replicated and not protocol.replicas.are_absent:
+            await protocol.until_replicated()
+        return answer
+
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self._protocol and self._protocol.replicas.count)
+
+    @property
+    def through_sentinels(self) -> bool:
+        return self._address.sentinels is not None
 
     async def subscribe(self, channel: str, on_message: Callable[[bytes], object]) -> None:
         """Lasts as long as this connection. Commands can go on beside it."""
@@ -218,11 +231,12 @@ class RedisConnection:
             task.exception()  # those who waited may all have left
 
     async def _connect(self) -> "_RedisProtocol":
-        name = self._address.name
+        name, sentinels = self._address.name, self._address.sentinels
         if self._protocol:
             await self._protocol.connection.disconnect(nowait=True)
         try:
-            self._protocol = _RedisProtocol(await self._address.connect(), name)
+            place = await sentinels.primary() if sentinels else None
+            self._protocol = _RedisProtocol(await self._address.connect(place), name, sentinels, place)
         except exceptions.AuthenticationError as error:
             raise NotRun(f"Redis at {name} refused the password in its URL.") from error
         except (exceptions.RedisError, OSError) as error:
@@ -237,13 +251,19 @@ class _RedisProtocol(asyncio.Protocol):
     once. It needs redis-py's private `_writer`.
     """
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    def __init__(
+        self, connection: Connection, name: str, sentinels: Sentinels | None, place: Place | None
+    ) -> None:
         self.connection = connection
         self.loop = asyncio.get_running_loop()
         self.ended: str | None = None
         self.has_ended = asyncio.Event()
         self.on_message: Callable[[bytes], object] | None = None
-        self._name = name
+        self.replicas = Replicas(self.send, self._require_primary)
+        self._name, self._sentinels, self._place = name, sentinels, place
+        self._stop_watching = (
+            sentinels.watch(place, lambda: self.end(_MOVED)) if sentinels and place else None
+        )
         self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._expected: deque[asyncio.Future[Any]] = deque()
         self._transport = cast(asyncio.Transport, cast(asyncio.StreamWriter, connection._writer).transport)
@@ -257,7 +277,26 @@ class _RedisProtocol(asyncio.Protocol):
         self._expected.append(future := self.loop.create_future())
         return future
 
+    async def until_replicated(self) -> None:
+        timer = self.loop.call_later(REPLY_SECONDS, self.end, "no answer")
+        try:
+            await self.replicas.caught_up()
+        except Unavailable as error:
+            self.end(str(error))  # the master may be elsewhere now
+            raise Unavailable(str(error)) from error  # never `NotRun`: the command itself has run
+        finally:
+            timer.cancel()
+
+    async def _require_primary(self) -> None:
+        try:
+            if self._sentinels and await self._sentinels.primary() != self._place:
+                raise RedisError(_MOVED)
+        except RedisError as error:
+            raise _unavailable(self._name, str(error)) from error
+
     def end(self, cause: str) -> None:
+        if self._stop_watching:
+            self._stop_watching()
         self.ended = self.ended or cause
         self.has_ended.set()
         self._transport.abort()
@@ -303,18 +342,25 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 async def run_script(
-    redis: RedisConnection, operation: str, arguments: Any = 0, seconds: float = REPLY_SECONDS
+    redis: RedisConnection,
+    operation: str,
+    arguments: Any = 0,
+    seconds: float = REPLY_SECONDS,
+    replicated: bool = True,
 ) -> Any:
-    """Calls an operation of the Lua library, and loads the library if Redis does not have it."""
+    """Calls an operation of the Lua library, and loads the library if Redis does not have it.
+
+    It waits for the replicas, unless nothing depends on the operation outlasting a failover.
+    """
     name, source = _library()
     packed = _encode(arguments)
     call = ("FCALL", f"{name}_{operation}", 0, packed)
     timeout = seconds + len(packed) / _SLOWEST_BYTES_PER_SECOND
     try:
-        return await redis.execute(*call, timeout=timeout)
+        return await redis.execute(*call, timeout=timeout, replicated=replicated)
     except UnknownScript:
         await redis.execute("FUNCTION", "LOAD", "REPLACE", source)
-        return await redis.execute(*call, timeout=timeout)
+        return await redis.execute(*call, timeout=timeout, replicated=replicated)
 
 
 @cache

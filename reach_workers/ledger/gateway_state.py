@@ -45,7 +45,7 @@ class KeyMirror:
         await self._redis.execute("MSET", "reach:keys", signed, "reach:keys:stamp", secrets.token_hex(8))
 
     async def revoke(self, key_id: str, actor: str) -> None:
-        await self._redis.execute("EVAL", _REVOKE, 0, key_id, actor, secrets.token_hex(8))
+        await self._redis.execute("EVAL", _REVOKE, 0, key_id, actor, secrets.token_hex(8), replicated=True)
 
 
 LONGEST_SECONDS = 12 * 3600
@@ -75,10 +75,10 @@ class SignIns:
 
     async def end(self, person: str) -> bool:
         """All of the person's sessions. False if there was none."""
-        return bool(await self._run("DEL", _key(person)))
+        return bool(await self._run("DEL", _key(person), replicated=True))
 
-    async def _run(self, *command: Any) -> Any:
-        return await retry_once(lambda: self._redis.execute(*command))
+    async def _run(self, *command: Any, replicated: bool = False) -> Any:
+        return await retry_once(lambda: self._redis.execute(*command, replicated=replicated))
 
 
 def _key(person: str) -> str:

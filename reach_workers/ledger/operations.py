@@ -75,6 +75,10 @@ class Ledger:
     async def check(self) -> None:
         await check_redis(self._redis)
 
+    @property
+    def has_replicas(self) -> bool:
+        return self._redis.has_replicas
+
     async def catalog(self) -> Catalog | None:
         """The current catalog; the same object for as long as it has not changed."""
         version = await self._redis.execute("GET", "reach:catalog")
@@ -85,7 +89,7 @@ class Ledger:
         return self._catalog
 
     async def _read_catalog(self) -> Catalog | None:
-        if not (reply := await run_script(self._redis, "read_catalog")):
+        if not (reply := await run_script(self._redis, "read_catalog", replicated=False)):
             return None
         version, bodies = reply
         return Catalog([read_source(body) for body in bodies], version.decode())
@@ -136,7 +140,9 @@ class Ledger:
     async def deliver_data(self, call_id: str) -> bytes | None:
         """Like `data`, for a caller that gets all of it. It is then the first to go when memory is short."""
         data: bytes | None
-        data, _ = await asyncio.gather(self.data(call_id), self.operate("delivered", id=call_id))
+        data, _ = await asyncio.gather(
+            self.data(call_id), run_script(self._redis, "delivered", {"id": call_id}, replicated=False)
+        )
         return data
 
     async def stage(self, report: AttemptReport, data: bytes) -> None:
@@ -148,7 +154,8 @@ class Ledger:
         try:
             await self._redis.execute("SET", key, "", "EX", _STAGED_SECONDS)
             for first in range(0, len(data), _PIECE_BYTES):
-                await self._redis.execute("SETRANGE", key, first, data[first : first + _PIECE_BYTES])
+                piece, is_last = data[first : first + _PIECE_BYTES], first + _PIECE_BYTES >= len(data)
+                await self._redis.execute("SETRANGE", key, first, piece, replicated=is_last)
             report.data, report.staged = "", key
         except Unavailable:
             # A full Redis refuses these commands, but not a step, which is also sent until it arrives.
@@ -309,7 +316,7 @@ class Ledger:
             await self._redis.execute("LREM", queue, 0, token)
 
     async def tick(self) -> None:
-        await run_script(self._redis, "tick")
+        await run_script(self._redis, "tick", replicated=False)
 
     async def keep_time(self) -> None:
         """Advances timers and leases for ever, so that calls end even when no worker is left."""

@@ -29,9 +29,12 @@ class Waiter:
         # None as a result means that the time is up.
         self.future: asyncio.Future[Result | None] = asyncio.get_running_loop().create_future()
         self.accepted_at: float | None = None  # when the ledger was known to have the call
+        self.early: Result | None = None  # it came before that, so a failover may yet take the call back
 
     def update(self, result: Result) -> None:
-        if result.done or (result.status == "need_approval" and not self.through_approval):
+        if self.accepted_at is None:
+            self.early = result
+        elif result.done or (result.status == "need_approval" and not self.through_approval):
             self.end(result)
 
     def end(self, result: Result | None) -> None:
@@ -61,6 +64,7 @@ class ReplyListener:
         self._outage: Unavailable | None = None
         self._first_try_over = asyncio.Event()  # to subscribe
         self._answered_at = time.monotonic()
+        self._confirming: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
         try:
@@ -69,6 +73,8 @@ class ReplyListener:
             self._fail_all(error)  # a fault of ours must not pass for a closed client
             raise
         finally:
+            for task in self._confirming:
+                task.cancel()
             await self._redis.close()
             self._fail_all(Unavailable("The client was closed."))
 
@@ -110,7 +116,18 @@ class ReplyListener:
                     asyncio.get_running_loop().call_soon(waiter.on_progress, progress)
             return
         for envelope in message.split(b"\n"):
-            self._update(read_result(envelope))
+            result = read_result(envelope)
+            if result.executed == "no" and result.done and self._ledger.has_replicas:
+                self._confirming.add(task := asyncio.create_task(self._confirm(result)))
+                task.add_done_callback(self._confirming.discard)
+            else:
+                self._update(result)
+
+    async def _confirm(self, result: Result) -> None:
+        """A caller that hears "it did not run" will repeat the call, so no failover may undo that end."""
+        with suppress(Unavailable):  # it is reread later
+            if confirmed := (await self._ledger.look([result.call_id]))[0]:
+                self._update(confirmed)
 
     def _update(self, result: Result) -> None:
         for waiter in self._waiters.get(result.call_id, ()):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from reach_workers.catalog.definitions import Catalog, Limits, Tool
 from reach_workers.ledger.connection import RedisConnection, run_script
 from reach_workers.ledger.encoding import read_limits
+from reach_workers.ledger.replicas import HAD_REPLICA, read_replication
 
 LATE_SECONDS = 10  # for events to wait for a keeper
 
@@ -95,11 +96,19 @@ class FleetStatus(Struct, kw_only=True):
     catalog_changes: list[dict[str, Any]]  # the latest first: source, at, added, changed, removed
     audit_backlog: int  # stream entries that no keeper has stored; each holds one or more events
     audit_lag_seconds: float  # the age of the oldest
+    replicas: int = 0  # of Redis, and in touch with it
+    unprotected: bool = False  # it should have one, and has none
+
+    def redis_warnings(self) -> list[str]:
+        notes = []
+        if self.unprotected:
+            notes.append("Redis is unprotected: it has no replica left, so a failover could lose calls.")
+        return notes
 
     def warnings(self) -> list[str]:
         notes = [] if self.workers else ["No worker is running. Start one with `reach worker`."]
         notes += lag_warnings(self.audit_lag_seconds)
-        return notes + [note for worker in self.workers for note in worker.warnings()]
+        return notes + self.redis_warnings() + [note for worker in self.workers for note in worker.warnings()]
 
 
 def lag_warnings(seconds: float) -> list[str]:
@@ -119,6 +128,8 @@ async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetS
     seconds, micros = await redis.execute("TIME")
     now = int(seconds) * 1000 + int(micros) // 1000
     workers = await read_workers(redis, now)
+    replicas = len(read_replication(await redis.execute("INFO", "replication")).replicas)
+    needs_replica = redis.through_sentinels or bool(await redis.execute("EXISTS", HAD_REPLICA))
     return FleetStatus(
         catalog_version=catalog.version if catalog else None,
         tools=await _read_tools(redis, catalog, workers, now) if catalog else [],
@@ -128,6 +139,8 @@ async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetS
         ],
         audit_backlog=await redis.execute("XLEN", "reach:events"),
         audit_lag_seconds=await read_audit_lag(redis),
+        replicas=replicas,
+        unprotected=needs_replica and not replicas,
     )
 
 

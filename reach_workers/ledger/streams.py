@@ -53,7 +53,9 @@ class EventStream:
 
     async def read(self) -> EventBatch:
         """The oldest entries: at most BATCH_BYTES, plus the one entry that crosses that line."""
-        reply = await self._redis.execute("EVAL", _READ, 2, STREAM, EPOCH, secrets.token_hex(16), BATCH_BYTES)
+        command = ("EVAL", _READ, 2, STREAM, EPOCH, secrets.token_hex(16), BATCH_BYTES)
+        # An event that a failover took back would happen again, and be stored twice.
+        reply = await self._redis.execute(*command, replicated=True)
         payloads = reply[2::2]
         entries = list(zip(map(_entry_id, reply[1::2]), payloads, strict=True))
         return EventBatch(reply[0].decode(), entries, sum(map(len, payloads)) >= BATCH_BYTES)

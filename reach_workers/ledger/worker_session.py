@@ -1,22 +1,30 @@
 """The ledger as a worker uses it: its session of steps, and the blocking pops that wake it."""
 
-import asyncio
-import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable
+from collections.abc import Coroutine
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import compress
 from math import inf
-from typing import Any, NamedTuple
-
-import msgspec
 from msgspec import Struct
-
 from reach_workers.calls import Progress
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import priority_queues_of, queue_of, signal_of
-from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, retry_once, run_script
-from reach_workers.ledger.encoding import AttemptReport, PublishedSource, taken_names
+from reach_workers.ledger.celery_messages import priority_queues_of
+from reach_workers.ledger.celery_messages import queue_of
+from reach_workers.ledger.celery_messages import signal_of
+from reach_workers.ledger.connection import REPLY_SECONDS
+from reach_workers.ledger.connection import RedisConnection
+from reach_workers.ledger.connection import retry_once
+from reach_workers.ledger.connection import run_script
+from reach_workers.ledger.encoding import AttemptReport
+from reach_workers.ledger.encoding import PublishedSource
+from reach_workers.ledger.encoding import taken_names
 from reach_workers.ledger.status import WorkerStatus
+from typing import Any
+from typing import NamedTuple
+import asyncio
+import msgspec
+import time
 
 # Short enough that a dead worker's calls are settled within 10 s, long enough to outlast a hiccup.
 LEASE_SECONDS = 6
@@ -45,6 +53,7 @@ class StepInput(Struct, kw_only=True):
     # Filled in by the session.
     worker: str = ""
     epoch: str = ""
+    number: int = 0
     lease: int = LEASE_SECONDS * 1000
 
 
@@ -69,6 +78,7 @@ class WorkerSession:
         self._offers_end: float | None = None
         self._id = worker_id
         self._epoch = 0
+        self._number = 1  # of the next step; it moves on only with a reply
 
     @property
     def offering(self) -> bool:
@@ -96,6 +106,7 @@ class WorkerSession:
             "description": msgspec.json.encode(description).decode(),
             "sources": sources,
             "knows": list(knows),
+            "unanswered": self._number,
         }
         own, *refused = await run_script(self._redis, "join", arguments)
         if refused:
@@ -109,12 +120,15 @@ class WorkerSession:
         """None when the worker must join again: Redis was emptied, or the lease or connection was lost."""
         if not self._redis.subscribed:
             return None
-        step.worker, step.epoch = self._id, str(self._epoch)
+        step.worker, step.epoch, step.number = self._id, str(self._epoch), self._number
         sent_at = time.monotonic()
         if step.offers:
             self._offers_end = inf
+        # No call begins, and no report is forgotten, until a failover can no longer undo this step.
+        matters = bool(step.room or step.reports)
         # A connection that has gone silent must be replaced while the lease still lasts.
-        reply = await run_script(self._redis, "step", step, seconds=LEASE_SECONDS / 2)
+        reply = await run_script(self._redis, "step", step, seconds=LEASE_SECONDS / 2, replicated=matters)
+        self._number += 1
         if step.offers:
             self._offers_end = time.monotonic() + _OFFER_SECONDS
         elif self._offers_end and sent_at > self._offers_end:
@@ -300,4 +314,4 @@ class QueueConsumer:
     async def _push(self, wake_key: str) -> None:
         signal = {"key": wake_key, "token": 1, "seconds": _BLOCK_SECONDS}
         with suppress(Unavailable):
-            await retry_once(lambda: run_script(self._redis, "signal", signal))
+            await retry_once(lambda: run_script(self._redis, "signal", signal, replicated=False))

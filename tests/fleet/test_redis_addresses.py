@@ -6,7 +6,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import redis
 from celery import Celery
 
 from reach_workers import Reach
@@ -15,6 +14,7 @@ from reach_workers.errors import ConfigError
 from reach_workers.ledger.connection import RedisAddress
 from tests.support.fleet import Fleet, eventually
 from tests.support.programs import need
+from tests.support.replicated import Replicated
 
 REGISTRY = {
     "access.yaml": "agents: {bot: {scopes: ['*']}}",
@@ -63,46 +63,14 @@ def test_unix_socket(tmp_path_factory):
         assert_serves(url)
 
 
-def start_server(fleet, name, config, *arguments):
-    (folder := fleet.root / name).mkdir()
-    (folder / "redis.conf").write_text("\n".join(["bind 127.0.0.1", *config]))
-    command = [need("redis-server"), folder / "redis.conf", *arguments]
-    fleet.processes.append(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL))
-
-
-def answer(client, *command):
-    try:
-        return client.execute_command(*command)
-    except redis.RedisError:
-        return None
-
-
-def test_a_failover_through_sentinel_keeps_waiting_calls(tmp_path):
-    with Fleet(tmp_path, REGISTRY, redis_args=["--repl-diskless-sync-delay", "0"]) as fleet:
-        master, replica, port = urlsplit(fleet.url), free_port(0), free_port(0)
-        secret = master.password
-        passwords = [f"requirepass {secret}", f"masterauth {secret}"]
-        start_server(fleet, "replica", [f"port {replica}", f"replicaof 127.0.0.1 {master.port}", *passwords])
-        eventually(lambda: "online" in str(fleet.redis.info("replication")))
-        watch = [f"monitor main 127.0.0.1 {master.port} 1", f"auth-pass main {secret}"]
-        watch += ["down-after-milliseconds main 2000", "failover-timeout main 5000"]
-        config = [f"port {port}", "requirepass other", *(f"sentinel {line}" for line in watch)]
-        start_server(fleet, "sentinel", config, "--sentinel")
-        with redis.Redis("127.0.0.1", port, password="other") as sentinel:
-            eventually(lambda: answer(sentinel, "SENTINEL", "REPLICAS", "main"))
-        url = f"redis+sentinel://:{secret}@127.0.0.1:{port}/main?sentinel_password=other"
-        fleet.worker(env={"REACH_REDIS_URL": url})
-        fleet.ledger("override", "echo", "test", paused=True)
-        with Reach(url, agent="bot") as reach:
-            call_id = reach.submit("echo", {"text": "kept"}, max_wait=120)
-            with fleet.redis.client() as writer:
-                writer.set("flush", 1)
-                assert writer.wait(1, 10_000) == 1
-            fleet.kill_redis()
-            fleet.url = url
-            eventually(lambda: fleet.run("resume", "echo", env={"REACH_REDIS_URL": url}).returncode == 0, 60)
-            assert reach.wait(call_id, 60).data == "kept"
-        assert_serves(url)
+def test_celerys_remote_control_follows_a_failover_through_sentinel(tmp_path):
+    with Fleet(tmp_path, REGISTRY) as fleet:
+        redis = Replicated(fleet)
+        fleet.worker()
+        assert_serves(fleet.url)
+        fleet.kill_redis()
+        redis.await_switch()
+        assert_serves(fleet.url)
 
 
 def test_a_user_with_the_documented_rights_works_in_its_own_database_and_one_with_fewer_is_told(tmp_path):

@@ -53,6 +53,7 @@
 --   inbox              events from outside                            inbox-state  its epoch, bounds and bytes
 --   sent:HASH          a sender's event id: fingerprint and position  working:HASH  a task's working memory
 --   fleet              the name and key of the fleet that owns them  adopted    for a while after `reach adopt`
+--   had-replica        Redis has had a replica, so being without one is a fault (see replicas.py)
 --   public-url         where people decide approvals
 --   events             the audit stream                              events-epoch  tells it from an emptied Redis's
 --   stirred            the tools whose queues may hold released calls  signal:TOOL  wakes one of its workers

@@ -16,6 +16,7 @@
 --   verdict      of its last attempt              shown      the request to audit, if the worker's view differs
 --   counts_from  see `gates.enter`                was_asked  it has awaited approval
 --   detail       for its last audit event, as JSON
+--   step         the number of the worker's step that started it
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended
@@ -183,7 +184,7 @@ function calls.begin(call, worker, list)
 end
 
 -- Begins a released call, unless its deadline or a limit now forbids it.
-function calls.start(call, worker)
+function calls.start(call, worker, step)
   local claimed = lanes.drop_claims(call)
   local list = gates.of(call)
   gates.set(list[1], 'flowing', true)
@@ -193,6 +194,7 @@ function calls.start(call, worker)
   local gate, reason = lanes.obstacle(call, claimed)
   if gate then return lanes.hold(call, gate, reason, call.turn) end
   timers.clear_call(call)
+  call.step = step
   return calls.begin(call, worker, list)
 end
 

@@ -35,7 +35,7 @@ end
 
 local function start(id)
   local call = records.get(id)
-  started[#started + 1] = call and call.state == 'released' and calls.start(call, input.worker) or nil
+  started[#started + 1] = call and call.state == 'released' and calls.start(call, input.worker, input.number) or nil
 end
 
 -- The reply must stay below the 32 MB that Redis lets a subscriber's output grow to.

@@ -95,11 +95,11 @@ function workers.running(id)
   return list
 end
 
-local function settle_lost(call)
+local function settle_lost(call, cause)
   local safe = calls.is_repeatable(call)
   calls.stop(call, 'unknown')
   local advice = safe and 'It is safe to try again.' or 'It may have run: check before you repeat it.'
-  local verdict = results.verdict('WorkerLost', 'The worker died while running the call. ' .. advice, safe and now or nil)
+  local verdict = results.verdict('WorkerLost', cause .. ' ' .. advice, safe and now or nil)
   if (safe or call.is_run) and call.attempts <= gates.of_tool(call).spec.max_retries then
     calls.retry(call, verdict, 0)
   else
@@ -108,7 +108,7 @@ local function settle_lost(call)
 end
 
 function workers.remove(id)
-  for _, call in ipairs(workers.running(id)) do settle_lost(call) end
+  for _, call in ipairs(workers.running(id)) do settle_lost(call, 'The worker died while running the call.') end
   command('ZREM', 'reach:workers', id)
   command('DEL', 'reach:worker:' .. id, 'reach:running:' .. id, 'reach:cancels:' .. id)
   catalog.elect()
@@ -150,7 +150,14 @@ register('join', function()
   for _, attempt in ipairs(input.knows) do knows[attempt] = true end
   for _, call in ipairs(workers.running(input.worker)) do
     local attempt = call.id .. '#' .. call.fence
-    if knows[attempt] then own[#own + 1] = attempt else calls.put_back(call) end
+    if knows[attempt] then
+      own[#own + 1] = attempt
+    elseif calls.is_repeatable(call) or (call.step or 0) >= input.unanswered then
+      calls.put_back(call)
+    else
+      -- The worker was given it and has reported it, so Redis has lost its last writes.
+      settle_lost(call, 'Redis lost the result of the call.')
+    end
   end
   commit()
   return { own }
