@@ -15,6 +15,7 @@ secret: reach
 toolSecret: reach-tools
 
 # For every pod. Each ${NAME} of the registry belongs here, so that all pools publish the same catalog.
+# So does REACH_FLEET, which keeps staging off production's Redis.
 env: {}
 # For every pod, such as the certificate authority of Redis.
 volumes: []
@@ -59,6 +60,8 @@ poolDefaults:
   callsPerWorker: 4
   # How long a pool goes unused before its last pod stops.
   idleSeconds: 300
+  # How long a stopping pod may wait for its running writes. Keep it above the longest timeout_seconds of its tools.
+  drainSeconds: 3600
   resources:
     requests: {cpu: 250m, memory: 512Mi}
 

@@ -4,6 +4,7 @@ name: reach
 x-addresses: &addresses
   REACH_REDIS_URL: redis://:${REDIS_PASSWORD:?run ./make-passwords}@redis:6379/0
   REACH_DATABASE_URL: postgresql://reach:${POSTGRES_PASSWORD:?run ./make-passwords}@postgres:5432/reach
+  REACH_FLEET: ${REACH_FLEET:-}
   REACH_PUBLIC_URL: ${REACH_PUBLIC_URL:-http://127.0.0.1:${GATEWAY_PORT:-8000}}
 
 x-reach: &reach
@@ -13,7 +14,7 @@ x-reach: &reach
   tmpfs: ["/tmp:mode=1777,exec"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  stop_grace_period: 30s # a worker drains within 25
+  stop_grace_period: 30s
   depends_on:
     redis: {condition: service_healthy}
     postgres: {condition: service_healthy}
@@ -79,7 +80,8 @@ services:
 
   worker:
     <<: *reach
-    command: [worker]
+    command: [worker, --drain-seconds, "3600"]
+    stop_grace_period: 3610s # it exits as soon as its running calls have ended
     env_file: [{path: tools.env, required: false}]
     environment: *addresses
     healthcheck:

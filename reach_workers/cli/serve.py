@@ -3,6 +3,7 @@
 import shlex
 import signal
 import time
+from math import inf
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlencode
@@ -37,11 +38,17 @@ def worker(
         list[str] | None, typer.Option(metavar="GLOB", help="Do not run these tools. May be repeated.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="Its name in `reach status` and the audit.")] = None,
+    drain_seconds: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="When told to stop, cut running calls off after this long. By default they finish."
+        ),
+    ] = None,
 ) -> None:
     """Run tool calls from the queues."""
     from reach_workers.worker import run_worker
 
-    raise typer.Exit(run_worker(Settings.load(), _globs(tools), _globs(exclude), name))
+    raise typer.Exit(run_worker(Settings.load(), _globs(tools), _globs(exclude), name, drain_seconds))
 
 
 def keeper(
@@ -125,7 +132,12 @@ def up(
     report = checked_registry(settings)
     port = free_port(GATEWAY_PORT) if port is None else port
     stack = LocalStack(
-        settings, workers=workers, gateway_port=port, metrics_port=metrics_port, on_line=_show_line
+        settings,
+        workers=workers,
+        gateway_port=port,
+        metrics_port=metrics_port,
+        on_line=_show_line,
+        grace_seconds=inf,
     )
     try:
         _interrupt_on_signals(stack)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 30
 MOST_CHANGES = 5
+MOST_HOLDERS = 5
 
 
 def status(
@@ -50,6 +51,11 @@ def status(
     say(_audit(fleet))
     if fleet.replicas:
         say(f"Redis has {counted(fleet.replicas, 'replica')}.")
+    if large := [each for each in fleet.memory[:MOST_HOLDERS] if each.share_used >= 0.01]:
+        held = (
+            f"{each.agent} {each.bytes / 1e6:,.1f} MB ({each.share_used:.0%} of its share)" for each in large
+        )
+        say(f"Memory held by waiting calls: {', '.join(held)}.")
     for warning in fleet.redis_warnings():
         say(Styled(warning, "red"))
 
@@ -120,7 +126,7 @@ def _worker_row(worker: "WorkerStatus") -> list[object]:
         worker.name,
         worker.pid,
         worker.running,
-        served,
+        Styled("none: draining", "yellow") if worker.draining else served,
         ", ".join(worker.confinement) or Styled("none", "red"),
     ]
 

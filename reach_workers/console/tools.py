@@ -126,7 +126,7 @@ def _changes(action: str | None, edited: dict[str, str]) -> dict[str, Any]:
     if action != "limits":
         raise ReachError("Choose to pause, resume, set limits or reset them.")
     given = {name: (_concurrency if name == "concurrency" else _rates)(text) for name, text in edited.items()}
-    return given | {"restore": tuple(name for name, value in given.items() if not value)}
+    return given | {"restore": tuple(given)}
 
 
 def _concurrency(text: str) -> int | None:

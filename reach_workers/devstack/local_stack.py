@@ -37,7 +37,8 @@ class LocalStack:
 
     `with LocalStack(settings) as stack:` returns once calls to `stack.url` are served. Nothing outlives the
     block or this process. A `metrics_port` that is taken gives way to a free one. With a `gateway_port`
-    (0 for any), there is a gateway too, at `stack.gateway_url`.
+    (0 for any), there is a gateway too, at `stack.gateway_url`. At the end, workers get `grace_seconds`
+    for their running calls.
     """
 
     url: str
@@ -49,6 +50,7 @@ class LocalStack:
         workers: int = 1,
         gateway_port: int | None = None,
         metrics_port: int | None = None,
+        grace_seconds: float = GRACE_SECONDS,
         on_line: OnLine = lambda child, line: None,
     ) -> None:
         self.settings = settings
@@ -58,6 +60,7 @@ class LocalStack:
         self.redis: LocalRedis | None = None
         self.children: dict[str, Child] = {}
         self._worker_count = workers
+        self._grace_seconds = grace_seconds
         self._on_line = on_line
         self._undo = ExitStack()
 
@@ -228,7 +231,8 @@ class LocalStack:
 
     def _stop_children(self) -> None:
         for stage in StopOrder:
-            stop_processes([child.process for child in self._at(stage)], GRACE_SECONDS)
+            grace = self._grace_seconds if stage is StopOrder.WORKERS else GRACE_SECONDS
+            stop_processes([child.process for child in self._at(stage)], grace)
         for child in self.children.values():
             child.final_output()
 

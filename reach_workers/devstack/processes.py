@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-GRACE_SECONDS = 30  # a worker drains within 25
+GRACE_SECONDS = 30  # between asking a process to stop and killing it
 LONGEST_PAUSE = 30.0
 STEADY_SECONDS = 10  # a child that lived this long was not failing at start
 

@@ -146,6 +146,11 @@ def _fleet_gauges(status: FleetStatus) -> Iterator[Metric]:
     yield _gauge("workers_unconfined", "Live workers that run tool code unconfined.", "", [(unconfined,)])
     yield _gauge("redis_replicas", "Replicas that are in touch with Redis.", "", [(status.replicas,)])
     yield _gauge("redis_unprotected", "1 while Redis has no replica left.", "", [(status.unprotected,)])
+    yield _gauge("redis_emptied", "1 for an hour after Redis lost its data.", "", [(status.emptied,)])
+    fullest = status.memory[0].share_used if status.memory else 0
+    yield _gauge(
+        "memory_share_used", "The most that any agent uses of its share of memory.", "", [(fullest,)]
+    )
     yield _gauge("audit_backlog", "Stream entries that are not stored yet.", "", [(status.audit_backlog,)])
     yield _gauge("audit_lag_seconds", "Age of the oldest unstored event.", "", [(status.audit_lag_seconds,)])
 

@@ -65,7 +65,7 @@ class _Keeper:
                 starts = tasks.create_task(start_calls(self._redis_url, self._public_url))
                 if store := await self._wait_for_store():
                     stack.callback(store.close)
-                    await self._work(store, tasks)
+                    await self._work(ledger, store, tasks)
                 clock.cancel()
                 starts.cancel()
         log("keeper_stopped", "The keeper has stopped.")
@@ -97,7 +97,7 @@ class _Keeper:
             raise
         return store
 
-    async def _work(self, store: AuditStore, tasks: asyncio.TaskGroup) -> None:
+    async def _work(self, ledger: Ledger, store: AuditStore, tasks: asyncio.TaskGroup) -> None:
         chores = [tasks.create_task(_archive_memories(store.memories))]
         if self._webhook:
             chores.append(tasks.create_task(self._webhook.deliver(store.outbox)))
@@ -109,7 +109,7 @@ class _Keeper:
         log("keeper_ready", "The keeper is storing events.")
         stream = EventStream(self._redis_url)
         try:
-            recovery = Recovery(self._identity, store)
+            recovery = Recovery(self._identity, ledger, store, self._counters)
             writer = AuditWriter(stream, store, recovery, self._counters, bool(self._webhook), self._tracing)
             await writer.run(self._stop)
         finally:

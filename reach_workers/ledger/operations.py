@@ -1,34 +1,45 @@
 """The ledger as callers, approvers and operators use it: one typed method per operation."""
 
-import asyncio
-import secrets
 from contextlib import suppress
 from difflib import get_close_matches
 from hashlib import sha256
-from typing import Any
-
-import msgspec
 from msgspec import Struct
-
-from reach_workers.calls import Call, Result
-from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source, Tool
-from reach_workers.errors import ReachError, ToolError, Unavailable
-from reach_workers.events import Event, Note, Noted
-from reach_workers.ledger.celery_messages import probe_tool, signal_of
-from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, check_redis, run_script
-from reach_workers.ledger.encoding import (
-    AttemptReport,
-    Owner,
-    Submission,
-    digest_of,
-    gate_limits,
-    on_one_line,
-    read_result,
-    read_source,
-    task_key,
-)
-from reach_workers.ledger.status import FleetStatus, read_audit_lag, read_status
+from reach_workers.calls import Call
+from reach_workers.calls import Result
+from reach_workers.catalog.definitions import Catalog
+from reach_workers.catalog.definitions import Limits
+from reach_workers.catalog.definitions import Rate
+from reach_workers.catalog.definitions import Source
+from reach_workers.catalog.definitions import Tool
+from reach_workers.errors import ReachError
+from reach_workers.errors import ToolError
+from reach_workers.errors import Unavailable
+from reach_workers.events import Event
+from reach_workers.events import Note
+from reach_workers.events import Noted
+from reach_workers.ledger.celery_messages import probe_tool
+from reach_workers.ledger.celery_messages import signal_of
+from reach_workers.ledger.connection import REPLY_SECONDS
+from reach_workers.ledger.connection import RedisConnection
+from reach_workers.ledger.connection import check_redis
+from reach_workers.ledger.connection import run_script
+from reach_workers.ledger.encoding import AttemptReport
+from reach_workers.ledger.encoding import Owner
+from reach_workers.ledger.encoding import Submission
+from reach_workers.ledger.encoding import digest_of
+from reach_workers.ledger.encoding import gate_limits
+from reach_workers.ledger.encoding import on_one_line
+from reach_workers.ledger.encoding import read_result
+from reach_workers.ledger.encoding import read_source
+from reach_workers.ledger.encoding import task_key
+from reach_workers.ledger.status import FleetStatus
+from reach_workers.ledger.status import read_audit_lag
+from reach_workers.ledger.status import read_status
 from reach_workers.settings import DEFAULT_PUBLIC_URL
+from typing import Any
+import asyncio
+import msgspec
+import secrets
 
 TICK_SECONDS = 0.25
 _ANYONE = Owner()
@@ -257,17 +268,25 @@ class Ledger:
         reset: bool = False,
         restore: tuple[str, ...] = (),
     ) -> None:
-        """Changes a tool's limits for the whole fleet. Those named in `restore` go back to the registry's."""
+        """Changes a tool's limits for the whole fleet. Those in `restore` first go back to the registry's."""
         team = _team_field((await self._require_tool(tool)).team)
         limits = Limits(
             concurrency=concurrency, rate_limit=rate_limit or (), user_rate_limit=user_rate_limit or ()
         )
         pause = {} if paused is None else {"paused": paused}
         detail = {"tool": tool, **msgspec.to_builtins(limits), **pause} | ({"reset": True} if reset else {})
-        detail |= {"restored": restore} if restore else {}
-        changes = _json({_GATE_FIELDS[name]: False for name in restore} | gate_limits(limits) | pause)
+        if restored := [name for name in restore if name not in detail]:
+            detail["restored"] = restored
+        changes, cleared = _json(gate_limits(limits) | pause), [_GATE_FIELDS[name] for name in restore]
         await self.operate(
-            "override", tool=tool, actor=actor, reset=reset, changes=changes, detail=_json(detail), team=team
+            "override",
+            tool=tool,
+            actor=actor,
+            reset=reset,
+            cleared=cleared,
+            changes=changes,
+            detail=_json(detail),
+            team=team,
         )
 
     async def _require_tool(self, tool: str) -> Tool:
@@ -292,6 +311,18 @@ class Ledger:
         ended = [task_key(agent, each.user_id, each.trace_id) for each in over]
         if not await self.operate("annotate", notes=entries, ended=ended, bounded=parent_id is None):
             raise Unavailable("The fleet is short of memory. Try again shortly.")
+
+    async def back_up(self, epoch: str) -> dict[str, dict[str, str]] | None:
+        """The hashes that `lua/recovery.lua` lists. None if Redis has been emptied since that epoch."""
+        reply = await run_script(self._redis, "back_up", {"epoch": epoch}, replicated=False)
+        if reply is None:
+            return None
+        texts = {key.decode(): [each.decode() for each in flat] for key, flat in reply}
+        return {key: dict(zip(flat[::2], flat[1::2], strict=True)) for key, flat in texts.items() if flat}
+
+    async def restore(self, saved: dict[str, dict[str, str]] | None) -> None:
+        """Puts a backup into an emptied Redis, once. None says that there is nothing to put back."""
+        await self.operate("restore", saved=saved)
 
     async def status(self, only: str | None = None) -> FleetStatus:
         """Of every tool, or only the one with this name."""

@@ -1,15 +1,19 @@
 """What the fleet is doing now."""
 
 from fnmatch import fnmatchcase
-from typing import Any, Literal
-
-import msgspec
 from msgspec import Struct
-
-from reach_workers.catalog.definitions import Catalog, Limits, Tool
-from reach_workers.ledger.connection import RedisConnection, run_script
+from reach_workers.catalog.definitions import Catalog
+from reach_workers.catalog.definitions import Limits
+from reach_workers.catalog.definitions import Rate
+from reach_workers.catalog.definitions import Tool
+from reach_workers.ledger.connection import RedisConnection
+from reach_workers.ledger.connection import run_script
 from reach_workers.ledger.encoding import read_limits
-from reach_workers.ledger.replicas import HAD_REPLICA, read_replication
+from reach_workers.ledger.replicas import HAD_REPLICA
+from reach_workers.ledger.replicas import read_replication
+from typing import Any
+from typing import Literal
+import msgspec
 
 LATE_SECONDS = 10  # for events to wait for a keeper
 
@@ -25,6 +29,7 @@ class WorkerStatus(Struct, kw_only=True):
     confinement: list[str]
     unconfined: bool = False  # it runs tool code that its kernel cannot confine
     problems: list[str] = []  # why its registry, or a part of it, is not loaded
+    draining: bool = False  # it takes no more calls, and exits once the running ones have ended
     running: int = 0
     team: str = ""
     built_ins: bool = True  # whether it runs the built-in tools
@@ -89,6 +94,14 @@ class ToolStatus(Struct, kw_only=True):
         return [note for note, applies in notes.items() if applies]
 
 
+class MemoryHolder(Struct):
+    """An agent whose calls wait, for a person or a limit."""
+
+    agent: str
+    bytes: int
+    share_used: float  # at 1, its calls that would have to wait are refused
+
+
 class FleetStatus(Struct, kw_only=True):
     catalog_version: str | None
     tools: list[ToolStatus]
@@ -98,11 +111,24 @@ class FleetStatus(Struct, kw_only=True):
     audit_lag_seconds: float  # the age of the oldest
     replicas: int = 0  # of Redis, and in touch with it
     unprotected: bool = False  # it should have one, and has none
+    emptied: bool = False  # Redis lost its data, less than an hour ago
+    restoring: bool = False  # and no call starts until a keeper has restored the overrides
+    memory: list[MemoryHolder] = []  # the largest first
 
     def redis_warnings(self) -> list[str]:
         notes = []
         if self.unprotected:
             notes.append("Redis is unprotected: it has no replica left, so a failover could lose calls.")
+        if self.restoring:
+            notes.append(
+                "Redis was emptied. No call starts until `reach keeper` has restored pauses and limits."
+            )
+        elif self.emptied:
+            notes.append("Redis was emptied in the last hour. See `reach audit list --event redis_emptied`.")
+        for holder in (each for each in self.memory if each.share_used >= 0.9):
+            notes.append(
+                f"The waiting calls of {holder.agent} fill its share of memory, so more are refused."
+            )
         return notes
 
     def warnings(self) -> list[str]:
@@ -130,6 +156,7 @@ async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetS
     workers = await read_workers(redis, now)
     replicas = len(read_replication(await redis.execute("INFO", "replication")).replicas)
     needs_replica = redis.through_sentinels or bool(await redis.execute("EXISTS", HAD_REPLICA))
+    restoring = bool(await redis.execute("HEXISTS", "reach:overrides", "*"))
     return FleetStatus(
         catalog_version=catalog.version if catalog else None,
         tools=await _read_tools(redis, catalog, workers, now) if catalog else [],
@@ -141,7 +168,18 @@ async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetS
         audit_lag_seconds=await read_audit_lag(redis),
         replicas=replicas,
         unprotected=needs_replica and not replicas,
+        emptied=restoring or bool(await redis.execute("EXISTS", "reach:emptied")),
+        restoring=restoring,
+        memory=await _read_memory(redis),
     )
+
+
+async def _read_memory(redis: RedisConnection) -> list[MemoryHolder]:
+    if not (flat := await redis.execute("HGETALL", "reach:held")):
+        return []
+    free = max(1, await run_script(redis, "headroom", replicated=False))
+    held = sorted(zip(map(int, flat[1::2]), flat[::2], strict=True), reverse=True)
+    return [MemoryHolder(agent.decode(), size, min(1.0, size / free)) for size, agent in held]
 
 
 async def read_workers(redis: RedisConnection, now: int) -> list[WorkerStatus]:
@@ -195,10 +233,16 @@ def _tool_status(
         paused=override.get("paused", False),
         limits=Limits(
             concurrency=override.get("concurrency", tool.limits.concurrency),
-            rate_limit=changed.rate_limit or tool.limits.rate_limit,
-            user_rate_limit=changed.user_rate_limit or tool.limits.user_rate_limit,
+            rate_limit=_in_force(tool.limits.rate_limit, changed.rate_limit),
+            user_rate_limit=_in_force(tool.limits.user_rate_limit, changed.user_rate_limit),
         ),
         override=changed if changed != Limits() else None,
-        workers=sum(worker.runs(tool) for worker in workers),
+        workers=sum(worker.runs(tool) and not worker.draining for worker in workers),
         team=tool.team,
     )
+
+
+def _in_force(stated: tuple[Rate, ...], override: tuple[Rate, ...]) -> tuple[Rate, ...]:
+    """As `merge_rates` in lua/limits.lua."""
+    periods = {rate.seconds for rate in override}
+    return (*override, *(rate for rate in stated if rate.seconds not in periods))

@@ -63,6 +63,7 @@ class StepReply(NamedTuple):
     backlog: list[tuple[bytes, int]]  # tool, messages left on its queue
     cancels: list[bytes]
     next_timer_ms: int  # -1 when none is known
+    has_state: int | None  # at a tick: Redis has something that the keeper would restore
 
 
 def progress_report(fence: int, progress: Progress) -> ProgressReport:
@@ -78,6 +79,7 @@ class WorkerSession:
         self._offers_end: float | None = None
         self._id = worker_id
         self._epoch = 0
+        self._had_state = False
         self._number = 1  # of the next step; it moves on only with a reply
 
     @property
@@ -105,6 +107,7 @@ class WorkerSession:
             "lease": LEASE_SECONDS * 1000,
             "description": msgspec.json.encode(description).decode(),
             "sources": sources,
+            "had_state": self._had_state,
             "knows": list(knows),
             "unanswered": self._number,
         }
@@ -133,7 +136,12 @@ class WorkerSession:
             self._offers_end = time.monotonic() + _OFFER_SECONDS
         elif self._offers_end and sent_at > self._offers_end:
             self._offers_end = None
-        return StepReply(*reply) if reply else None
+        if not reply:
+            return None
+        answer = StepReply(*reply)
+        if step.tick:
+            self._had_state = bool(answer.has_state)
+        return answer
 
     def _on_message(self, message: bytes) -> None:
         # Behind the reply to the step that made the offer, should the two have come together.

@@ -22,6 +22,7 @@ from reach_workers.store.keyring import Keyring
 from reach_workers.store.keys import Keys
 from reach_workers.store.memory import MemoryStore
 from reach_workers.store.outbox import WebhookMessage, WebhookOutbox, enqueue
+from reach_workers.store.recovery import RecoveryStore
 from reach_workers.store.report import ReportBuilder
 from reach_workers.store.tables import (
     LAST_MOMENT,
@@ -152,6 +153,7 @@ class AuditStore:
         self.keys = Keys(self._database, self._chain)
         self.connections = ConnectionStore(self._database, self._chain)
         self.memories = MemoryStore(self._database)
+        self.recovery = RecoveryStore(self._database)
         self.outbox = WebhookOutbox(self._database, self._chain)
 
     @classmethod

@@ -42,7 +42,9 @@ from reach_workers.worker.runner import Runner, claim_redis
 from reach_workers.worker.teams import claim_at_start
 
 
-def start(settings: Settings, tools: list[str], exclude: list[str], name: str | None) -> int:
+def start(
+    settings: Settings, tools: list[str], exclude: list[str], name: str | None, drain_seconds: float | None
+) -> int:
     log_to_stdout("worker")
     name = name or f"reach-{os.getpid()}"
     me = WorkerStatus(
@@ -59,7 +61,7 @@ def start(settings: Settings, tools: list[str], exclude: list[str], name: str | 
     url = settings.redis_url
     discovery = Discovery(settings, me)
     loaded = asyncio.run(_prepare(settings, me, discovery))
-    return run_celery(url, me.name, lambda: Runner(url, settings, me, discovery, loaded))
+    return run_celery(url, me.name, lambda: Runner(url, settings, me, discovery, loaded, drain_seconds))
 
 
 async def _prepare(settings: Settings, me: WorkerStatus, discovery: Discovery) -> LoadedRegistry:
@@ -98,9 +100,8 @@ def _require_matches(me: WorkerStatus, loaded: LoadedRegistry) -> None:
 # Celery notices a request to stop when its loop next wakes.
 _NOTICE_SECONDS = 0.2
 # Celery waits for ever on a Redis that has gone silent, so the process ends without it: this long after
-# the pool has, and in any case within the 25 s that orchestrators are told to allow.
+# the pool has.
 _CELERY_EXIT_SECONDS = 2
-_SHUTDOWN_SECONDS = 24.5
 _SETTINGS = {
     "broker_connection_retry_on_startup": True,
     "broker_connection_max_retries": None,
@@ -138,7 +139,6 @@ class CeleryPool(BasePool):  # type: ignore[misc]
     def on_close(self) -> None:
         if not self._closed:
             self._closed = True
-            self.soon(self._exit_within, _SHUTDOWN_SECONDS)
             self.soon(lambda: self.runner.drain())
 
     def on_stop(self) -> None:

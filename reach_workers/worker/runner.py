@@ -1,37 +1,46 @@
 """The worker's own loop: each step tells the ledger what has ended, and starts what there is room for."""
 
-import asyncio
-import time
+from collections import Counter
+from collections.abc import Collection
 from collections.abc import Iterable
 from contextlib import suppress
-
+from math import inf
 from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import TakenMessage, probe_tool
-from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
+from reach_workers.ledger.celery_messages import TakenMessage
+from reach_workers.ledger.celery_messages import probe_tool
+from reach_workers.ledger.encoding import AttemptReport
+from reach_workers.ledger.encoding import NOT_LOADED
+from reach_workers.ledger.encoding import PublishedSource
+from reach_workers.ledger.encoding import publishable
 from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.status import WorkerStatus
-from reach_workers.ledger.worker_session import (
-    LEASE_SECONDS,
-    QueueConsumer,
-    Started,
-    StepInput,
-    StepReply,
-    WorkerSession,
-)
-from reach_workers.logs import log, warn
+from reach_workers.ledger.worker_session import LEASE_SECONDS
+from reach_workers.ledger.worker_session import QueueConsumer
+from reach_workers.ledger.worker_session import Started
+from reach_workers.ledger.worker_session import StepInput
+from reach_workers.ledger.worker_session import StepReply
+from reach_workers.ledger.worker_session import WorkerSession
+from reach_workers.logs import log
+from reach_workers.logs import warn
 from reach_workers.settings import Settings
-from reach_workers.worker.attempts import Attempt, cancelled, lost
+from reach_workers.worker.attempts import Attempt
+from reach_workers.worker.attempts import cancelled
+from reach_workers.worker.attempts import lost
 from reach_workers.worker.celery_tasks import CeleryTasks
-from reach_workers.worker.discovery import Discovery, LoadedRegistry
+from reach_workers.worker.discovery import Discovery
+from reach_workers.worker.discovery import LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
 from reach_workers.worker.teams import OtherTeams
+import asyncio
+import time
 
 TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.001
-# Orchestrators commonly allow 30 s; the rest of our 25 is for stopping what is left and reporting it.
-DRAIN_SECONDS = 20
+# How long a draining worker waits for a call that another worker can take over, and for Redis.
+_HAND_OVER_SECONDS = 20
+_DRAIN_LOG_SECONDS = 5
 _STOP_SECONDS = 2
 _REPORTS_PER_STEP = 512
 _BYTES_PER_STEP = 16 << 20
@@ -42,8 +51,15 @@ class Runner:
     """Made and used on the pool's event loop."""
 
     def __init__(
-        self, url: str, settings: Settings, me: WorkerStatus, discovery: Discovery, loaded: LoadedRegistry
+        self,
+        url: str,
+        settings: Settings,
+        me: WorkerStatus,
+        discovery: Discovery,
+        loaded: LoadedRegistry,
+        drain_seconds: float | None,
     ) -> None:
+        self._drain_seconds = inf if drain_seconds is None else drain_seconds
         self._me = me
         self._settings = settings
         self._wake = asyncio.Event()
@@ -266,11 +282,22 @@ class Runner:
 
     async def _drain(self) -> None:
         log("worker_draining", f"Draining: {len(self.active.attempts)} calls are running")
-        deadline = time.monotonic() + DRAIN_SECONDS
+        began, attempts = time.monotonic(), self.active.attempts.values()
+        deadline = began + self._drain_seconds
+        self._me.draining, self._joined = True, False
         await self._consumer.close()
-        _shut_down(filter(_only_waits, self.active.attempts.values()))
-        await self._settle(deadline)
-        _shut_down(self.active.attempts.values())
+        _shut_down(filter(_only_waits, attempts))
+        await self._settle(min(deadline, time.monotonic() + 0.5))
+        busy_at = began
+        # Each attempt ends by its own timeout, and the steps go on renewing the lease.
+        while self._has_work() and (now := time.monotonic()) < min(deadline, busy_at + _HAND_OVER_SECONDS):
+            if now - began >= _HAND_OVER_SECONDS:
+                _shut_down(filter(_can_move, attempts))
+            if attempts:
+                log("worker_waiting", _awaited(attempts, deadline))
+                busy_at = now
+            await self._settle(min(deadline, now + _DRAIN_LOG_SECONDS))
+        _shut_down(attempts)
         await self._settle(time.monotonic() + _STOP_SECONDS)
 
     async def _settle(self, deadline: float) -> None:
@@ -298,6 +325,21 @@ async def claim_redis(settings: Settings, loaded: LoadedRegistry) -> None:
 def _only_waits(attempt: Attempt) -> bool:
     """Whether it only waits for another call, which another worker can do as well."""
     return attempt.tool.name == "reach.wait_result" and not attempt.call.parent_id
+
+
+def _can_move(attempt: Attempt) -> bool:
+    """Whether another worker would retry it, or go on from its checkpoint."""
+    tool = attempt.tool
+    return bool(tool.idempotent or tool.agent) and attempt.number <= tool.retry_policy.max_retries
+
+
+def _awaited(attempts: Collection[Attempt], deadline: float) -> str:
+    counts = Counter(attempt.tool.name for attempt in attempts)
+    names = ", ".join(
+        name if count == 1 else f"{name} ({count} calls)" for name, count in counts.most_common(10)
+    )
+    last = min(deadline, max(attempt.began + attempt.tool.timeout_seconds for attempt in attempts))
+    return f"Waiting for {names}, for at most {max(0, last - time.monotonic()):,.0f} s more"
 
 
 def _shut_down(attempts: Iterable[Attempt]) -> None:

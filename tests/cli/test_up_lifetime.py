@@ -39,6 +39,7 @@ def test_a_second_ctrl_c_does_not_wait(project):
         children = up.descendants()
         up.ctrl_c()
         up.wait_for("Ctrl-C stops them now")
+        up.wait_for("Waiting for hello.nap, for at most")
         up.ctrl_c()
         assert up.process.wait(60) == 0
     call.process.kill()

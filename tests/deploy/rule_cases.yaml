@@ -24,6 +24,35 @@ tests:
             exp_annotations:
               summary: No keeper answers, so no other alert can fire, and audit events may be piling up in Redis.
 
+  - name: Redis loses its replica, its data, and its room for one agent
+    interval: 1m
+    input_series:
+      - {series: 'reach_redis_unprotected{job="reach"}', values: 0 1 0 0 0 1x5}
+      - {series: 'reach_redis_emptied{job="reach"}', values: 0x5 1x5}
+      - {series: 'reach_memory_share_used{job="reach"}', values: 0.5 1 0.8 0.8 0.8 0.95x5}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: ReachRedisUnprotected}
+      - eval_time: 9m
+        alertname: ReachRedisUnprotected
+        exp_alerts:
+          - exp_labels: {job: reach, severity: warning}
+            exp_annotations:
+              summary: Redis has no replica left. It goes on serving, but a failover could lose calls.
+      - {eval_time: 4m, alertname: ReachRedisEmptied}
+      - eval_time: 9m
+        alertname: ReachRedisEmptied
+        exp_alerts:
+          - exp_labels: {job: reach, severity: critical}
+            exp_annotations:
+              summary: Redis lost its data, and with it the calls that had not ended. See `reach audit list --event redis_emptied`.
+      - {eval_time: 4m, alertname: ReachMemoryShareFull}
+      - eval_time: 9m
+        alertname: ReachMemoryShareFull
+        exp_alerts:
+          - exp_labels: {job: reach, severity: warning}
+            exp_annotations:
+              summary: An agent's waiting calls fill its share of memory, so more are refused. `reach status` names it.
+
   - name: a worker starts with REACH_UNCONFINED on a kernel without Landlock
     interval: 1m
     input_series:

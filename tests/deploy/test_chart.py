@@ -128,7 +128,9 @@ def test_a_pool_reaches_only_dns_redis_and_its_own_systems(pools):
 def test_every_pod_is_confined_and_has_time_to_drain(example):
     for name, deployment in example.of_kind("Deployment").items():
         pod = deployment["spec"]["template"]["spec"]
-        assert pod["terminationGracePeriodSeconds"] > 25
+        drains = "--drain-seconds=3600" in example.container(name)["args"]
+        assert drains == ("worker" in name)
+        assert pod["terminationGracePeriodSeconds"] == (3610 if drains else 35)
         assert pod["securityContext"]["runAsNonRoot"]
         assert not pod["automountServiceAccountToken"]
         assert example.container(name)["securityContext"]["readOnlyRootFilesystem"]

@@ -11,6 +11,7 @@ from tests.fleet.support import (
     PATIENCE,
     call_all,
     is_alive,
+    let_time_pass,
     outcome,
     pointed_at,
     read,
@@ -66,6 +67,32 @@ def test_sigterm_finishes_running_calls_and_takes_no_new_ones(own_fleet, api):
     assert own_fleet.ledger("status").workers == []
     assert not any(map(is_alive, sandboxes))
     bot.cancel(later)
+
+
+def test_a_rolling_deploy_lets_long_writes_finish_and_moves_long_reads(own_fleet, api):
+    old, bot = own_fleet.worker(), own_fleet.client()
+    writes = [bot.submit("shop.pay", {"tag": f"pay-{n}", "hold": True}) for n in range(3)]
+    look = bot.submit("shop.look", {"tag": "look", "hold": True})
+    api.wait_for(count=4)
+    begin_draining(old)
+    own_fleet.worker()
+    assert "draining" in own_fleet.run("status").stdout
+    api.wait_for("look", count=2)  # after 20 s, which is several leases
+    let_time_pass(1)
+    assert "Waiting for shop.pay (3 calls), shop.look, for at most" in old.log.read_text()
+    api.release()
+    assert {outcome(bot.wait(each, PATIENCE)) for each in [*writes, look]} == {("success", "yes")}
+    assert sorted(each.tag for each in api.seen(path="/shop.pay")) == ["pay-0", "pay-1", "pay-2"]
+    assert old.wait(PATIENCE) == 0
+
+
+def test_a_flag_bounds_the_drain(own_fleet, api):
+    worker, bot = own_fleet.worker("--drain-seconds", "1"), own_fleet.client()
+    call_id = bot.submit("shop.pay", {"hold": True})
+    api.wait_for()
+    assert own_fleet.stop(worker) == 0
+    assert outcome(bot.wait(call_id, 0)) == ("WorkerLost", "unknown")
+    assert len(api.log) == 1
 
 
 def test_a_draining_worker_leaves_a_wait_for_a_result_to_the_next(own_fleet):

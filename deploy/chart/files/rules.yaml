@@ -33,6 +33,23 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No keeper reaches Redis. Without it, no call is accepted.
+      - alert: ReachRedisUnprotected
+        expr: max by (job) (reach_redis_unprotected{job="reach"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis has no replica left. It goes on serving, but a failover could lose calls.
+      - alert: ReachRedisEmptied
+        expr: max by (job) (reach_redis_emptied{job="reach"}) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Redis lost its data, and with it the calls that had not ended. See `reach audit list --event redis_emptied`.
+      - alert: ReachMemoryShareFull
+        expr: max by (job) (reach_memory_share_used{job="reach"}) >= 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: An agent's waiting calls fill its share of memory, so more are refused. `reach status` names it.
       - alert: ReachNoWorkers
         expr: max by (job) (reach_workers{job="reach"}) == 0
         for: 2m

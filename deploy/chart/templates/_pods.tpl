@@ -32,8 +32,8 @@ template:
       team: {{ quote . }}
       {{- end }}
   spec:
-    # A worker drains within 25 s.
-    terminationGracePeriodSeconds: 35
+    # A worker exits as soon as its calls have ended. After `drainSeconds` it stops them, and reports that.
+    terminationGracePeriodSeconds: {{ add (.own.drainSeconds | default 25) 10 }}
     automountServiceAccountToken: false
     enableServiceLinks: false
     imagePullSecrets: {{ toJson $values.imagePullSecrets }}

@@ -12,6 +12,7 @@ spec:
           args:
             - worker
             - --name={{ $name }}
+            - --drain-seconds={{ int $own.drainSeconds }}
             {{- range $own.tools }}
             - "--tools={{ . }}"
             {{- end }}

@@ -36,6 +36,8 @@ function approvals.ask(call)
   if asking >= math.max(tool.spec.max_waiting or math.huge, 1) then
     return calls.fail(call, 'Overloaded', 'You have ' .. asking .. ' calls awaiting approval already.', now)
   end
+  if shares.refuses(call) then return end
+  shares.charge(call)
   call.state, call.since, call.public_url = 'awaiting', nil, input.public_url
   call.was_asked = true
   calls.set_deadline(call, now + (tool.spec.approval_timeout or 0))

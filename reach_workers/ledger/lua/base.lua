@@ -48,6 +48,8 @@
 --   data-delivered     data that a caller has received, oldest first  data-undelivered  the rest
 --   data-bytes         the size of both
 --   headroom           bytes that may still be admitted (lasts a moment)
+--   held               agent -> bytes of its calls that have waited  held-by-call  id -> agent and bytes
+--   restored           a keeper has put back what an emptied Redis lost  emptied  when that was, for an hour
 --   wake:ID:POP        ends a worker's blocking pop                   probe:TOKEN  its answer to a health check
 --   marks              how far each schedule, and the triggers, have got
 --   inbox              events from outside                            inbox-state  its epoch, bounds and bytes
@@ -63,6 +65,7 @@ local calls, records, approvals, nesting, runs = {}, {}, {}, {}, {}
 local limits, gates, rate_window, breaker, lanes, load_shedding = {}, {}, {}, {}, {}, {}
 local queues, workers, direct_dispatch, timers, celery = {}, {}, {}, {}, {}
 local results, retention, audit, catalog = {}, {}, {}, {}
+local shares, recovery = {}, {}
 
 -- Set for each operation: `redis.call`, the caller's arguments, and the time in micro- and milliseconds.
 local command, input, micros, now
@@ -118,6 +121,7 @@ local function commit()
   timers.commit()
   workers.commit()
   retention.commit()
+  shares.commit()
   audit.commit()
   results.commit()
   direct_dispatch.commit()

@@ -16,7 +16,7 @@
 --   verdict      of its last attempt              shown      the request to audit, if the worker's view differs
 --   counts_from  see `gates.enter`                was_asked  it has awaited approval
 --   detail       for its last audit event, as JSON
---   step         the number of the worker's step that started it
+--   step         the number of the worker's step that started it      charged    see shares.lua
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended
@@ -78,6 +78,13 @@ function calls.is_repeatable(call)
   return gates.of_tool(call).spec.idempotent and not call.write
 end
 
+-- The request of a call that is refused for want of memory, whose event is stored in that same memory.
+function calls.without_arguments(call)
+  return '{"call_id":"' .. call.id .. '","tool_name":' .. cjson.encode(call.tool) .. ',"arguments":null'
+    .. (call.agent ~= '' and ',"agent_id":' .. cjson.encode(call.agent) or '')
+    .. (call.user and ',"user_id":' .. cjson.encode(call.user) or '') .. ',"digest":"' .. call.digest .. '"}'
+end
+
 function calls.set_deadline(call, deadline)
   call.deadline = math.min(deadline, call.expires or deadline)
 end
@@ -127,6 +134,7 @@ function calls.finish(call, verdict, output)
   if call.parent or call.has_children then nesting.on_finish(call) end
   if call.key then runs.on_child_finish(call, envelope) end
   if not call.worker or call.since then timers.clear_call(call) end
+  if call.charged then shares.on_finish(call) end
   records.delete(call)
 end
 
@@ -149,6 +157,7 @@ function calls.miss_deadline(call, gate, reason, opens)
     cause = 'an operator has paused the tool'
     call.detail = not call.verdict and '{"paused":true}' or nil -- so that it does not count as a failure
   end
+  if reason == 'restoring' then cause = 'Redis was emptied, and no keeper has restored its limits yet' end
   local message = call.tool .. ' could not start in time: ' .. cause .. '. Try again later, or raise max_wait.'
   calls.give_up(call, opens and 'RateLimited' or 'Expired', message, opens or now)
 end

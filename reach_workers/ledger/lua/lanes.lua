@@ -77,6 +77,7 @@ end
 -- Puts the call in its lane, where it keeps its place of arrival.
 function lanes.hold(call, gate, reason, turn)
   call.state = 'waiting'
+  shares.charge(call)
   gates.count(gates.of_tool(call), 'waiting', 1)
   if reason then note_obstacle(call, gate, reason) end
   command('ZADD', 'reach:lane:' .. call.lane, call.turn, call.id)
@@ -217,6 +218,7 @@ function load_shedding.refuses(call, gate, reason, opens)
   if nesting.would_deadlock(call, gate, reason) then
     return overloaded(call, 'The calls above this one hold the ' .. gates.label(gate, reason) .. '.', now)
   end
+  if shares.refuses(call) then return true end
   -- A call that comes back from a worker keeps its place, so the others in its lane are not ahead of it.
   local is_last, start = not call.fence, opens or now
   if is_last then

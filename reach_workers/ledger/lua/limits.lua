@@ -15,14 +15,31 @@ local function refresh()
   overridden = command('EXISTS', 'reach:overrides') == 1 and {}
 end
 
-local function with_override(name, spec)
-  local override = spec.digest and command('HGET', 'reach:overrides', name)
-  if not override then return spec end
-  local merged = cjson.decode(override)
-  for key, value in pairs(spec) do
-    if merged[key] == nil then merged[key] = value end
+-- A rate replaces only one of the same period, so that lowering one never loosens another.
+local function merge_rates(below, above)
+  local merged, periods = { unpack(above) }, {}
+  for _, rate in ipairs(above) do periods[rate[2]] = true end
+  for _, rate in ipairs(below or NONE) do
+    if not periods[rate[2]] then merged[#merged + 1] = rate end
   end
   return merged
+end
+
+-- A new table, with the limits of `above` on top of those of `below`. False removes one.
+function limits.merge(below, above)
+  local merged = {}
+  for key, value in pairs(below) do merged[key] = value end
+  for key, value in pairs(above) do
+    merged[key] = value and (key == 'rates' or key == 'user_rates') and merge_rates(below[key], value) or value or nil
+  end
+  return merged
+end
+
+local function with_override(name, spec)
+  if not spec.digest then return spec end
+  local own, of_all = unpack(command('HMGET', 'reach:overrides', name, '*'))
+  if own then spec = limits.merge(spec, cjson.decode(own)) end
+  return of_all and limits.merge(spec, cjson.decode(of_all)) or spec
 end
 
 function limits.of(name)
@@ -41,13 +58,15 @@ function limits.reread()
   overridden = nil
 end
 
--- An operator changes a tool's limits. Input: tool, actor, changes (JSON), reset, and detail and team for the audit.
+-- An operator changes a tool's limits. Input: tool, actor, reset, cleared (the limits to drop first), changes (JSON),
+-- and detail and team for the audit.
 -- A reset restores the registry's limits, but does not resume a paused tool.
 register('override', function()
   local gate = 'tool:' .. input.tool
   local override = cjson.decode(command('HGET', 'reach:overrides', gate) or '{}')
   if input.reset then override = { paused = override.paused } end
-  for key, value in pairs(cjson.decode(input.changes)) do override[key] = value or nil end
+  for _, key in ipairs(input.cleared) do override[key] = nil end
+  override = limits.merge(override, cjson.decode(input.changes))
   if next(override) then
     command('HSET', 'reach:overrides', gate, cjson.encode(override))
   else
@@ -185,6 +204,7 @@ function gates.refusal(gate, ignore_claims)
   local spec, state = gate.spec, gate.state
   local claims = ignore_claims and 0 or state.claims
   if spec.paused then return 'paused' end
+  if spec.restoring then return 'restoring' end
   if state.hold and state.hold > now then return 'retry_after', state.hold end
   local opens
   for i, rate in ipairs(gate.rates) do

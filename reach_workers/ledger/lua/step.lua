@@ -101,5 +101,5 @@ register('step', function()
   direct_dispatch.offer(offered)
   for _, queue in ipairs(input.find_work and queues.sample() or {}) do backlog[#backlog + 1] = queue end
   local cancels = input.tick and command('SMEMBERS', 'reach:cancels:' .. worker) or {}
-  return { started, tasks, backlog, cancels, timers.next_due(input.tick) }
+  return { started, tasks, backlog, cancels, timers.next_due(input.tick), input.tick and recovery.has_state() }
 end)

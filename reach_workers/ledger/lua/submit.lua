@@ -55,10 +55,7 @@ end
 
 local function overloaded(call, waiter)
   local verdict = results.verdict('Overloaded', 'The fleet is short of memory. Try again shortly.', now + 1000)
-  -- The event must be small: it is stored in the memory that is running out.
-  call.request = '{"call_id":"' .. call.id .. '","tool_name":' .. cjson.encode(call.tool) .. ',"arguments":null'
-    .. (call.agent ~= '' and ',"agent_id":' .. cjson.encode(call.agent) or '')
-    .. (call.user and ',"user_id":' .. cjson.encode(call.user) or '') .. ',"digest":"' .. call.digest .. '"}'
+  call.request = calls.without_arguments(call)
   if results.is_celery(waiter) or not retention.is_full() then return refuse(call, verdict) end
   return results.open(call, verdict) .. '}'
 end

@@ -76,6 +76,7 @@ local function sweep()
   if now >= grace then workers.remove_expired() end
   celery.requeue_due()
   retention.sweep()
+  shares.sweep()
 end
 
 function timers.tick()

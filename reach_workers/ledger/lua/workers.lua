@@ -126,7 +126,8 @@ end
 
 -- A worker announces itself and its sources: at start, after a reload, and after any lost reply. The new epoch
 -- fences off a step that is still on its way. Calls that were started for it without its knowledge are put back.
--- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given).
+-- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given),
+-- had_state (see recovery.lua), unanswered (the number of the first step whose reply it has not seen).
 -- Reply: {the attempts that are still its own}. A worker that has another team's names changes nothing, and gets
 -- those as a second item.
 register('join', function()
@@ -137,6 +138,7 @@ register('join', function()
   local taken = catalog.claim(input.team, input.sources)
   if taken[1] then return { own, taken } end
 
+  if input.had_state and command('EXISTS', key) == 0 then recovery.hold_if_emptied() end
   local versions = {}
   for name, source in pairs(input.sources) do
     versions[name] = source.version
