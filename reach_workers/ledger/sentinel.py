@@ -72,7 +72,9 @@ class _Opinion(NamedTuple):
 class _Clients:
     def __init__(self, sentinels: Sentinels) -> None:
         self._name = sentinels.master_name
-        options = dict(sentinels.options, retry=None, protocol=2, decode_responses=True, driver_info=None)
+        options: dict[str, Any] = dict(
+            sentinels.options, retry=None, protocol=2, decode_responses=True, driver_info=None
+        )
         self._clients: list[Any] = [Redis(host=host, port=port, **options) for host, port in sentinels.places]
 
     async def aclose(self) -> None:

@@ -1,5 +1,7 @@
 """What the database can give back to an emptied Redis, and the calls that were lost with it."""
 
+from typing import Any
+
 import msgspec
 from sqlalchemy import exists, literal_column, select
 
@@ -43,7 +45,7 @@ class RecoveryStore:
         with self._database.read() as connection:
             latest = {row["call_id"]: dict(row) for row in connection.execute(query).mappings()}
         # Even a call that awaited approval may have been approved and run, in events that were lost.
-        ending = {
+        ending: dict[str, Any] = {
             "status": "error",
             "error_type": "Unavailable",
             "error_message": _LOST,
