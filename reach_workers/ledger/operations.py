@@ -1,45 +1,34 @@
 """The ledger as callers, approvers and operators use it: one typed method per operation."""
 
+import asyncio
+import secrets
 from contextlib import suppress
 from difflib import get_close_matches
 from hashlib import sha256
-from msgspec import Struct
-from reach_workers.calls import Call
-from reach_workers.calls import Result
-from reach_workers.catalog.definitions import Catalog
-from reach_workers.catalog.definitions import Limits
-from reach_workers.catalog.definitions import Rate
-from reach_workers.catalog.definitions import Source
-from reach_workers.catalog.definitions import Tool
-from reach_workers.errors import ReachError
-from reach_workers.errors import ToolError
-from reach_workers.errors import Unavailable
-from reach_workers.events import Event
-from reach_workers.events import Note
-from reach_workers.events import Noted
-from reach_workers.ledger.celery_messages import probe_tool
-from reach_workers.ledger.celery_messages import signal_of
-from reach_workers.ledger.connection import REPLY_SECONDS
-from reach_workers.ledger.connection import RedisConnection
-from reach_workers.ledger.connection import check_redis
-from reach_workers.ledger.connection import run_script
-from reach_workers.ledger.encoding import AttemptReport
-from reach_workers.ledger.encoding import Owner
-from reach_workers.ledger.encoding import Submission
-from reach_workers.ledger.encoding import digest_of
-from reach_workers.ledger.encoding import gate_limits
-from reach_workers.ledger.encoding import on_one_line
-from reach_workers.ledger.encoding import read_result
-from reach_workers.ledger.encoding import read_source
-from reach_workers.ledger.encoding import task_key
-from reach_workers.ledger.status import FleetStatus
-from reach_workers.ledger.status import read_audit_lag
-from reach_workers.ledger.status import read_status
-from reach_workers.settings import DEFAULT_PUBLIC_URL
 from typing import Any
-import asyncio
+
 import msgspec
-import secrets
+from msgspec import Struct
+
+from reach_workers.calls import Call, Result
+from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source, Tool
+from reach_workers.errors import ReachError, ToolError, Unavailable
+from reach_workers.events import Event, Note, Noted
+from reach_workers.ledger.celery_messages import probe_tool, signal_of
+from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, check_redis, run_script
+from reach_workers.ledger.encoding import (
+    AttemptReport,
+    Owner,
+    Submission,
+    digest_of,
+    gate_limits,
+    on_one_line,
+    read_result,
+    read_source,
+    task_key,
+)
+from reach_workers.ledger.status import FleetStatus, read_audit_lag, read_status
+from reach_workers.settings import DEFAULT_PUBLIC_URL
 
 TICK_SECONDS = 0.25
 _ANYONE = Owner()

@@ -1,19 +1,15 @@
 """What the fleet is doing now."""
 
 from fnmatch import fnmatchcase
-from msgspec import Struct
-from reach_workers.catalog.definitions import Catalog
-from reach_workers.catalog.definitions import Limits
-from reach_workers.catalog.definitions import Rate
-from reach_workers.catalog.definitions import Tool
-from reach_workers.ledger.connection import RedisConnection
-from reach_workers.ledger.connection import run_script
-from reach_workers.ledger.encoding import read_limits
-from reach_workers.ledger.replicas import HAD_REPLICA
-from reach_workers.ledger.replicas import read_replication
-from typing import Any
-from typing import Literal
+from typing import Any, Literal
+
 import msgspec
+from msgspec import Struct
+
+from reach_workers.catalog.definitions import Catalog, Limits, Rate, Tool
+from reach_workers.ledger.connection import RedisConnection, run_script
+from reach_workers.ledger.encoding import read_limits
+from reach_workers.ledger.replicas import HAD_REPLICA, read_replication
 
 LATE_SECONDS = 10  # for events to wait for a keeper
 

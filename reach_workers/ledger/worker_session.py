@@ -1,30 +1,22 @@
 """The ledger as a worker uses it: its session of steps, and the blocking pops that wake it."""
 
-from collections.abc import Callable
-from collections.abc import Coroutine
-from collections.abc import Iterable
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from itertools import compress
 from math import inf
+from typing import Any, NamedTuple
+
+import msgspec
 from msgspec import Struct
+
 from reach_workers.calls import Progress
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import priority_queues_of
-from reach_workers.ledger.celery_messages import queue_of
-from reach_workers.ledger.celery_messages import signal_of
-from reach_workers.ledger.connection import REPLY_SECONDS
-from reach_workers.ledger.connection import RedisConnection
-from reach_workers.ledger.connection import retry_once
-from reach_workers.ledger.connection import run_script
-from reach_workers.ledger.encoding import AttemptReport
-from reach_workers.ledger.encoding import PublishedSource
-from reach_workers.ledger.encoding import taken_names
+from reach_workers.ledger.celery_messages import priority_queues_of, queue_of, signal_of
+from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, retry_once, run_script
+from reach_workers.ledger.encoding import AttemptReport, PublishedSource, taken_names
 from reach_workers.ledger.status import WorkerStatus
-from typing import Any
-from typing import NamedTuple
-import asyncio
-import msgspec
-import time
 
 # Short enough that a dead worker's calls are settled within 10 s, long enough to outlast a hiccup.
 LEASE_SECONDS = 6

@@ -1,40 +1,34 @@
 """The worker's own loop: each step tells the ledger what has ended, and starts what there is room for."""
 
+import asyncio
+import time
 from collections import Counter
-from collections.abc import Collection
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from math import inf
+
 from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
-from reach_workers.ledger.celery_messages import TakenMessage
-from reach_workers.ledger.celery_messages import probe_tool
-from reach_workers.ledger.encoding import AttemptReport
-from reach_workers.ledger.encoding import NOT_LOADED
-from reach_workers.ledger.encoding import PublishedSource
-from reach_workers.ledger.encoding import publishable
+from reach_workers.ledger.celery_messages import TakenMessage, probe_tool
+from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
 from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.status import WorkerStatus
-from reach_workers.ledger.worker_session import LEASE_SECONDS
-from reach_workers.ledger.worker_session import QueueConsumer
-from reach_workers.ledger.worker_session import Started
-from reach_workers.ledger.worker_session import StepInput
-from reach_workers.ledger.worker_session import StepReply
-from reach_workers.ledger.worker_session import WorkerSession
-from reach_workers.logs import log
-from reach_workers.logs import warn
+from reach_workers.ledger.worker_session import (
+    LEASE_SECONDS,
+    QueueConsumer,
+    Started,
+    StepInput,
+    StepReply,
+    WorkerSession,
+)
+from reach_workers.logs import log, warn
 from reach_workers.settings import Settings
-from reach_workers.worker.attempts import Attempt
-from reach_workers.worker.attempts import cancelled
-from reach_workers.worker.attempts import lost
+from reach_workers.worker.attempts import Attempt, cancelled, lost
 from reach_workers.worker.celery_tasks import CeleryTasks
-from reach_workers.worker.discovery import Discovery
-from reach_workers.worker.discovery import LoadedRegistry
+from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
 from reach_workers.worker.reloading import Reloader
 from reach_workers.worker.teams import OtherTeams
-import asyncio
-import time
 
 TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.001

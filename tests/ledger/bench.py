@@ -51,6 +51,10 @@ class Bench:
         self._set_lease(worker, _FOR_EVER)
         return reply
 
+    def forget_reply(self, worker):
+        """As if the reply to its last step had never come."""
+        self._sessions[worker]._number -= 1
+
     def successes(self, reply):
         return [
             report(json.loads(request)["call_id"], fence, Outcome()) for request, fence, *_ in reply.started

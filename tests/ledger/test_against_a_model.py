@@ -257,6 +257,8 @@ class LedgerAndModel(RuleBasedStateMachine):
             if (call.state, call.worker, call.fence) == ("running", worker, fence):
                 self.model.put_back(call) if ending[0] == "not_begun" else self.model.stop(call, *ending)
         self._start(worker, reply.started, lost)
+        if lost:
+            self.bench.forget_reply(worker)
         return reply.started
 
     def _start(self, worker, started, lost):
