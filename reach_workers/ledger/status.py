@@ -202,7 +202,9 @@ async def _read_tools(
         for name, tool in sorted(catalog.tools.items())
     ]
     # A message from `send_task` is no call yet, but it waits for a worker just the same.
-    lengths = await run_script(redis, "queue_lengths", {"tools": [tool.name for tool in tools]})
+    lengths = await run_script(
+        redis, "queue_lengths", {"tools": [tool.name for tool in tools]}, replicated=False
+    )
     for status, length in zip(tools, lengths, strict=True):
         status.released = max(status.released, length)
     return tools

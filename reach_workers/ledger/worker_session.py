@@ -120,7 +120,7 @@ class WorkerSession:
         if step.offers:
             self._offers_end = inf
         # No call begins, and no report is forgotten, until a failover can no longer undo this step.
-        matters = bool(step.room or step.reports)
+        matters = bool(step.room or step.children or step.reports)
         # A connection that has gone silent must be replaced while the lease still lasts.
         reply = await run_script(self._redis, "step", step, seconds=LEASE_SECONDS / 2, replicated=matters)
         self._number += 1
@@ -285,7 +285,9 @@ class QueueConsumer:
             lists = [each for tool in tools for each in self._lists_of[tool]]
             with suppress(Unavailable):
                 if lists and await self._redis.execute("EXISTS", *lists):
-                    lengths = await run_script(self._redis, "queue_lengths", {"tools": tools})
+                    lengths = await run_script(
+                        self._redis, "queue_lengths", {"tools": tools}, replicated=False
+                    )
                     for tool in filter(self.serves, compress(tools, lengths)):
                         self._on_work(tool, b"")
 
