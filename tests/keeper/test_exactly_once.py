@@ -88,7 +88,7 @@ def test_an_emptied_or_restarted_redis_is_followed(site, keeper_redis):
     assert keeper.metric("reach_redis_up") == [0]
     keeper_redis.start()
     site.publish(event("after the restart"))
-    assert site.stored_ids() == ["first", "lower id", "after the restart"]
+    assert site.stored_ids() == ["first", None, "lower id", "after the restart"]  # None is `redis_emptied`
 
 
 def test_events_wait_in_redis_while_the_database_is_down(open_site, postgres):
