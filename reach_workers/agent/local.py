@@ -6,7 +6,6 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-import httpx2
 import msgspec
 
 from reach_workers.agent.loop import AgentLoop
@@ -138,9 +137,9 @@ class Agent:
         return run
 
     def _connect(self) -> "Model":
-        from reach_workers.agent.models.providers import TIMEOUT, Server
+        from reach_workers.agent.models.providers import Server, http_client
 
-        server = Server(self._url, self._key, httpx2.AsyncClient(timeout=TIMEOUT))
+        server = Server(self._url, self._key, http_client())
         return self._model_class(self._config, server)
 
     run = _like_the_client(arun)

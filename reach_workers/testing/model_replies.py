@@ -233,7 +233,7 @@ def _response(request: ModelRequest, reply: ScriptedReply, output: list[Json]) -
 
 def _response_events(request: ModelRequest, reply: ScriptedReply) -> Iterator[Json]:
     whole = _response(request, reply, _output(reply))
-    started = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    started: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield {"type": "response.created", "response": whole | started}
     for index, item in enumerate(whole["output"]):
         kind, text, empty = {

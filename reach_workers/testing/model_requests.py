@@ -214,7 +214,9 @@ def _bedrock_problems(request: ModelRequest) -> Iterator[str]:
 
 def _gemini_problems(request: ModelRequest) -> Iterator[str]:
     for message in request.body["contents"]:
-        first = next((part for part in message["parts"] if "functionCall" in part), {"functionCall": {}})
+        first: Json = next(
+            (part for part in message["parts"] if "functionCall" in part), {"functionCall": {}}
+        )
         if (
             first["functionCall"].get("id", "").endswith(THOUGHT)
             and first.get("thoughtSignature") != SIGNATURE

@@ -1,5 +1,6 @@
 """Each provider's path, through its real SDK, against a stand-in that keeps to its rules."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from reach_workers.registry.loading import read_registry
 from reach_workers.testing.model import Failure, ScriptedReply, use
 from tests.agent import providers
 from tests.agent.world import MODEL_KEY
+from tests.sandbox.upstream import closed_address
 from tests.support.fleet import Fleet
 from tests.support.gateway import Gateway
 from tests.support.manual import examples
@@ -119,6 +121,17 @@ def test_a_refusal_is_the_models_error_without_its_key(world, model, serve, prov
     model.play(Failure(401, f"Wrong key {MODEL_KEY}."))
     run = agent_at(world, serve(provider), provider).run("Hello")
     assert "Wrong key" in run.error and MODEL_KEY not in run.checkpoint
+
+
+async def test_a_server_that_is_away_is_the_models_error_with_every_sdk(world):
+    reserved, address = closed_address()
+    with reserved:
+        async with world.fleet.async_client() as reach:
+            agents = [Agent(reach, name, base_url=f"http://{address}") for name, _ in MODELS.values()]
+            runs = await asyncio.gather(*(each.run("Hello") for each in agents))
+    assert [run.error.partition(". ")[0] for run in runs] == [
+        f"The model {name} failed" for name, _ in MODELS.values()
+    ]
 
 
 @each_provider

@@ -1,4 +1,4 @@
-"""Checks the JSON protocol and tool calling against llama.cpp, not the quality of the answers.
+"""Checks the JSON protocol and a job with an approval against llama.cpp, not the quality of the answers.
 
 To run it, set LLAMA_MODEL to a GGUF file. SmolLM2-135M-Instruct is enough.
 """
@@ -13,6 +13,7 @@ import pytest
 
 from reach_workers import Agent
 from tests.support.fleet import Fleet, eventually
+from tests.support.gateway import Gateway
 from tests.support.programs import need
 
 MODEL = os.environ.get("LLAMA_MODEL")
@@ -29,9 +30,19 @@ async def get(order_id: str) -> dict:
     """Look up where an order is."""
     return {"order_id": order_id, "status": "shipped"}
 '''
+REFUND = '''
+from typing import Literal
+
+from reach_workers import tool
+
+@tool(name="orders.refund", level="L2")
+async def refund(order_id: Literal["SO-3"]) -> str:
+    """Refund an order."""
+    return "refunded"
+'''
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def server():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -67,3 +78,33 @@ def test_a_real_server_keeps_to_the_json_protocol(tmp_path, server):
         assert result.error.type == "ToolError" and "The run stopped before" in result.error.message
     else:
         assert result.data["answer"] and result.data["tokens"]
+
+
+def only(calls):
+    """Settings with which the server's grammar allows these calls, and a short text of the model's own."""
+    answer = {"type": "string", "minLength": 1, "maxLength": 40}
+    properties = {"calls": {"const": calls}, "answer": answer}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"extra_body": {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}}
+
+
+@pytest.mark.timeout(600)
+def test_a_real_server_runs_a_job_with_an_approval(tmp_path, server):
+    """So small a model does the right thing only if it is made to, so each step's calls are prescribed."""
+    access = "{agents: {bot: {scopes: ['*'], acts_for: [dana]}}, people: {dana: {scopes: ['*']}}}"
+    with Fleet(tmp_path, {"tools.py": REFUND, "access.yaml": access}, {"REACH_EMBEDDINGS": "off"}) as fleet:
+        fleet.worker()
+
+        def agent(**settings):
+            options = {"base_url": server, "recall": False, "max_seconds": 500, "model_settings": settings}
+            return Agent(fleet.client(), "openai:local", **OPTIONS | options)
+
+        paused = agent(**only(calls=[{"tool": "orders__refund", "arguments": {"order_id": "SO-3"}}])).run(
+            "Refund order SO-3.", user="dana"
+        )
+        assert paused.status == "need_approval", paused.checkpoint
+        Gateway(fleet).client(person="dana").approve(paused.approval_url.rpartition("/")[2])
+        run = agent(**only(calls=[])).resume(paused.checkpoint, approval_wait=60)
+    print(run.checkpoint)
+    assert (run.status, len(run.steps)) == ("done", 2) and run.answer
+    assert [(each.tool, each.text) for each in run.calls] == [("orders.refund", "refunded")]

@@ -9,7 +9,7 @@ from typing import Any, Self
 import httpx2
 import msgspec
 from pydantic_ai.direct import model_request_stream
-from pydantic_ai.exceptions import AgentRunError, ModelHTTPError, UserError
+from pydantic_ai.exceptions import AgentRunError, ModelEmptyResponseError, ModelHTTPError, UserError
 from pydantic_ai.messages import ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
@@ -164,7 +164,9 @@ class Model:
         try:
             yield
         except (AgentRunError, UserError, httpx2.HTTPError) as error:
-            raise self._failure(kind, f"{type(error).__name__}: {error}") from None
+            # The first event is read while the stream is opened, so this may be a break as well.
+            broke = isinstance(error, ModelEmptyResponseError) or getattr(error, "in_stream", False)
+            raise self._failure(_StreamBroke if broke else kind, f"{type(error).__name__}: {error}") from None
 
     def _failure(self, kind: type[ModelFailed], cause: str) -> ModelFailed:
         cause = join_surrogates(self._scrubber.text(cause))[:_ERROR_CHARS]

@@ -69,8 +69,9 @@ def _items(prompt: Prompt, provider: str, system: str) -> Iterator[ModelResponse
             for action in turn.actions:
                 # Where an API has no flag for an error, pydantic-ai would wrap our JSON in more JSON.
                 flagged = action.status == "error" and provider in _LIKE_ANTHROPIC
-                outcome = "failed" if flagged else "success"
-                yield ToolReturnPart(alias(action.name), action.text, action.id, outcome=outcome)
+                yield ToolReturnPart(
+                    alias(action.name), action.text, action.id, outcome="failed" if flagged else "success"
+                )
         else:
             yield UserPromptPart(turn.correction)
 

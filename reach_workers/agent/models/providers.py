@@ -25,7 +25,7 @@ from reach_workers.catalog.definitions import OLLAMA_CONTEXT, PROVIDERS, AgentCo
 from reach_workers.errors import ConfigError
 
 NO_KEY = "none"  # the SDKs insist on a key
-TIMEOUT = httpx2.Timeout(600, connect=5)  # a model may think for minutes before its first word
+_TIMEOUT = httpx2.Timeout(600, connect=5)  # a model may think for minutes before its first word
 _ATTEMPTS = 3
 
 
@@ -36,6 +36,11 @@ class Server(NamedTuple):
     key: str | None
     http: httpx2.AsyncClient
     certificate: str = ""  # the PEM text that `http` presents, for Bedrock's SDK, which takes no client
+
+
+def http_client(**options: Any) -> httpx2.AsyncClient:
+    """With no limit on connections: each run holds one, and the agent's `concurrency` limits the runs."""
+    return httpx2.AsyncClient(timeout=_TIMEOUT, limits=httpx2.Limits(max_connections=None), **options)
 
 
 def provider_at(config: AgentConfig, url: str) -> str:
@@ -144,8 +149,8 @@ def _bedrock(config: AgentConfig, server: Server, profile: _Profile) -> Model:
 
     options = Config(
         signature_version=UNSIGNED,  # or boto3 would search the machine and its cloud for credentials
-        connect_timeout=TIMEOUT.connect,
-        read_timeout=TIMEOUT.read,
+        connect_timeout=_TIMEOUT.connect,
+        read_timeout=_TIMEOUT.read,
         retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
         client_cert=_as_file(server.certificate).name if server.certificate else None,
     )
@@ -175,7 +180,7 @@ def _mistral(config: AgentConfig, server: Server, profile: _Profile) -> Model:
         api_key=server.key,
         server_url=re.sub("/v1/?$", "", server.url),  # the SDK adds it
         async_client=cast(Any, server.http),
-        timeout_ms=1000 * int(TIMEOUT.read or 0),
+        timeout_ms=1000 * int(_TIMEOUT.read or 0),
         retry_config=RetryConfig("backoff", BackoffStrategy(500, 1000, 2, 2000), True),  # in milliseconds
     )
     return MistralModel(config.model_name, provider=MistralProvider(mistral_client=client), profile=profile)

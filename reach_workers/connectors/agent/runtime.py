@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, TypeVar
 
-import httpx2
 import msgspec
 
 from reach_workers.agent.host import (
@@ -94,13 +93,13 @@ class Agents(Runtime[None]):
 
     def _model(self) -> "Model":
         """One client for each value that the secrets have had, since a running job keeps its own."""
-        from reach_workers.agent.models.providers import TIMEOUT, Server
+        from reach_workers.agent.models.providers import Server, http_client
 
         config, secrets, url = self._config, self.sandbox.secrets, self.sandbox.spec.config["url"]
         key = secrets.get(config.key_variable or "")
         certificate = client_certificate(config.client_certificate, secrets)
         if (key, certificate) not in self._models:
-            http = httpx2.AsyncClient(timeout=TIMEOUT, **httpx_options(url, certificate))
+            http = http_client(**httpx_options(url, certificate))
             self._models[key, certificate] = self._model_class(config, Server(url, key, http, certificate))
         return self._models[key, certificate]
 
