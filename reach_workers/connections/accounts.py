@@ -116,7 +116,7 @@ class Accounts:
             raise NotConnectable("A refresh token needs `type: user_oauth`, a `token_url` and a `client_id`.")
         if provider.takes_pair and ":" not in tokens.access:
             raise NotConnectable(f"{provider.upstream} takes a user name and a password, as name:password.")
-        new = Connection(provider.upstream, user, provider.id, agents, tokens, client)
+        new = Connection(provider.upstream, user, provider.id, agents, tokens, client, team=provider.team)
         return await self._add(new, actor, keep_agents)
 
     async def allow(self, provider: AccountProvider, user: str, agents: frozenset[str]) -> None:
@@ -160,7 +160,9 @@ class Accounts:
         _check_answer(upstream, authorization, answer)
         asked = provider, authorization, callback_url(public_url, upstream), answer["code"], sign_in.verifier
         tokens = await asyncio.to_thread(oauth.redeem_code, *asked)
-        new = Connection(upstream, user, provider.id, sign_in.agents, tokens, authorization.client)
+        new = Connection(
+            upstream, user, provider.id, sign_in.agents, tokens, authorization.client, team=provider.team
+        )
         return await self._add(new, user, keep_agents=True)
 
     async def _scopes_to_keep_and_add(self, provider: AccountProvider, user: str) -> tuple[str, ...]:

@@ -19,7 +19,6 @@ _LEASE_MS = 6000
 _RENEW_LEASE_SECONDS = 1
 _POLL_SECONDS = 0.1
 _STORE_SECONDS = 60
-_GRANT_ENDED = ("invalid_grant", "bad_refresh_token", "invalid_refresh_token")  # the others: GitHub, Slack
 
 
 def refreshed(store: ConnectionStore, provider: AccountProvider, stale: Connection) -> Connection | None:
@@ -50,7 +49,7 @@ def refreshed(store: ConnectionStore, provider: AccountProvider, stale: Connecti
 def _has_ended(error: oauth.ProviderError, stale: Connection) -> bool:
     """A wrong client secret is the operator's to mend, and must not cost everyone their connection."""
     registered = stale.client and stale.client.method
-    return error.code in _GRANT_ENDED or (bool(registered) and error.code == "invalid_client")
+    return error.code == "invalid_grant" or (bool(registered) and error.code == "invalid_client")
 
 
 def _store(store: ConnectionStore, stale: Connection, tokens: Tokens) -> Connection | None:

@@ -36,6 +36,9 @@ Key = tuple[str, str]
 class NotConnected(Exception):
     """The user has to connect, or to allow an agent."""
 
+    def __init__(self, refusal: str | None = None) -> None:
+        self.refusal = refusal  # why tokens that are still stored will not do
+
 
 class StillWaiting(Exception):
     """A provider has been asked for the token, and has not answered yet."""
@@ -77,7 +80,13 @@ class TokenSource:
             if not found.tokens.refresh or (found.tokens.access == refused and _is_new(found.tokens)):
                 raise NotConnected
             key = provider.upstream, found.user
-            await self._request(key, partial(refreshed, self.store, provider, found))
+            try:
+                await self._request(key, partial(refreshed, self.store, provider, found))
+            except oauth.ProviderError as error:
+                if error.transient or error.code == "invalid_client":
+                    raise
+                # Gitea, for one, refuses an expired refresh token with the code for a wrong client secret.
+                raise NotConnected(str(error)) from None
             found = await self._connection(provider, call)
         if not found.tokens.access or found.tokens.access == refused:
             raise NotConnected

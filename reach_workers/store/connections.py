@@ -63,6 +63,7 @@ class Connection(Struct, frozen=True, omit_defaults=True):
     tokens: Tokens
     client: OAuthClient | None = None
     connected_at: int = 0  # milliseconds since 1970
+    team: str = ""  # the upstream's, whose admins see its events in the audit
 
     def is_usable(self, now: float) -> bool:
         return bool(self.tokens.refresh) or self.tokens.is_fresh(now)
@@ -123,7 +124,7 @@ class ConnectionStore:
             if keep_agents and earlier and earlier.provider == new.provider:
                 new = replace(new, agents=new.agents | earlier.agents)
             self._put(transaction, new.upstream, new.user, new := replace(new, connected_at=now_ms()))
-            self._audit(transaction, "connection_made", actor, new.upstream, new.user, new.agents)
+            self._audit(transaction, "connection_made", actor, new, new.agents)
         return new
 
     def allow(self, provider: AccountProvider, user: str, agents: frozenset[str]) -> Connection | None:
@@ -135,7 +136,7 @@ class ConnectionStore:
             if added := agents - found.agents:
                 found = replace(found, agents=found.agents | added)
                 self._put(transaction, found.upstream, user, found, ends_refresh=False)
-                self._audit(transaction, "connection_allowed", user, found.upstream, user, added)
+                self._audit(transaction, "connection_allowed", user, found, added)
         return found
 
     def revoke(self, upstream: str, user: str | None, actor: str) -> list[ConnectionRow]:
@@ -144,7 +145,7 @@ class ConnectionStore:
             rows = _rows(transaction, upstream, user)
             for row in rows:
                 self._put(transaction, upstream, row.user, None)
-                self._audit(transaction, "connection_revoked", actor, upstream, row.user)
+                self._audit(transaction, "connection_revoked", actor, self.decrypt(row) or row)
         return rows
 
     def claim_refresh(self, stale: Connection, lease_ms: int) -> tuple[bool, Connection | None]:
@@ -170,7 +171,7 @@ class ConnectionStore:
             if current and current.tokens == stale.tokens:
                 self._put(transaction, stale.upstream, stale.user, current := replace(current, tokens=tokens))
                 if not tokens.access:
-                    self._audit(transaction, "connection_ended", None, stale.upstream, stale.user)
+                    self._audit(transaction, "connection_ended", None, stale)
         return current
 
     def reencrypt(self) -> int:
@@ -221,12 +222,14 @@ class ConnectionStore:
         transaction: Transaction,
         event: str,
         actor: str | None,
-        upstream: str,
-        user: str,
+        about: Connection | ConnectionRow,
         agents: Iterable[str] = (),
     ) -> None:
-        detail = {"upstream": upstream} | ({"agents": sorted(agents)} if agents else {})
-        self._chain.append(transaction, [new_row(event, actor, detail, user_id=user)])
+        detail = {"upstream": about.upstream} | ({"agents": sorted(agents)} if agents else {})
+        team = about.team if isinstance(about, Connection) else ""
+        self._chain.append(
+            transaction, [new_row(event, actor, detail, user_id=about.user, team=team or None)]
+        )
 
 
 def _rows(

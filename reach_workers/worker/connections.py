@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -69,9 +70,8 @@ class UserTokens:
                     if known.get(name) != str(error):
                         warn("connections_unavailable", f"This worker cannot set up {name}. {error}")
                     known[name] = str(error)
-            waiting = asyncio.create_task(self._changed.wait())
-            await asyncio.wait([waiting], timeout=_PUBLISH_SECONDS if self.providers else None)
-            waiting.cancel()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _PUBLISH_SECONDS if self.providers else None)
 
     async def close(self) -> None:
         if self._source:
@@ -101,10 +101,11 @@ class UserTokens:
             return await source.get(complete, attempt.call)
         except StillWaiting:
             return None
-        except NotConnected:
+        except NotConnected as missing:
             await asyncio.to_thread(source.store.publish, complete)
             problem = f"{attempt.tool.name} needs the user's own account at {provider.upstream}."
-            attempt.connect = _connect_request(attempt, provider, problem)
+            attempt.connect = _connect_request(attempt, provider, missing.refusal or problem)
+            attempt.connect.refused = bool(missing.refusal)
             return None
 
     async def _recover(

@@ -2,14 +2,8 @@
 
 import html
 import re
-import socket
 
 from tests.support.fleet import eventually
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def onward(page):

@@ -8,7 +8,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.connections.support import free_port, wait_until_set_up
+from reach_workers.devstack.system import free_port
+from tests.connections.support import wait_until_set_up
 from tests.console.shop import Visitor
 from tests.console.test_every_page import axe, faults_of, keyboard_faults  # noqa: F401
 from tests.support.browser import chromium, sign_in, tab
@@ -41,7 +42,7 @@ ENABLED = false
 
 @contextmanager
 def gitea_with_private_repositories(folder):
-    port = free_port()
+    port = free_port(0)
     (folder / "app.ini").write_text(CONFIGURATION.format(port=port))
     command = [need("gitea"), "--work-path", folder, "--config", folder / "app.ini"]
     options = {"env": os.environ | {"HOME": str(folder)}, "stdout": subprocess.DEVNULL}
@@ -70,7 +71,7 @@ def gitea_with_private_repositories(folder):
 
 @pytest.fixture
 def gateway(tmp_path_factory):
-    port = free_port()
+    port = free_port(0)
     with gitea_with_private_repositories(tmp_path_factory.mktemp("gitea")) as gitea:
         about = {"name": "Reach", "redirect_uris": [f"http://127.0.0.1:{port}/connect/gitea/callback"]}
         about["confidential_client"] = True

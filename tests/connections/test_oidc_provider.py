@@ -11,7 +11,9 @@ import time
 import httpx
 import psutil
 import pytest
+from msgspec.structs import replace
 
+from reach_workers.store import AuditStore
 from tests.connections.support import onward, places_that_hold, wait_until_set_up
 from tests.console.shop import Visitor
 from tests.support.fleet import Fleet, eventually
@@ -29,7 +31,12 @@ upstreams:
     base_url: ${IDP}
     auth: {type: token_exchange, token_url: "${IDP}/token", client_id: reach, credential_env: CLIENT_SECRET,
            audience: payroll}
+  machine:
+    base_url: ${IDP}
+    auth: {type: oauth2, token_url: "${IDP}/token", client_id: reach, credential_env: CLIENT_SECRET,
+           audience: payroll, resource: "urn:payroll"}
 tools:
+  - {name: machine.keys, upstream: machine, endpoint: /jwks}
   - {name: idp.me, upstream: idp, endpoint: /me, concurrency: 200, per_worker: 70}
   - {name: payroll.me, upstream: payroll, endpoint: /me}
 agents:
@@ -171,6 +178,22 @@ def test_two_hundred_calls_on_three_workers_cause_one_refresh(company):
     assert [each.data for each in results] == [{"sub": "busy"}] * 200
     assert company.provider.state()["log"] == [["refresh_token", 200]]
     assert len(workers_of(results)) > 1
+
+
+def test_a_token_that_is_refused_early_is_refreshed_and_the_call_is_retried(company):
+    connected(company, "early")
+    with AuditStore.open(company.fleet.settings) as store:
+        stored = store.connections.get("idp", "early")
+        aged = replace(stored.tokens, access="never-issued-0123", obtained_at=0)
+        store.connections.add(replace(stored, tokens=aged), "test", keep_agents=False)
+    result = me(company, "early")
+    assert (result.data, result.attempts) == ({"sub": "early"}, 2)
+    assert company.provider.state()["log"] == [["refresh_token", 200]]
+
+
+def test_client_credentials_name_their_audience_and_resource(company):
+    assert company.client().call("machine.keys").status == "success"
+    assert company.provider.state()["asked"] == {"audience": "payroll", "resource": "urn:payroll"}
 
 
 def test_revoking_tells_the_provider(company):

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from reach_workers.devstack.system import free_port
 from reach_workers.testing.model import ScriptedModel, use
-from tests.connections.support import free_port, places_that_hold, wait_until_set_up
+from tests.connections.support import places_that_hold, wait_until_set_up
 from tests.console.shop import Visitor
 from tests.support.fleet import Fleet, eventually
 from tests.support.gateway import Gateway
@@ -69,7 +70,7 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="module")
 def company(tmp_path_factory):
-    root, port = tmp_path_factory.mktemp("company"), free_port()
+    root, port = tmp_path_factory.mktemp("company"), free_port(0)
     script = shutil.copy(Path(__file__).with_name("notes_server.py"), root)
     with (
         Upstream() as wiki,

@@ -7,7 +7,7 @@ const server = createServer();
 await new Promise(resolve => server.listen(0, "127.0.0.1", resolve));
 const issuer = `http://127.0.0.1:${server.address().port}`;
 // `hold` keeps the next refresh from its answer: "request" before it is read, "answer" after it has succeeded.
-const state = { lifetime: 3600, hold: "", heldPort: 0, log: [], issued: [] };
+const state = { lifetime: 3600, hold: "", heldPort: 0, log: [], asked: {}, issued: [] };
 
 // A native client may be sent back to any port of the loopback address.
 const client = (id, path, grants) => ({
@@ -65,6 +65,7 @@ provider.use(async (ctx, next) => {
   await next();
   if (ctx.path === "/token") {
     state.log.push([ctx.oidc.params?.grant_type, ctx.status]);
+    state.asked = { audience: ctx.oidc.body?.audience, resource: ctx.oidc.body?.resource };
     state.issued.push(...[ctx.body.access_token, ctx.body.refresh_token].filter(Boolean));
   }
   if (hold === "answer") await forEver();
