@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -66,8 +67,8 @@ class TokenSource:
             return tokens.access if tokens and _is_current(tokens) else None
         if (age := time.monotonic() - self._read_at) > _READ_EVERY_SECONDS:
             self._read()
-        found = self._opened.get((provider.upstream, call.user_id or ""))
-        if age < _TRUSTED_SECONDS and found and _serves(found, provider, call):
+        found = self._opened.get(key := (provider.upstream, call.user_id or ""))
+        if age < _TRUSTED_SECONDS and found and _serves(found, provider, call) and key not in self._requests:
             return found.tokens.access if found.tokens.is_fresh(time.time()) else None
         return None
 
@@ -75,11 +76,14 @@ class TokenSource:
         """A token other than the `refused` one. Raises `NotConnected`, `Denied` or `StillWaiting`."""
         if provider.kind == "token_exchange":
             return await self._exchange(provider, call, refused)
+        key = provider.upstream, call.user_id or ""
+        # A token that is being replaced may look fresh, and yet have been refused.
+        if (request := self._requests.get(key)) and (await asyncio.wait([request], timeout=_WAIT_SECONDS))[1]:
+            raise StillWaiting
         found = await self._connection(provider, call)
         if not found.tokens.is_fresh(time.time()) or found.tokens.access == refused:
             if not found.tokens.refresh or (found.tokens.access == refused and _is_new(found.tokens)):
                 raise NotConnected
-            key = provider.upstream, found.user
             try:
                 await self._request(key, partial(refreshed, self.store, provider, found))
             except oauth.ProviderError as error:
@@ -91,6 +95,13 @@ class TokenSource:
         if not found.tokens.access or found.tokens.access == refused:
             raise NotConnected
         return found.tokens.access
+
+    async def replace(self, provider: AccountProvider, call: Call, refused: str) -> None:
+        """Like `get`, but waits for as long as it takes: a retry before then would be refused again."""
+        while True:
+            with suppress(StillWaiting):
+                await self.get(provider, call, refused)
+                return
 
     async def has_other(self, provider: AccountProvider, call: Call, refused: str) -> bool:
         """Whether the user has connected again since this token was taken."""

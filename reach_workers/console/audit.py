@@ -23,7 +23,8 @@ LONGEST_TRACE = 400
 
 Event = dict[str, Any]
 
-_OF_A_CALL = ("finished", "retried", "approval_requested", "approved", "rejected")
+_ASKED = ("approval_requested", "connection_requested")
+_OF_A_CALL = ("finished", "retried", *_ASKED, "approved", "rejected")
 EVENTS = (*_OF_A_CALL, "run_ended", "feedback", "limits_changed", "catalog_changed", "console_call")
 _SEARCHED = {
     "tool": ("tool_name",),
@@ -205,12 +206,12 @@ def _calls(events: list[Event], end: int) -> dict[str, TraceRow]:
 def _bars(events: list[Event], end: int) -> list[TraceBar]:
     last, bars = events[-1], []
     for asked, after in zip(events, [*events[1:], None], strict=True):
-        if asked["event"] == "approval_requested":
+        if asked["event"] in _ASKED:
             bars.append(TraceBar("person", asked["at"], after["at"] if after else end))
     began = last["at"] - (last["run_ms"] or 0)
     if last["wait_ms"]:
         bars.append(TraceBar("wait", began - last["wait_ms"], began))
-    if last["event"] != "approval_requested":
+    if last["event"] not in _ASKED:
         bars.append(TraceBar("failed" if last["error_type"] else "run", began, last["at"]))
     return bars
 

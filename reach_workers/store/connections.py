@@ -155,7 +155,7 @@ class ConnectionStore:
             current = self._get(transaction, stale.upstream, stale.user)
             if not current or current.tokens != stale.tokens:
                 return False, current
-            free = func.coalesce(_c.refreshing_until, 0) < now_ms()
+            free = _c.refreshing_until.is_(None) | (_c.refreshing_until < now_ms())
             claim = _update(stale).where(free).values(refreshing_until=now_ms() + lease_ms)
             return bool(transaction.execute(claim).rowcount), current
 

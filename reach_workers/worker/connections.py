@@ -111,20 +111,18 @@ class UserTokens:
     async def _recover(
         self, attempt: Attempt, outcome: Outcome, then: Callable[[Attempt, Outcome], None]
     ) -> None:
-        from reach_workers.connections.tokens import NotConnected, StillWaiting
+        from reach_workers.connections.tokens import NotConnected
 
         source, provider, refused = self._source, attempt.provider, attempt.token
         assert source and provider and refused and outcome.error
         try:
             if outcome.missing_scopes is None:
-                await source.get(await with_secret(provider, self._secrets), attempt.call, refused)
+                await source.replace(await with_secret(provider, self._secrets), attempt.call, refused)
             elif not await source.has_other(provider, attempt.call, refused):
                 # The registry's own `scopes` are all that is ever asked for.
                 if provider.scopes or provider.kind != "user_oauth" or provider.authorization_url:
                     return then(attempt, outcome)
                 raise NotConnected
-            outcome.transient = True
-        except StillWaiting:
             outcome.transient = True
         except NotConnected:
             request = _connect_request(attempt, provider, outcome.error.message)

@@ -186,6 +186,7 @@ def test_a_token_that_is_refused_early_is_refreshed_and_the_call_is_retried(comp
         stored = store.connections.get("idp", "early")
         aged = replace(stored.tokens, access="never-issued-0123", obtained_at=0)
         store.connections.add(replace(stored, tokens=aged), "test", keep_agents=False)
+    company.provider.state(hold="a moment")
     result = me(company, "early")
     assert (result.data, result.attempts) == ({"sub": "early"}, 2)
     assert company.provider.state()["log"] == [["refresh_token", 200]]

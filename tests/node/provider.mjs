@@ -7,6 +7,7 @@ const server = createServer();
 await new Promise(resolve => server.listen(0, "127.0.0.1", resolve));
 const issuer = `http://127.0.0.1:${server.address().port}`;
 // `hold` keeps the next refresh from its answer: "request" before it is read, "answer" after it has succeeded.
+// With "a moment", it is only slow.
 const state = { lifetime: 3600, hold: "", heldPort: 0, log: [], asked: {}, issued: [] };
 
 // A native client may be sent back to any port of the loopback address.
@@ -62,6 +63,7 @@ provider.use(async (ctx, next) => {
   const forEver = () => new Promise(() => (state.heldPort = ctx.req.socket.remotePort));
   if (hold) state.hold = "";
   if (hold === "request") await forEver();
+  if (hold === "a moment") await new Promise(resolve => setTimeout(resolve, 1500));
   await next();
   if (ctx.path === "/token") {
     state.log.push([ctx.oidc.params?.grant_type, ctx.status]);
