@@ -10,20 +10,21 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import msgspec
 
 from reach_workers.catalog.definitions import SecretSource
 from reach_workers.errors import ConfigError
 from reach_workers.logs import warn
+from reach_workers.proxies import Proxies
 
 if TYPE_CHECKING:
-    import httpx
+    from reach_workers.vault import Vault
 
 ENTRY_POINT_GROUP = "reach_workers.secret_stores"
 
@@ -47,6 +48,9 @@ class SecretStore(ABC):
         This is asked twice a second while the secret is in use, so a remote store should cache. If the value
         cannot be read, raise `ConfigError`. Callers see its message.
         """
+
+    async def maintain(self, env: Mapping[str, str]) -> None:  # noqa: B027 - optional
+        """Called every second, even while no secret is in use, so that a login can be kept alive."""
 
     @staticmethod
     def location(reference: str) -> str:
@@ -157,14 +161,15 @@ class FileStore(SecretStore):
 
 
 class VaultStore(SecretStore):
-    """A key in HashiCorp Vault's KV version 2 engine. It reads the same variables as Vault's own command."""
+    """A key in HashiCorp Vault's KV version 2 engine."""
 
     _CACHE_SECONDS = 3
-    _TRANSIENT_STATUSES = (408, 412, 429)  # 412 comes from a standby that is behind
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[float, dict[str, Any]]] = {}  # path -> when it was read, and its keys
-        self._client: httpx.AsyncClient | None = None
+        self._vault: Vault | None = None
+        # Its own, so that a Vault that hangs holds up nothing else.
+        self._threads = ThreadPoolExecutor(32, "reach-vault")
 
     @staticmethod
     def parse(reference: str, folder: Path) -> str:
@@ -177,7 +182,8 @@ class VaultStore(SecretStore):
         read_at, entry = self._entries.get(path, (None, {}))
         if read_at is None or time.monotonic() - read_at > self._CACHE_SECONDS:
             try:
-                entry = await self._fetch(path, env)
+                read = self._threads.submit(self._client(env).read, path.strip("/"))
+                entry = await asyncio.wrap_future(read)
             except ConnectionError as error:
                 if not entry:
                     raise ConfigError(str(error)) from None
@@ -188,42 +194,22 @@ class VaultStore(SecretStore):
             return ""
         return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
+    async def maintain(self, env: Mapping[str, str]) -> None:
+        if time.monotonic() >= (vault := self._client(env)).renew_at:
+            await asyncio.wrap_future(self._threads.submit(vault.renew))
+
     @staticmethod
     def location(reference: str) -> str:
         return f"Vault at {reference}"
 
-    async def _fetch(self, path: str, env: Mapping[str, str]) -> dict[str, Any]:
-        """Raises `ConnectionError` for an outage, and `ConfigError` for a refusal."""
-        import httpx
+    @staticmethod
+    def variables(reference: str) -> Iterable[str]:
+        return ["VAULT_TOKEN", "VAULT_SECRET_ID"]
 
-        if not env.get("VAULT_ADDR") or not env.get("VAULT_TOKEN"):
-            raise ConfigError("Set VAULT_ADDR and VAULT_TOKEN on the worker.")
-        mount, _, rest = path.strip("/").partition("/")
-        url = f"{env['VAULT_ADDR'].strip().rstrip('/')}/v1/{quote(mount)}/data/{quote(rest)}"
-        headers = {
-            "X-Vault-Token": env["VAULT_TOKEN"].strip(),
-            "X-Vault-Namespace": env.get("VAULT_NAMESPACE", "").strip(),
-        }
-        try:
-            response = await self._http(env).get(url, headers=headers)
-            if response.status_code == 404:
-                return {}
-            if response.is_client_error and response.status_code not in self._TRANSIENT_STATUSES:
-                raise ConfigError(f"Vault refused to read {path} (HTTP {response.status_code}).")
-            return dict(response.raise_for_status().json()["data"]["data"])
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
-            # The error's own text can quote the token's header.
-            raise ConnectionError(f"Vault did not answer ({type(error).__name__}).") from None
+    def _client(self, env: Mapping[str, str]) -> "Vault":
+        from reach_workers.vault import Vault  # hvac is slow to import
 
-    def _http(self, env: Mapping[str, str]) -> "httpx.AsyncClient":
-        import ssl
-
-        import httpx
-
-        if not self._client:
-            try:
-                trusted = ssl.create_default_context(cafile=env.get("VAULT_CACERT", "").strip() or None)
-            except OSError as error:
-                raise ConfigError(f"VAULT_CACERT is not a file of certificates: {error.strerror}.") from None
-            self._client = httpx.AsyncClient(verify=trusted, timeout=3)
-        return self._client
+        given = {name: env[name].strip() for name in env if name.startswith("VAULT_") and env[name].strip()}
+        if not self._vault or self._vault.settings != given:
+            self._vault = Vault(given, Proxies(env))
+        return self._vault

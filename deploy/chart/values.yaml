@@ -20,6 +20,11 @@ env: {}
 # For every pod, such as the certificate authority of Redis.
 volumes: []
 volumeMounts: []
+# For every pod, such as for Vault or a cloud's workload identity. The gateway, the keeper and a pool can each have
+# their own. A pod gets its service account's token only if it names an account, which you create.
+serviceAccountName: ""
+podAnnotations: {}
+podLabels: {}
 
 gateway:
   replicas: 2

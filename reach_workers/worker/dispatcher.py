@@ -261,6 +261,9 @@ class Dispatcher:
             self._listener.declined(attempt)
 
     async def maintain(self) -> None:
+        await asyncio.gather(self._secrets.maintain(), self._maintain_sandboxes())
+
+    async def _maintain_sandboxes(self) -> None:
         await asyncio.to_thread(remove_abandoned_folders)
         while True:
             await asyncio.sleep(_MAINTAIN_SECONDS)

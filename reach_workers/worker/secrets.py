@@ -1,5 +1,6 @@
 """The values behind secret aliases, each read from its store."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -35,12 +36,22 @@ class SecretReader:
         scrubber.add(*values.values())
         return values
 
+    async def maintain(self) -> None:
+        while True:
+            for name in {source.store for source in self.sources.values()}:
+                with suppress(Exception):  # the next read reports whatever is wrong
+                    await self._store(name).maintain(self._environment())
+            await asyncio.sleep(1)
+
+    def _store(self, name: str) -> SecretStore:
+        if name not in self._stores:
+            self._stores[name] = store_class(name)()
+        return self._stores[name]
+
     async def value(self, alias: str) -> str:
         source = self.sources.get(alias) or SecretSource(store="env", reference=alias)
         try:
-            if source.store not in self._stores:
-                self._stores[source.store] = store_class(source.store)()
-            store = self._stores[source.store]
+            store = self._store(source.store)
             value = (await store.read(source.reference, self._environment())).strip()
         except ConfigError as error:
             raise MissingSecret(f"The secret {alias} cannot be read. {error}") from None

@@ -164,3 +164,21 @@ def test_wrong_values_are_refused(values, complaint):
     done = helm_template(REQUIRED | values)
     assert done.returncode != 0
     assert complaint in done.stderr
+
+
+def test_a_pod_has_an_identity_only_where_one_is_named():
+    identity = {
+        "serviceAccountName": "pay",
+        "podAnnotations": {"a/role": "pay"},
+        "podLabels": {"b/use": "true"},
+    }
+    values = {"podAnnotations": {"a/inject": "true"}, "pools": {"pay": {"tools": ["pay.*"]} | identity}}
+    rendered = Rendered(values)
+    pay, gateway = (rendered.spec("Deployment", name)["template"] for name in ("worker-pay", "gateway"))
+    assert (pay["spec"]["serviceAccountName"], pay["spec"]["automountServiceAccountToken"]) == ("pay", True)
+    assert pay["metadata"]["annotations"] == {"a/inject": "true", "a/role": "pay"}
+    assert pay["metadata"]["labels"]["b/use"] == "true"
+    assert gateway["metadata"]["annotations"] == {"a/inject": "true"}
+    assert (
+        not gateway["spec"]["automountServiceAccountToken"] and "b/use" not in gateway["metadata"]["labels"]
+    )

@@ -27,14 +27,17 @@ strategy:
   rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
 template:
   metadata:
-    labels: {{- include "reach.selector" . | nindent 6 }}
-      {{- with $values.team }}
-      team: {{ quote . }}
-      {{- end }}
+    {{- $team := empty $values.team | ternary (dict) (dict "team" $values.team) }}
+    labels: {{ merge (include "reach.selector" . | fromYaml) $team (.own.podLabels | default dict) $values.podLabels | toJson }}
+    annotations: {{ merge (dict) (.own.podAnnotations | default dict) $values.podAnnotations | toJson }}
   spec:
     # A worker exits as soon as its calls have ended. After `drainSeconds` it stops them, and reports that.
     terminationGracePeriodSeconds: {{ add (.own.drainSeconds | default 25) 10 }}
-    automountServiceAccountToken: false
+    {{- $account := .own.serviceAccountName | default $values.serviceAccountName }}
+    {{- with $account }}
+    serviceAccountName: {{ quote . }}
+    {{- end }}
+    automountServiceAccountToken: {{ not (empty $account) }}
     enableServiceLinks: false
     imagePullSecrets: {{ toJson $values.imagePullSecrets }}
     nodeSelector: {{ toJson (.own.nodeSelector | default dict) }}
