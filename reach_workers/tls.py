@@ -1,9 +1,11 @@
 """The variables that name certificate authorities. Libraries read them from the environment, not `.env`."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from reach_workers.errors import ConfigError
 
@@ -37,6 +39,15 @@ def guest_tls_context(env: Mapping[str, str], root: Path) -> "ssl.SSLContext":
     if variables.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:
         context.load_verify_locations(variables.get("SSL_CERT_FILE"), variables.get("SSL_CERT_DIR"))
     return context
+
+
+def guest_redis_url(url: str, env: Mapping[str, str], root: Path) -> str:
+    """The same for a client of Redis, which takes its authorities from its URL."""
+    variables = _from_env_file(env, root) if re.match("(redis|valkey)s[+:]", url) else {}
+    for name, option in (("SSL_CERT_FILE", "ssl_ca_certs"), ("SSL_CERT_DIR", "ssl_ca_path")):
+        if name in variables and f"{option}=" not in url:
+            url += f"{'&' if '?' in url else '?'}{option}={quote(variables[name])}"
+    return url
 
 
 def _from_env_file(env: Mapping[str, str], root: Path) -> dict[str, str]:

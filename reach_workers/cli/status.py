@@ -8,7 +8,7 @@ import typer
 
 from reach_workers.cli.common import operator, with_ledger
 from reach_workers.cli.output import AsJson, Styled, counted, print_json, print_table, say
-from reach_workers.errors import ReachError, Unavailable
+from reach_workers.errors import ConfigError, ReachError, Unavailable
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -159,12 +159,24 @@ def health(
         str | None, typer.Option(metavar="NAME", help="This worker, and not any on this host.")
     ] = None,
     timeout: Annotated[float, typer.Option(min=0.1, max=300, help="Seconds that a worker may take.")] = 5,
+    worker_only: Annotated[
+        bool, typer.Option("--worker-only", help="Leave out what a restart of the worker would not mend.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Exit with 0 only if Redis answers and a worker proves that it consumes."""
+    """Exit with 0 only if Redis can take calls and a worker proves that it consumes."""
+
+    async def check(ledger: "Ledger") -> str:
+        from reach_workers.ledger.requirements import check_redis
+
+        if not worker_only and (await check_redis(url)).is_full:
+            raise Unavailable("Redis is so short of memory that new calls are refused.")
+        return await _consuming(ledger, worker, timeout)
+
+    url = Settings.load().redis_url
     try:
-        name = with_ledger(Settings.load().redis_url, lambda ledger: _consuming(ledger, worker, timeout))
-    except Unavailable as error:
+        name = with_ledger(url, check)
+    except (ConfigError, Unavailable) as error:
         if as_json:
             print_json({"ok": False, "problem": str(error)})
         raise

@@ -25,6 +25,7 @@ from reach_workers.errors import ConfigError, Denied, Unavailable
 from reach_workers.events import Feedback, Note
 from reach_workers.inbox import EventPage, EventsMissed, OutsideEvent, Position, Receipt
 from reach_workers.settings import Settings
+from reach_workers.tls import guest_redis_url
 from reach_workers.traces import clean_traceparent, trace_id_in
 
 
@@ -391,6 +392,7 @@ def local_gateway_file(settings: Settings) -> Path:
 def _to_redis(url: str, agent: str | None, settings: Settings) -> Callable[[], Transport]:
     from reach_workers.client.redis_transport import RedisTransport
 
+    url = guest_redis_url(url, settings.env, settings.root)
     return lambda: RedisTransport(url, agent, settings.get("PUBLIC_URL"))
 
 

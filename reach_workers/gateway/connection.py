@@ -1,26 +1,50 @@
-"""uvicorn's HTTP connection, plus limits on header size and idle time, and a cheaper way to answer.
+"""uvicorn's HTTP connection, plus limits on their number, headers and idle time, and a cheaper way to answer.
 
 This is the only file that leans on uvicorn's internals. `tests/gateway/test_connection.py` covers each use.
 """
 
 import asyncio
+import resource
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from math import inf
 from typing import Any
 
 import httptools
-from starlette.types import Scope
+import msgspec
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from reach_workers.calls import CallError, Result
+from reach_workers.logs import warn
 
 MAX_HEAD_BYTES = 65_536
 _KEY = "reach.connection"
+_SPARE_FILES = 128  # for Redis, the database, and the connections that are being refused
+_WARN_SECONDS = 10
+_FULL = "The gateway has as many connections as its limit on open files allows."
+
+
+def raise_file_limit() -> None:
+    """Each connection is an open file, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports no hard limit, and still has one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    GatewayConnection.most = inf if soft == resource.RLIM_INFINITY else soft - min(_SPARE_FILES, soft // 2)
 
 
 class GatewayConnection(HttpToolsProtocol):
+    most = inf  # with no file left, a connection would be dropped, and its caller left in doubt
+    _warned_at = -inf
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = self.app_state | {_KEY: self}
         self.on_hang_up: Callable[[], None] | None = None
         self._served: RequestResponseCycle | None = None  # with pipelining, `self.cycle` may be a later one
+        self._is_surplus = len(self.connections) > self.most
         self._head_bytes = 0
         self._stalled = False
         self._look_for_a_stall()
@@ -80,7 +104,20 @@ class GatewayConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._served, self._stalled = cycle, False
+        if self._is_surplus:
+            cycle.keep_alive = False
+            app = app if cycle.scope["path"] == "/healthz" else self._refuse
         super()._start_asgi_task(cycle, app)
+
+    async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if time.monotonic() - self._warned_at > _WARN_SECONDS:
+            GatewayConnection._warned_at = time.monotonic()
+            warn("gateway_full", f"{_FULL} Raise its hard limit, or run more gateways.", most=self.most)
+        while (await receive()).get("more_body"):
+            pass  # closing with a body unread would reset the connection
+        error = CallError("Overloaded", f"{_FULL} Try again shortly.", True, 1)
+        body = msgspec.json.encode(Result(call_id="", status="error", error=error))
+        await self.answer(503, b"content-type: application/json\r\nretry-after: 1\r\n", body)
 
     def _should_upgrade(self) -> bool:
         return True  # so that uvicorn leaves such a request alone

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -24,7 +25,7 @@ from uvicorn.supervisors import Multiprocess
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.gateway.api import ROUTES, calls
 from reach_workers.gateway.api.routing import starlette_routes
-from reach_workers.gateway.connection import GatewayConnection
+from reach_workers.gateway.connection import GatewayConnection, raise_file_limit
 from reach_workers.gateway.http_io import HttpProblem, JsonReply, error_reply
 from reach_workers.gateway.mcp import protocol
 from reach_workers.gateway.mcp.endpoint import McpEndpoint, metadata_routes
@@ -115,6 +116,7 @@ def _config(factory: partial[ASGIApp], processes: int) -> uvicorn.Config:
 def _app(settings: Settings, pages: Pages, public_url: str) -> ASGIApp:
     """Runs once in each process."""
     log_to_stdout("gateway")
+    raise_file_limit()
     if parent_process():
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     app = create_app(Services(settings, public_url), pages)
@@ -140,11 +142,15 @@ def _check(services: Services) -> None:
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise ConfigError(
             f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port."
         ) from None
+    if sys.platform == "linux":
+        # A connection arrives only with its request, so one that must be refused holds its file only briefly.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 5)
+    return listener
 
 
 def _own_url(listener: socket.socket) -> str:

@@ -102,7 +102,7 @@ class _Keeper:
         if self._webhook:
             chores.append(tasks.create_task(self._webhook.deliver(store.outbox)))
         if self._retention:
-            chores.append(tasks.create_task(_prune_audit(store, self._retention)))
+            chores.append(tasks.create_task(_prune_audit(ledger, store, self._retention)))
         # A batch's short-lived objects would otherwise set off many collections that find nothing.
         gc.freeze()
         gc.set_threshold(50_000)
@@ -148,11 +148,12 @@ def retention_period(settings: Settings) -> timedelta | None:
     return timedelta(days=days)
 
 
-async def _prune_audit(store: AuditStore, period: timedelta) -> None:
+async def _prune_audit(ledger: Ledger, store: AuditStore, period: timedelta) -> None:
     """Every hour, removes the audit rows that are older than `period`."""
     while True:
-        before = datetime.now(UTC) - period
         try:
+            # On the clock that stamped the rows: this host's may be far ahead.
+            before = datetime.fromtimestamp(await ledger.time(), UTC) - period
             while await asyncio.to_thread(store.prune, before):
                 await asyncio.sleep(0.1)  # lets new events have the write lock
         except ReachError as error:

@@ -5,6 +5,7 @@ import re
 from base64 import b64decode
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from hashlib import sha256
 from itertools import count
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.calls import MAX_ARGUMENT_BYTES
+from reach_workers.catalog.json_text import read_decimal
 
 TASK_NAME = "reach.call"
 USABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -22,6 +24,7 @@ _PRIORITY_SUFFIXES = [f"\x06\x16{step}" for step in (3, 6, 9)]
 # Decoding holds up the worker's loop. Kombu's escapes make up to three times as much of any script's text.
 _MAX_BODY_BYTES = 4 * MAX_ARGUMENT_BYTES
 _LINKS = ("callbacks", "errbacks", "chain", "chord")
+_decode_json = msgspec.json.Decoder(float_hook=read_decimal).decode
 _Body = tuple[list[Any], dict[str, Any], dict[str, Any] | None]  # args, kwargs, canvas
 
 
@@ -142,13 +145,13 @@ def _canvas(task_id: str, headers: dict[str, Any], embedded: dict[str, Any]) -> 
 
 def _decode(body: bytes) -> Any:
     """Kombu wraps a Decimal, a date or a UUID in an object. Admission must see the value."""
-    decoded = msgspec.json.decode(body)  # kombu would let NaN through
+    decoded = _decode_json(body)  # kombu would let NaN through
     if b'"__type__"' not in body:
         return decoded
     from kombu.utils.json import loads
 
     try:
-        return loads(body)  # type: ignore[no-untyped-call]
+        return loads(body, partial(json.loads, parse_float=read_decimal))  # type: ignore[no-untyped-call]
     except Exception as error:  # each of kombu's types fails in a way of its own
         raise ValueError(str(error)) from error
 

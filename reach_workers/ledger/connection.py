@@ -1,10 +1,10 @@
-"""Talking to Redis: its address, one connection, the library of Lua functions, and the checks at start."""
+"""Talking to Redis: its address, one connection, and the library of Lua functions."""
 
 import asyncio
 import re
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
@@ -20,7 +20,6 @@ from redis.asyncio.connection import parse_url
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.ledger.replicas import Replicas
 from reach_workers.ledger.sentinel import Place, Sentinels
-from reach_workers.logs import warn
 
 CONNECT_SECONDS = 2
 _SENTINEL_PORT = 26379
@@ -157,6 +156,7 @@ class RedisConnection:
     """
 
     def __init__(self, url: str) -> None:
+        self.measured_at = 0.0  # when Redis's memory was last measured through it
         self._address = RedisAddress(url)
         self._protocol: _RedisProtocol | None = None
         self._connecting: asyncio.Task[_RedisProtocol] | None = None
@@ -338,6 +338,10 @@ def _unavailable(name: str, cause: str | None, kind: type[Unavailable] = Unavail
 
 
 _SLOWEST_BYTES_PER_SECOND = 4 << 20
+_MEASURE_SECONDS = 0.1
+_MEMORY_FIGURES = re.compile(
+    rb"\n(used_memory|maxmemory|total_system_memory|mem_not_counted_for_evict):(\d+)"
+)
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -352,9 +356,9 @@ async def run_script(
 
     It waits for the replicas, unless nothing depends on the operation outlasting a failover.
     """
-    name, source = _library()
+    name, source = lua_library()
     packed = _encode(arguments)
-    call = ("FCALL", f"{name}_{operation}", 0, packed)
+    call = ("FCALL", f"{name}_{operation}", 0, packed, *await _measure_memory(redis, seconds))
     timeout = seconds + len(packed) / _SLOWEST_BYTES_PER_SECOND
     try:
         return await redis.execute(*call, timeout=timeout, replicated=replicated)
@@ -363,8 +367,23 @@ async def run_script(
         return await redis.execute(*call, timeout=timeout, replicated=replicated)
 
 
+async def _measure_memory(redis: RedisConnection, seconds: float) -> tuple[int, ...]:
+    """Now and then, the bytes in use and the most that may be. Hosted services forbid INFO in a script."""
+    if (now := time.monotonic()) - redis.measured_at < _MEASURE_SECONDS:
+        return ()
+    redis.measured_at = now
+    try:
+        info = await redis.execute("INFO", "memory", timeout=seconds)
+    except Unavailable as error:
+        raise NotRun(str(error)) from error
+    figures = Counter({name.decode(): int(value) for name, value in _MEMORY_FIGURES.findall(info)})
+    ceiling = figures["maxmemory"] or figures["total_system_memory"] // 2 or 1 << 30
+    # Like Redis, leave out the buffers of replicas and the append-only file, or a slow one refuses calls.
+    return figures["used_memory"] - figures["mem_not_counted_for_evict"], ceiling
+
+
 @cache
-def _library() -> tuple[str, str]:
+def lua_library() -> tuple[str, str]:
     """Its name and text. The name is a hash of the text, so two releases can share one Redis."""
     found = sorted((files("reach_workers.ledger") / "lua").iterdir(), key=lambda each: each.name)
     texts = {each.name: each.read_text("utf-8") for each in found if each.name.endswith(".lua")}
@@ -372,40 +391,3 @@ def _library() -> tuple[str, str]:
     body = "\n".join([texts.pop("base.lua"), *(f"do\n{text}end" for text in texts.values())])
     name = f"reach_{sha256(body.encode()).hexdigest()[:12]}"
     return name, f"#!lua name={name}\nlocal LIBRARY = '{name}'\n{body}"
-
-
-async def check_redis(redis: RedisConnection) -> None:
-    """Refuses a Redis on which the guarantees cannot hold."""
-    info = await _info(redis)
-    if int(info["redis_version"].split(".")[0]) < 7:
-        raise ConfigError(f"Redis {info['redis_version']} is too old. Use Redis 7 or later, or Valkey.")
-    if info.get("cluster_enabled") == "1":
-        raise ConfigError(
-            "This Redis is a Cluster, on which a script cannot change many keys. Use one server."
-        )
-    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-        raise ConfigError(
-            f"Redis has maxmemory-policy {policy}, which could drop calls and audit events. "
-            "Set it to noeviction."
-        )
-    if info.get("aof_enabled") == "0" or await _postpones_writes(redis):
-        advice = "Set `appendonly yes` and `appendfsync always`."
-        warn("redis_forgetful", f"If this Redis is killed, calls can be lost or run twice. {advice}")
-
-
-async def _info(redis: RedisConnection) -> dict[str, str]:
-    try:
-        # A new user may use no channel, and a script that met that would stop half done.
-        await redis.execute("PUBLISH", "reach:replies:check", "")
-        lines = (await redis.execute("INFO")).decode().splitlines()
-    except Unavailable as error:
-        if "NOPERM" in str(error):
-            raise ConfigError(f"{error}. The user in REACH_REDIS_URL needs `&* +info`.") from None
-        raise
-    return dict(line.split(":", 1) for line in lines if ":" in line)
-
-
-async def _postpones_writes(redis: RedisConnection) -> bool:
-    with suppress(Unavailable):  # managed services forbid CONFIG
-        return b"everysec" in await redis.execute("CONFIG", "GET", "appendfsync")
-    return False

@@ -15,7 +15,7 @@ from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source, Too
 from reach_workers.errors import ReachError, ToolError, Unavailable
 from reach_workers.events import Event, Note, Noted
 from reach_workers.ledger.celery_messages import probe_tool, signal_of
-from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, check_redis, run_script
+from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, run_script
 from reach_workers.ledger.encoding import (
     AttemptReport,
     Owner,
@@ -27,7 +27,9 @@ from reach_workers.ledger.encoding import (
     read_source,
     task_key,
 )
+from reach_workers.ledger.requirements import check_redis
 from reach_workers.ledger.status import FleetStatus, read_audit_lag, read_status
+from reach_workers.logs import warn
 from reach_workers.settings import DEFAULT_PUBLIC_URL
 
 TICK_SECONDS = 0.25
@@ -65,6 +67,7 @@ class _Record(Struct):
 class Ledger:
     def __init__(self, url: str, public_url: str | None = None) -> None:
         """`public_url` is for approval links until a gateway has announced its own."""
+        self._url = url
         self._redis = RedisConnection(url)
         self._public_url = (public_url or DEFAULT_PUBLIC_URL).rstrip("/")
         self._catalog: Catalog | None = None
@@ -73,7 +76,9 @@ class Ledger:
         await self._redis.close()
 
     async def check(self) -> None:
-        await check_redis(self._redis)
+        """Refuses a Redis that lacks something, and logs what else is wrong with it."""
+        for name, warning in (await check_redis(self._url)).warnings.items():
+            warn(name, warning)
 
     @property
     def has_replicas(self) -> bool:
@@ -122,8 +127,12 @@ class Ledger:
     async def marks(self) -> tuple[float, dict[str, str]]:
         """Redis's time, and how far each schedule and the triggers have got."""
         flat = [each.decode() for each in await self._redis.execute("HGETALL", "reach:marks")]
+        return await self.time(), dict(zip(flat[::2], flat[1::2], strict=True))
+
+    async def time(self) -> float:
+        """Seconds since 1970 on Redis's clock, which stamps every event."""
         seconds, micros = await self._redis.execute("TIME")
-        return int(seconds) + int(micros) / 1e6, dict(zip(flat[::2], flat[1::2], strict=True))
+        return int(seconds) + int(micros) / 1e6
 
     async def look(
         self, ids: list[str], owner: Owner = _ANYONE, waiter: str | None = None

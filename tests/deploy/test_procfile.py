@@ -47,6 +47,7 @@ def test_a_platforms_variables_are_enough_for_a_fleet_of_three_workers(own_fleet
     with Postgres() as postgres:
         database = postgres.new_database()
         own = {"REACH_SECRET_KEY": "a key for this test", "METRICS_PORT": str(metrics_port)}
+        own["REDIS_OPTIONS"] = "client_name=from-options"
         platform = {
             "PORT": str(port),
             "REDIS_URL": fleet.url,
@@ -55,6 +56,7 @@ def test_a_platforms_variables_are_enough_for_a_fleet_of_three_workers(own_fleet
         with honcho(fleet.root, fleet.env | platform | own) as manager:
             eventually(lambda: "reach_workers 3.0" in page(metrics_port, "/metrics"), PATIENCE)
             eventually(lambda: page(port, "/readyz"), PATIENCE)
+            assert "from-options" in {each["name"] for each in fleet.redis.client_list()}
             created = fleet.run(
                 "keys", "create", "--agent", "bot", env=own | {"REACH_DATABASE_URL": database}
             )

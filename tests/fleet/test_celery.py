@@ -2,6 +2,7 @@
 
 import json
 import threading
+from base64 import b64encode
 from datetime import date
 from decimal import Decimal
 from uuid import UUID
@@ -89,6 +90,19 @@ def test_a_value_that_kombu_wraps_reaches_the_tool_as_from_our_client(app, value
 )
 def test_a_value_that_json_cannot_hold_is_refused(app, value):
     assert ending(task(app, "pay", {"tag": value}).delay()) == ("ValidationError", "no")
+
+
+@pytest.mark.parametrize("other", ['"plain"', '"__type__"'])
+def test_a_long_decimal_from_another_language_keeps_its_digits(fleet, app, other):
+    arguments = '{"tag": 1234567890.1234567891}'
+    request = f'{{"tool_name": "pay", "agent_id": "bot", "arguments": {arguments}, "req_id": {other}}}'
+    message = {
+        "headers": {"task": "reach.call", "id": f"decimal-{len(other)}"},
+        "body": b64encode(f"[[], {request}, null]".encode()).decode(),
+        "content-type": "application/json",
+    }
+    fleet.redis.lpush("reach.pay", json.dumps(message))
+    assert app.AsyncResult(message["headers"]["id"]).get(PATIENCE)["data"] == {"tag": "1234567890.1234567891"}
 
 
 def test_message_protocol_1_is_read_too(app, api):

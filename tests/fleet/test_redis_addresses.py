@@ -12,6 +12,7 @@ from reach_workers import Reach
 from reach_workers.devstack.system import free_port
 from reach_workers.errors import ConfigError
 from reach_workers.ledger.connection import RedisAddress
+from reach_workers.tls import CERTIFICATE_VARIABLES
 from tests.support.fleet import Fleet, eventually
 from tests.support.programs import need
 from tests.support.replicated import Replicated
@@ -35,9 +36,15 @@ def assert_serves(url):
     with Celery(set_as_current=False) as app:
         app.conf.update(RedisAddress(url).for_celery())
         eventually(lambda: app.control.ping(timeout=2, limit=1), 60)
+        # What is linked to a task is sent, and its result stored, through connections of Celery's own.
+        request = {"tool_name": "echo", "arguments": {"text": "hi"}, "agent_id": "bot"}
+        first, second = (app.signature("reach.call", kwargs=request, queue="reach.echo") for _ in range(2))
+        sent = first.apply_async(link=second)
+        with app.connection() as broker:
+            eventually(lambda: broker.default_channel.client.exists(f"celery-task-meta-{sent.id}"), 60)
 
 
-def test_tls_checks_the_certificate(tmp_path):
+def test_tls_checks_the_certificate(tmp_path, monkeypatch):
     certificate, key, port = tmp_path / "redis.crt", tmp_path / "redis.key", free_port(0)
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
     make = [need("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
@@ -53,6 +60,18 @@ def test_tls_checks_the_certificate(tmp_path):
             refused = reach.call("echo", {"text": "hi"})
         assert (refused.error.type, refused.executed) == ("Unavailable", "no")
         assert "certificate" in refused.error.message
+
+        assert (
+            "ssl_cert_reqs=none" in fleet.run("worker", env={"REACH_REDIS_URL": untrusted}, timeout=60).stderr
+        )
+        assert_serves(f"{untrusted}?ssl_cert_reqs=none")
+
+        for name in CERTIFICATE_VARIABLES:
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / ".env").write_text("SSL_CERT_FILE=redis.crt")
+        with Reach(untrusted, agent="bot") as reach:
+            assert reach.call("echo", {"text": "hi"}).data == "hi"
 
 
 def test_unix_socket(tmp_path_factory):

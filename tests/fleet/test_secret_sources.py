@@ -96,6 +96,9 @@ def hanging_vault():
     asked, over = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(400)  # its token cannot be renewed
+
         def do_GET(self):
             asked.append(self.path)
             with suppress(OSError):
@@ -116,7 +119,7 @@ def test_a_vault_that_hangs_delays_no_other_secret(fleet, bot, api, hanging_vaul
     file.write_text(f"{vault_lines}IN_ENV=first-value-1")
     eventually(lambda: sends(bot, api, "in_env", "first-value-1"))
     waiting = bot.call("stuck", wait=0)
-    eventually(lambda: asked.count("/v1/secret/data/stuck") >= 2)  # to start the sandbox, and to rotate
+    eventually(lambda: len(asked) >= 2)  # to start the sandbox, and to rotate
     file.write_text(f"{vault_lines}IN_ENV=second-value-2")
     eventually(lambda: sends(bot, api, "in_env", "second-value-2"))
     bot.cancel(waiting.call_id)

@@ -28,7 +28,7 @@ REGISTRY = registry(
 
 @pytest.fixture(scope="module")
 def vault(tmp_path_factory):
-    """Posts to Vault as root. It has the mount team/kv, whose entries under shop/ the policy `shop` may read."""
+    """Posts to Vault as root. In the mount team/kv, the policy `shop` may read the entries under shop/."""
     address = f"127.0.0.1:{free_port()}"
     options = ["-dev", "-dev-no-store-token", "-dev-root-token-id=root", f"-dev-listen-address={address}"]
     env = {"HOME": str(tmp_path_factory.mktemp("vault")), "PATH": os.environ["PATH"]}
@@ -99,9 +99,9 @@ def test_approle_logs_in_again_when_its_token_ends(vault):
 
 
 def test_kubernetes_login_presents_the_service_accounts_token(vault, tmp_path):
-    name = "system:serviceaccount:shop:reach"
+    name, now = "system:serviceaccount:shop:reach", int(time.time())
     account = {"namespace": "shop", "serviceaccount": {"name": "reach", "uid": "1"}}
-    claims = {"sub": name, "aud": ["vault"], "exp": int(time.time()) + 600, "kubernetes.io": account}
+    claims = {"sub": name, "aud": ["vault"], "iat": now, "exp": now + 600, "kubernetes.io": account}
     token = jwt.encode(claims, rsa.generate_private_key(65537, 2048), "RS256")
     env = vault.env | {
         "VAULT_KUBERNETES_ROLE": "reach",

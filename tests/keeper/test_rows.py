@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import time
 
 import msgspec
@@ -10,6 +12,7 @@ from reach_workers.results.audit import SensitiveValues, safe_text
 from tests.keeper.support import event
 from tests.store.support import sql
 from tests.support.fleet import eventually
+from tests.support.programs import need
 
 CARD = "4111 1111 1111 1111"
 
@@ -128,6 +131,24 @@ def test_old_rows_go_only_when_retention_is_set(site):
     site.keeper(AUDIT_DAYS="30")
     eventually(lambda: site.stored_ids() == ["recent", None])
     assert site.store.verify()["ok"]
+
+
+def test_a_keeper_whose_clock_is_a_year_ahead_keeps_recent_rows(site):
+    now = int(time.time() * 1000)
+    site.publish(event("old", at=now - 100 * 86_400_000), event("recent", at=now - 1000))
+    keeper = site.keeper()
+    site.stored()
+    keeper.stop()
+    ahead = [need("faketime"), "--exclude-monotonic", "-m", "-f", "+365d", "env"]
+    variables = dict(
+        line.split("=", 1)
+        for line in subprocess.check_output(ahead, text=True, env={"PATH": os.defpath}).splitlines()
+    )
+    site.env |= {name: variables[name] for name in ("LD_PRELOAD", "FAKETIME", "FAKETIME_DONT_FAKE_MONOTONIC")}
+    keeper = site.keeper(AUDIT_DAYS="90").ready()
+    assert int(keeper.log()[0]["time"][:4]) > time.gmtime(now / 1000 - 86_400).tm_year
+    eventually(lambda: "old" not in site.stored_ids())
+    assert "recent" in site.stored_ids()
 
 
 def test_a_value_is_hidden_while_any_call_has_it():

@@ -16,6 +16,7 @@ _APT, _CONDA = "apt install", "micromamba install -c conda-forge"
 _SOURCES = {
     **{name: (_APT, name) for name in ("chromium", "curl", "git", "openssl", "prometheus", "redis-server")},
     **dict.fromkeys(("node", "npm", "npx"), (_APT, "nodejs npm")),
+    "faketime": (_APT, "faketime"),
     "initdb": (_APT, "postgresql"),
     "mariadb-install-db": (_APT, "mariadb-server"),
     "mariadbd": (_APT, "mariadb-server"),

@@ -21,13 +21,13 @@ spec:
             {{- end }}
           # A rollout stops an old pod only when a new one has proved that it consumes.
           startupProbe:
-            exec: {command: [reach, health]}
+            exec: {command: [reach, health, --worker-only]}
             periodSeconds: 5
             timeoutSeconds: 15
             failureThreshold: 60
           # Patient, since it also fails while Redis is away, and workers outlast that unaided.
           livenessProbe:
-            exec: {command: [reach, health]}
+            exec: {command: [reach, health, --worker-only]}
             periodSeconds: 30
             timeoutSeconds: 15
             failureThreshold: 10

@@ -47,7 +47,7 @@
 --   kept:envelopes     ended calls' keys, oldest first                kept       their bytes
 --   data-delivered     data that a caller has received, oldest first  data-undelivered  the rest
 --   data-bytes         the size of both
---   headroom           bytes that may still be admitted (lasts a moment)
+--   memory             the bytes in use and the most that may be, as a caller last measured them
 --   held               agent -> bytes of its calls that have waited  held-by-call  id -> agent and bytes
 --   restored           a keeper has put back what an emptied Redis lost  emptied  when that was, for an hour
 --   wake:ID:POP        ends a worker's blocking pop                   probe:TOKEN  its answer to a health check
@@ -79,6 +79,7 @@ end
 local function register(name, operation)
   local function run(_, arguments)
     command, input = redis.call, cmsgpack.unpack(arguments[1])
+    if arguments[2] then command('HSET', 'reach:memory', 'used', arguments[2], 'ceiling', arguments[3]) end
     local time = command('TIME')
     micros = time[1] * 1000000 + time[2]
     now = math.floor(micros / 1000)

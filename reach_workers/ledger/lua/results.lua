@@ -180,28 +180,22 @@ local KEY_OVERHEAD, DROPS_PER_SWEEP = 200, 2000
 local envelope_keys, envelope_bytes
 each_run(function() envelope_keys, envelope_bytes = {}, 0 end)
 
--- The bytes in use, and the most that may be.
+-- The bytes in use, and the most that may be. Callers measure them: see `_measure_memory` in connection.py.
 function retention.memory()
-  local info = command('INFO', 'memory')
-  local function figure(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
-  local ceiling = figure('maxmemory')
-  if ceiling == 0 then ceiling = figure('total_system_memory') / 2 end
-  -- Like Redis, leave out the buffers of replicas and the append-only file, or a slow one would refuse every call.
-  return figure('used_memory') - figure('mem_not_counted_for_evict'), ceiling > 0 and ceiling or 2 ^ 30
+  local figures = command('HMGET', 'reach:memory', 'used', 'ceiling')
+  return tonumber(figures[1]) or 0, tonumber(figures[2]) or 2 ^ 30
 end
 
--- The bytes that may still be admitted. INFO is slow, so its answer is reused for a moment.
+-- The bytes that may still be admitted.
 function retention.headroom()
-  local bytes = command('GET', 'reach:headroom')
-  if bytes then return tonumber(bytes) end
   local used, ceiling = retention.memory()
-  bytes = math.floor(ceiling * ADMIT_BELOW - used)
-  command('SET', 'reach:headroom', bytes, 'PX', 100)
-  return bytes
+  return math.floor(ceiling * ADMIT_BELOW - used)
 end
 
+-- What has been admitted counts as in use until the next measurement.
 function retention.set_headroom(bytes)
-  command('SET', 'reach:headroom', bytes, 'XX', 'KEEPTTL')
+  local _, ceiling = retention.memory()
+  command('HSET', 'reach:memory', 'used', math.floor(ceiling * ADMIT_BELOW) - bytes)
 end
 
 function retention.is_full()
