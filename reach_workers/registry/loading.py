@@ -16,7 +16,7 @@ from pydantic import create_model
 from reach_workers.admission import Admission
 from reach_workers.calls import CallError
 from reach_workers.catalog import schemas
-from reach_workers.catalog.connections import AccountProvider
+from reach_workers.catalog.connections import LISTING_AGENT, AccountProvider
 from reach_workers.catalog.definitions import (
     AGENT_PREFIX,
     MAX_TOOLS,
@@ -65,6 +65,7 @@ T = TypeVar("T")
 _MAX_FILE_BYTES = 64 << 20
 _SKIPPED_FOLDERS = ("specs", "__pycache__")
 _REGISTRY_KEY = re.compile(r"""["“'](tools|upstreams|agents|endpoint|handler|mcpServers)["”']\s*[:：]""")
+_FLEET_CREDENTIALS = {"REACH_REDIS_URL", "REACH_DATABASE_URL", "REACH_SECRET_KEY", "REACH_OLD_SECRET_KEYS"}
 _IF_IT_IS_DATA = "this file is read as part of the registry; if it is data, start its name with '_'"
 
 
@@ -150,6 +151,8 @@ class Registry:
         # The limits of an agent "bot|dana" would be those of another team's "bot" for the user dana.
         if self.team and not re.fullmatch(models.NAME, name):
             raise place.problem(f"the name of a team's agent must be {models.NAME_RULE}")
+        if name == LISTING_AGENT:  # it would act with the account that an admin connected for that
+            raise place.problem(f"the name {name!r} is kept for listing the tools of MCP servers")
         connector = connector_named("agent")
         entry: models.AgentEntry = self._project.read(connector.entry_model("agent"), value, place)
         if (part := connector.load_entry(name, entry, self._project)).bindings:
@@ -191,6 +194,7 @@ class Registry:
         if len(every) > MAX_TOOLS:
             raise too_many_tools(Place(max(bindings, key=lambda name: len(bindings[name])), 1))
         found = [*self._repeated_names(bindings), *self._expanded_secrets(every)]
+        found += self._fleet_credentials(every) if self.team else ()
         found += self._misspelt_roles(every) if bindings.keys() >= self.parts.keys() else ()
         problems = Problems()
         problems.add(RegistryError(found))
@@ -203,7 +207,7 @@ class Registry:
             for name in (binding.operation.tool.name for binding in each):
                 if name in seen:
                     yield f"{places.get(name, source)}: the tool {name!r} is also defined at {seen[name]}"
-                elif self.team and (name in MEMORY_TOOLS or HASHED_ALIAS.fullmatch(name)):
+                elif self.team and _passes_for_another(name):
                     yield f"{places.get(name, source)}: {name!r} could pass for a tool that other teams call"
                 seen.setdefault(name, places.get(name, source))
 
@@ -212,12 +216,20 @@ class Registry:
         clients = {each.credential_env for each in self.providers.values() if each.credential_env}
         return clients.union(*(binding.sandbox.secrets for binding in bindings))
 
+    def _secret_variables(self, bindings: list[Binding]) -> set[str]:
+        return (self.aliases(bindings) - self.secrets.keys()) | secret_variables(self.secrets.values())
+
     def _expanded_secrets(self, bindings: list[Binding]) -> Iterator[str]:
         """Expanded text is published, logged and shared between sandboxes like any other."""
-        aliases = self.aliases(bindings) - self.secrets.keys()
-        for name in self._project.variables.keys() & (aliases | secret_variables(self.secrets.values())):
+        for name in self._project.variables.keys() & self._secret_variables(bindings):
             place = self._project.variables[name]
             yield f"{place}: {name} is a secret, and ${{{name}}} would expose it; use `auth`"
+
+    def _fleet_credentials(self, bindings: list[Binding]) -> Iterator[str]:
+        named = self._project.variables.keys() | self._secret_variables(bindings)
+        for name in sorted(named & _FLEET_CREDENTIALS):
+            place = self._project.variables.get(name, self._project.code.folder)
+            yield f"{place}: {name} opens every team's data, so a team's registry may not use it"
 
     def _misspelt_roles(self, bindings: list[Binding]) -> Iterator[str]:
         """A role that grants no scope needs no definition, so only near misses are refused."""
@@ -248,6 +260,12 @@ class Registry:
             if (problem := _why_refused(start, Catalog(sources), complete))
         ]:
             raise RegistryError(problems)
+
+
+def _passes_for_another(name: str) -> bool:
+    """Whether a model could mean a built-in tool or an agent by it. The ledger finds all other clashes."""
+    is_alias = name.startswith(("reach__", "agent__")) or HASHED_ALIAS.fullmatch(name) is not None
+    return is_alias or name.replace("__", ".") in MEMORY_TOOLS
 
 
 def _why_refused(start: Start, catalog: Catalog, complete: bool) -> str | None:

@@ -33,12 +33,31 @@ def test_the_team_is_read_as_people_write_it(tmp_path, files):
         ("teams: billing", "'team'"),
         ({"a.yaml": "team: billing", "b.yaml": "team: sales"}, "a.yaml:1 says 'billing'"),
         ("team: sales\nagents: {bot|dana: {}}", "the name of a team's agent"),
-        ("team: sales\n" + TOOL % ("memory.search", ""), "could pass for a tool that other teams call"),
+        ("team: sales\nagents: {reach.discovery: {}}", "is kept for listing"),
+        *(
+            ("team: sales\n" + TOOL % (name, ""), "could pass for a tool that other teams call")
+            for name in ("memory.search", "memory__search", "reach__wait_result", "agent__advisor")
+        ),
     ],
 )
 def test_a_team_that_is_in_doubt_is_refused(tmp_path, files, problem):
     with pytest.raises(RegistryError, match=problem):
         load(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TOOL % ("a", ", auth: {type: bearer, credential_env: REACH_SECRET_KEY}"),
+        TOOL % ("a", ", auth: {type: bearer, credential_env: KEY}")
+        + "secrets: {KEY: {env: REACH_REDIS_URL}}",
+        TOOL % ("a", ", headers: {X-Note: '${REACH_DATABASE_URL:-none}'}"),
+    ],
+)
+def test_only_the_platforms_registry_may_use_the_fleets_credentials(tmp_path, text):
+    assert "a" in load(tmp_path, text)
+    with pytest.raises(RegistryError, match="opens every team's data"):
+        load(tmp_path, "team: sales\n" + text)
 
 
 def test_sharing_a_tool_keeps_its_waiting_approvals(tmp_path):
