@@ -56,6 +56,7 @@ async def read_overview(
     fleet = await services.session.ledger.status(only)
     fleet.tools = [tool for tool in fleet.tools if request.runs(tool.team)]
     fleet.workers = [worker for worker in fleet.workers if request.runs(worker.team)]
+    fleet.memory = [each for each in fleet.memory if request.runs(catalog.team_of_agent(each.agent))]
     return fleet, await asyncio.to_thread(overview, fleet, catalog, services.store, wanted, rows, window)
 
 
