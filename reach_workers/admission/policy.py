@@ -175,7 +175,7 @@ class Policy:
             return denial
         if "user_id" in tool.bind.values():
             return Denial("bind needs a user", f"{tool.name} acts for a user, and the call names none.")
-        if (upstream := self._catalog.upstreams.get(tool.upstream or "")) and upstream.per_user:
+        if self._uses_own_account(tool):
             message = f"{tool.name} runs with its user's own account, and the call names no user."
             return Denial("auth needs a user", message)
         return None
@@ -238,6 +238,10 @@ class Policy:
         defined = self._catalog.team(team).roles
         return own + tuple(scope for role in roles for scope in defined.get(role, ()))
 
+    def _uses_own_account(self, tool: Tool) -> bool:
+        upstream = self._catalog.upstreams.get(tool.upstream or "")
+        return bool(upstream and upstream.per_user)
+
     def _direct_denial(self, caller: Caller, tool: Tool) -> Denial | None:
         name, scope, agent_id = tool.name, tool.scope, caller.agent_id
         if not self.is_shared_with(tool, caller.team):
@@ -269,6 +273,11 @@ class Policy:
             return Denial(f"not in calls of {via[-1]}", message)
         if tool.built_in:  # it reads the agent's results and memory
             return None if parent.team == caller.team else _not_shared(tool, parent.team)
+        # The user has allowed the agent, and not whichever team's code it may call.
+        for above in filter(None, map(self._catalog.tools.get, via)) if self._uses_own_account(tool) else ():
+            if above.team not in ("", caller.team, tool.team):
+                message = f"{tool.name} runs with its user's own account, which {above.name} may not use."
+                return Denial("a third team's tool", f"{message} Call it directly.")
         if parent.team == tool.team:
             return None
         # A tool lends its caller only what its own team has to give.

@@ -9,7 +9,9 @@ from tests.support.gateway import Gateway
 PLATFORM = """
 upstreams:
   directory: {base_url: "http://${API}"}
+  mail: {base_url: "http://${API}", share: ["*"], auth: {type: bearer, per_user: true}}
 tools:
+  - {name: mail.read, description: Read the user's mail., method: GET, upstream: mail, endpoint: /mail}
   - {name: staff.find, description: Find a colleague., method: GET, upstream: directory, endpoint: /staff,
      share: ["*"]}
   - {name: staff.salary, description: Read a salary., method: GET, upstream: directory, endpoint: /salary}
@@ -52,7 +54,8 @@ triggers:
 BILLING_CODE = '''
 from reach_workers import Context, tool
 
-@tool(name="invoices.summary", level="L1", share=["support"], calls=["invoices.margin", "memory.search"])
+@tool(name="invoices.summary", level="L1", share=["support"],
+      calls=["invoices.margin", "memory.search", "mail.read"])
 async def summary(ctx: Context, tool: str, arguments: dict) -> str:
     """Sum up an invoice."""
     result = await ctx.call(tool, arguments)

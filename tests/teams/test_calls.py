@@ -105,3 +105,13 @@ def test_an_event_stays_in_its_senders_team(company, helper, clerk):
         ("trigger:billing/on-order:clerk:from-billing", "success"),
         ("trigger:support/on-order:helper:from-support", "success"),
     ]
+
+
+def test_a_third_teams_tool_cannot_use_the_account_that_a_user_lent_to_an_agent(company, helper, clerk):
+    body = {"user": "dana", "agents": ["helper", "clerk"], "access_token": "mail-token-7c41d0a9"}
+    root = company.gateway.headers(person="root")
+    eventually(lambda: company.gateway.http.post("/v1/connections/mail", json=body, headers=root).is_success)
+    through_billing = "invoices.summary", {"tool": "mail.read", "arguments": {}}
+    assert helper.call("mail.read", user="dana").status == "success"
+    assert clerk.call(*through_billing, user="dana").data == "success"
+    assert helper.call(*through_billing, user="dana").data == "Forbidden"
