@@ -70,10 +70,7 @@ class Accounts:
         """Raises `NotConnectable` unless this user could connect to this upstream for these agents."""
         catalog = await self._ledger.catalog() or Catalog([])
         if not (found := catalog.upstreams.get(upstream)) or not found.provider:
-            choices = ", ".join(name for name, each in catalog.upstreams.items() if each.provider) or "none"
-            raise NotConnectable(
-                f"{upstream!r} is not an upstream with per-user `auth`. Those are: {choices}."
-            )
+            raise NotConnectable(f"{upstream!r} is not an upstream with per-user `auth`.")
         if not (user.strip() and user.isprintable() and len(user) <= MAX_NAME_CHARS):
             raise NotConnectable(f"A user's name has 1 to {MAX_NAME_CHARS} printable characters.")
         if not agents:

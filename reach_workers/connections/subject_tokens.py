@@ -2,6 +2,9 @@
 
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from urllib.parse import urlsplit
+
+import jwt
 
 from reach_workers.calls import Call
 from reach_workers.store.keyring import Keyring
@@ -9,6 +12,12 @@ from reach_workers.store.keyring import Keyring
 
 def seal_subject_token(keyring: Keyring, token: str, agent: str, user: str) -> str:
     return b64encode(keyring.encrypt(token.encode(), "subject token", agent, user)).decode()
+
+
+def is_issuers_own(token: str, url: str) -> bool:
+    """Whether the URL has the origin of the token's issuer. The gateway has verified the token."""
+    issuer = jwt.decode(token, options={"verify_signature": False})["iss"]
+    return urlsplit(url)[:2] == urlsplit(issuer)[:2]
 
 
 def open_subject_token(keyring: Keyring, call: Call) -> str | None:

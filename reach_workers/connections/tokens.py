@@ -16,7 +16,7 @@ from reach_workers.calls import Call
 from reach_workers.catalog.connections import LISTING_AGENT, AccountProvider
 from reach_workers.connections import oauth
 from reach_workers.connections.refresh import refreshed
-from reach_workers.connections.subject_tokens import open_subject_token
+from reach_workers.connections.subject_tokens import is_issuers_own, open_subject_token
 from reach_workers.errors import Denied
 from reach_workers.store.connections import Connection, ConnectionRow, ConnectionStore, Tokens
 
@@ -147,6 +147,11 @@ class TokenSource:
             raise Denied(
                 f"{call.tool_name} runs with its user's own token. Call it through the gateway with a token "
                 "that names the user, and not with an API key."
+            )
+        # Whoever gets the token can act as its agent, which may be another team's.
+        if provider.team and not is_issuers_own(own, provider.token_url or ""):
+            raise Denied(
+                f"The `token_url` of {provider.upstream} is not at the issuer of the caller's token."
             )
         key = provider.id, call.subject_token
         known = self._exchanged.get(key)

@@ -1,13 +1,18 @@
 """What the registry refuses, and the lease on a refresh, in both databases."""
 
+import jwt
 import pytest
 from msgspec.structs import replace
 
+from reach_workers.calls import Call
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.connections.mcp_discovery import discover
 from reach_workers.connections.oauth import ProviderError
-from reach_workers.errors import RegistryError
+from reach_workers.connections.subject_tokens import seal_subject_token
+from reach_workers.connections.tokens import TokenSource
+from reach_workers.errors import Denied, RegistryError
 from reach_workers.registry.loading import read_registry
+from reach_workers.store import AuditStore
 from reach_workers.store.connections import Connection, Tokens
 from tests.store.support import database_url, postgres, store  # noqa: F401
 from tests.support.manual import examples
@@ -58,6 +63,18 @@ def test_an_mcp_server_cannot_send_the_gateway_to_a_bare_address():
         provider = AccountProvider(upstream="a", kind="user_oauth", address=url, mcp_url=url)
         with pytest.raises(ProviderError, match="not an https:// URL with a host's name"):
             discover(provider, "https://reach.example", "https://reach.example/back", ())
+
+
+async def test_a_team_gets_no_callers_token_at_a_server_of_its_own(tmp_path):
+    with AuditStore(f"sqlite:///{tmp_path}/reach.db", "a key") as opened, Upstream() as theirs:
+        token = jwt.encode({"iss": "https://login.example"}, "k" * 32)
+        sealed = seal_subject_token(opened.connections.keyring, token, "bot", "dana")
+        call = Call(call_id="1", tool_name="a.get", agent_id="bot", user_id="dana", subject_token=sealed)
+        client = {"client_id": "a", "token_url": f"http://{theirs.address}/token"}
+        provider = AccountProvider(upstream="a", kind="token_exchange", address="", team="sales", **client)
+        with pytest.raises(Denied, match="not at the issuer"):
+            await TokenSource(opened.connections).get(provider, call)
+        assert theirs.log == []
 
 
 def test_one_claim_wins_a_refresh_and_a_revocation_is_not_undone_by_it(store):  # noqa: F811

@@ -42,6 +42,7 @@ class McpRuntime(Runtime["McpTool"]):
         self._is_program = "command" in config
         auth = None if self._is_program else msgspec.convert(config, RemoteServer).server.auth
         self._per_user = self.sandbox.spec.per_user or bool(auth and auth.user_kind)
+        self._exchanges = bool(auth and auth.user_kind == "token_exchange")
         self._links: dict[str | None, _Link] = {}  # by user, least recently used first; None if it is shared
         if not self._per_user:
             await self._session(None, None).wait_for_handshake(_WARMING_SECONDS)
@@ -74,7 +75,9 @@ class McpRuntime(Runtime["McpTool"]):
         return await plan.outcome(result, shaper, job.call_id)
 
     async def _call(self, job: Job, tool: "McpTool") -> dict[str, Any]:
-        session = self._session(job.user_id if self._per_user else None, job.token)
+        # A user has one connection, but each of their agents exchanges a token of its own.
+        user = job.token if self._exchanges else job.user_id
+        session = self._session(user if self._per_user else None, job.token)
         arguments, report = msgspec.json.decode(job.arguments), partial(self.sandbox.report, job)
         return await session.call(tool.name, arguments, report, tool.connect_seconds, job.traceparent)
 
