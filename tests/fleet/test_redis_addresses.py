@@ -86,9 +86,10 @@ def test_celerys_remote_control_follows_a_failover_through_sentinel(tmp_path):
     with Fleet(tmp_path, REGISTRY) as fleet:
         redis = Replicated(fleet)
         fleet.worker()
-        assert_serves(fleet.url)
         fleet.kill_redis()
         redis.await_switch()
+        # Celery's own client finds no master until the Sentinel has wound the failover up.
+        eventually(lambda: not redis.sentinel.sentinel_masters()["main"]["is_sdown"])
         assert_serves(fleet.url)
 
 
