@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import Stemmer
 
@@ -215,6 +215,21 @@ def _invert(documents: list[dict[str, float]]) -> dict[str, list[tuple[int, floa
     return matches
 
 
+class WordScores(NamedTuple):
+    """Each tool's two scores, in `UNIT`s. They are kept apart, as numpy blends them far faster."""
+
+    headline: "array[int]"
+    whole: "array[int]"
+    headline_share: float
+
+    def of(self, position: int) -> float:
+        return self.whole[position] + self.headline_share * (self.headline[position] - self.whole[position])
+
+    def blended(self) -> list[float]:
+        share = self.headline_share
+        return [whole + share * (head - whole) for head, whole in zip(self.headline, self.whole, strict=True)]
+
+
 class WordIndex:
     """Scores each tool's headline and its whole text apart.
 
@@ -226,7 +241,6 @@ class WordIndex:
         self._headlines = Bm25([(with_actions(terms(each)), 1)] for each in headlines)
         self.whole = Bm25(map(tool_fields, tools))
 
-    def scores(self, wanted: list[str], headline_share: float) -> list[float]:
-        """In `UNIT`s."""
-        pairs = zip(self._headlines.scores(with_actions(wanted)), self.whole.scores(wanted), strict=True)
-        return [whole + headline_share * (headline - whole) for headline, whole in pairs]
+    def scores(self, wanted: list[str], headline_share: float) -> WordScores:
+        headline = self._headlines.scores(with_actions(wanted))
+        return WordScores(headline, self.whole.scores(wanted), headline_share)

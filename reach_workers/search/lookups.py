@@ -47,12 +47,14 @@ class Lookups:
         return dict(sorted(lifted.items(), key=lambda item: -item[1]))
 
     def _for_each_id(self, tool: Tool, allowed: set[int]) -> Iterator[list[int]]:
-        """A look-up is of no use if it needs a further id."""
+        """A look-up is of no use if it needs a further id, and second best if another supplies more."""
         needed = set(tool.needs_ids)
         for kind in tool.needs_ids:
             suppliers = self._suppliers.get((tool.upstream, kind), ())
-            yield [
-                each
+            gives = {
+                each: needed.intersection(self._tools[each].supplies_ids)
                 for each in suppliers
                 if each in allowed and needed.issuperset(self._tools[each].needs_ids)
-            ]
+            }
+            most = max(map(len, gives.values()), default=0)
+            yield [each for each, ids in gives.items() if len(ids) == most]

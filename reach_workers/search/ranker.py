@@ -17,7 +17,7 @@ from reach_workers.catalog.definitions import Tool
 from reach_workers.errors import ReachError, Unavailable
 from reach_workers.logs import warn
 from reach_workers.search.embeddings import Embedder, load_embedder
-from reach_workers.search.lexical import UNIT, WordIndex, terms, tool_purpose
+from reach_workers.search.lexical import UNIT, WordIndex, WordScores, terms, tool_purpose
 from reach_workers.search.lookups import Lookups
 from reach_workers.settings import Settings
 
@@ -42,12 +42,6 @@ class Match(NamedTuple):
     tool: Tool
     score: float
     ambiguous: bool = False
-
-
-class _Request(NamedTuple):
-    text: str
-    bm25: list[float]  # each tool's score
-    headline_share: float
 
 
 class _Ranking(NamedTuple):
@@ -79,8 +73,8 @@ class ToolRanker:
         wanted = terms(query)
         # A short request reads like a headline. A long one also mentions arguments and details.
         share = min(_MOST_HEADLINE_SHARE, _EVEN_TERMS**2 / (_EVEN_TERMS**2 + len(set(wanted)) ** 2))
-        request = _Request(query, self._words.scores(wanted, share), share)
-        scores, close = self._by_meaning(request, among, count) or self._by_words(request, among, count)
+        request = query, self._words.scores(wanted, share), among, count
+        scores, close = self._by_meaning(*request) or self._by_words(*request)
         names_something = any(term not in self._words.whole and not term.isdigit() for term in wanted)
         scores = self._lookups.lifted(scores, among, names_something)
         named = self.positions.get(query)
@@ -91,20 +85,20 @@ class ToolRanker:
             tied = self._tied(close)
         return [Match(self._tools[each], round(scores[each], 3), each in tied) for each in list(scores)[:k]]
 
-    def _by_meaning(self, request: _Request, among: Sequence[int], count: int) -> _Ranking | None:
-        meaning, text = self._meaning, unicodedata.normalize("NFKC", request.text)
+    def _by_meaning(self, query: str, bm25: WordScores, among: Sequence[int], count: int) -> _Ranking | None:
+        meaning, text = self._meaning, unicodedata.normalize("NFKC", query)
         if not (among and meaning and meaning.embedder.suits(text)):
             return None
         try:
-            scores = meaning.best(text, request.bm25, request.headline_share, among, count)
+            scores = meaning.best(text, bm25, among, count)
         except (Unavailable, ValueError) as error:  # a server may begin to give vectors of another size
             warn_words_only(error)
             return None
-        return _Ranking(scores, _close_by_meaning(scores, request.bm25))
+        return _Ranking(scores, _close_by_meaning(scores, bm25))
 
-    def _by_words(self, request: _Request, among: Sequence[int], count: int) -> _Ranking:
-        sentences = list(filter(None, map(terms, _SENTENCE_END.split(request.text, _MAX_SENTENCES - 1))))
-        whole = request.bm25
+    def _by_words(self, query: str, bm25: WordScores, among: Sequence[int], count: int) -> _Ranking:
+        sentences = list(filter(None, map(terms, _SENTENCE_END.split(query, _MAX_SENTENCES - 1))))
+        whole = bm25.blended()
         # Words that match within one sentence say more than words scattered over a long request.
         parts = list(map(self._words.whole.scores, sentences)) if len(sentences) > 1 else [whole]
         scores = {
@@ -121,15 +115,16 @@ class ToolRanker:
         return set(close) if differ else set()
 
 
-def _close_by_meaning(scores: dict[int, float], bm25: Sequence[float]) -> list[int]:
+def _close_by_meaning(scores: dict[int, float], bm25: WordScores) -> list[int]:
     """A model leans one way even on "cancel it", so where the words are no help it must lean further."""
     best = next(iter(scores))
 
     def margin(rival: int) -> float:
-        equal_words = abs(bm25[best] - bm25[rival]) < _LEXICAL_TIE * bm25[best]
+        equal_words = abs(bm25.of(best) - bm25.of(rival)) < _LEXICAL_TIE * bm25.of(best)
         return _HYBRID_TIE_ON_EQUAL_WORDS if equal_words else _HYBRID_TIE
 
-    return [each for each, score in scores.items() if scores[best] - score <= margin(each)]
+    near = (each for each, score in scores.items() if scores[best] - score <= _HYBRID_TIE_ON_EQUAL_WORDS)
+    return [each for each in near if scores[best] - scores[each] <= margin(each)]
 
 
 def _interchangeable(one: Tool, other: Tool) -> bool:

@@ -12,6 +12,7 @@ from reach_workers.search.embedders import embed_once, unit
 from reach_workers.search.embeddings import Embedder, Vectors
 from reach_workers.search.lexical import (
     UNIT,
+    WordScores,
     tool_examples,
     tool_headline,
     tool_parameters,
@@ -54,12 +55,12 @@ class SemanticIndex:
         self._sample = np.arange(0, len(tools), -(-len(tools) // _SHORTLIST))
         self._reranker = ExampleReranker([row[1] for row in rows], asked)
 
-    def best(
-        self, query: str, bm25: Sequence[float], headline_share: float, among: Sequence[int], count: int
-    ) -> dict[int, float]:
+    def best(self, query: str, bm25: WordScores, among: Sequence[int], count: int) -> dict[int, float]:
         """The best tools' positions and scores, best first. A score counts standard deviations."""
         parts = self.embedder.embed_parts(query)
-        words = np.asarray(bm25, np.float32)
+        headline_share = bm25.headline_share
+        words = np.asarray(bm25.whole, np.float32)
+        words += headline_share * (np.asarray(bm25.headline, np.float32) - words)
         shared = _LEXICAL_SHARE * _standard(words, words, _USUAL_BM25_SPREAD)
         allowed = np.asarray(among)
         with _multiplying, _blas.limit(limits=1, user_api="blas"):

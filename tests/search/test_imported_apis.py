@@ -83,6 +83,13 @@ def test_the_tools_that_supply_the_required_ids_are_offered(searcher, tools, emb
     assert "sides" not in found  # it would need an album's id first
 
 
+def test_one_look_up_for_two_ids_is_preferred_to_one_for_each(searcher, tools):
+    by_name = {each.name: each for each in tools}
+    both_ids = replace(by_name["music.shelf"], supplies_ids=by_name["music.addTrack"].needs_ids)
+    search = searcher([by_name["music.addTrack"], by_name["music.mine"], by_name["music.search"], both_ids])
+    assert names(search("add Yesterday")) == ["addTrack", "shelf"]
+
+
 def test_a_look_up_that_the_caller_may_not_use_is_not_offered(searcher, tools):
     (adding,) = (each for each in tools if each.name == "music.addTrack")
     others = [each for each in tools if each is not adding]
