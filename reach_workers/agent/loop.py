@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from reach_workers.agent.context import ChatMessage, Prompt, PromptBuilder, excerpt, tokens_in
 from reach_workers.agent.host import Host
-from reach_workers.agent.models import ModelFailed, ModelReply, OnText
+from reach_workers.agent.models import ModelFailed, ModelReply, OnText, Usage
 from reach_workers.agent.runs import AgentCall, Run, StopReason
 from reach_workers.agent.tools import MAX_CALLS_PER_STEP, ToolSelection, ToolSelector, is_stuck, refuse_repeat
 from reach_workers.calls import Progress, ProgressKind, Result
@@ -151,8 +151,8 @@ class AgentLoop:
     def _count_usage(self, prompt: Prompt, reply: ModelReply, purpose: str) -> None:
         run, config, step = self._run, self._config, reply.step
         # A server that reports no usage must not lift the budgets.
-        read, written = reply.usage or (prompt.tokens, tokens_in(step.response or step))
-        cost = (read * config.input_price + written * config.output_price) / 1e6
+        usage = reply.usage or Usage(prompt.tokens, tokens_in(step.response or step))
+        read, written, cost = usage.read, usage.written, usage.cost(config)
         run.input_tokens += read
         run.output_tokens += written
         run.cost += cost

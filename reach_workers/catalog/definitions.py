@@ -399,6 +399,8 @@ class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_output_tokens: Count = 4096
     input_price: Amount = 0  # per million tokens
     output_price: Amount = 0
+    cache_read_price: Amount | None = None  # in place of `input_price`
+    cache_write_price: Amount | None = None
     max_steps: Count = 10  # decisions of the model, in each stage
     max_tokens: Count = 200_000
     max_cost: Amount | None = None

@@ -31,6 +31,9 @@ class StandIn(ThreadingHTTPServer):
     def rewrite(self, delta):
         """Changes a streamed piece in place."""
 
+    def rewrite_ending(self, choice):
+        """Changes the last piece in place."""
+
     def loaded_models(self):
         return None
 
@@ -46,7 +49,7 @@ class OpenAI(StandIn):
         if "messages" in body and body.get("tools") and body.get("reasoning_effort") != "none":
             yield "Function tools with reasoning_effort are not supported. Please use /v1/responses instead."
         if "max_tokens" in body:
-            yield "Unsupported parameter: 'max_tokens'."
+            yield "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
 
 
 class OpenRouter(StandIn):
@@ -66,6 +69,11 @@ class OpenRouter(StandIn):
         for call in delta.get("tool_calls", ()):
             if call.get("id"):
                 delta["reasoning_details"] = [dict(self.detail, id=call["id"], index=0)]
+
+    def rewrite_ending(self, choice):
+        choice["native_finish_reason"] = choice["finish_reason"]
+        if choice["finish_reason"] == "max_tokens":
+            choice["finish_reason"] = "tool_calls"
 
 
 class Mistral(StandIn):
@@ -94,8 +102,9 @@ class DeepSeek(StandIn):
     def problems(self, body):
         if body.get("response_format", {}).get("type") == "json_schema":
             yield "This response_format type is unavailable now"
-        if "max_completion_tokens" in body:
+        if "max_completion_tokens" in body:  # DeepSeek ignores it, and would write without a limit
             yield "The limit is called max_tokens."
+        # Its guide asks this of every reply, but pydantic-ai found that earlier turns pass without.
         if not all("reasoning_content" in each for each in replies_with_calls(body)):
             yield "The reasoning_content in the thinking mode must be passed back to the API."
 
@@ -139,6 +148,8 @@ class _Handler(BaseHTTPRequestHandler):
                 if call.pop("extra_content", None):
                     call["id"] = call["id"].removesuffix("_thought")
             self.server.rewrite(choice["delta"])
+            if choice["finish_reason"]:
+                self.server.rewrite_ending(choice)
         return json.dumps(chunk)
 
     def send(self, status, kind, text):

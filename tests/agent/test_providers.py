@@ -9,6 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 from reach_workers import Agent, ReachError
+from reach_workers.catalog.definitions import PROVIDERS
+from reach_workers.errors import install_command
 from reach_workers.registry.loading import read_registry
 from reach_workers.testing.model import Failure, ScriptedReply, use
 from tests.agent import providers
@@ -32,6 +34,7 @@ MODELS = {
 }
 each_provider = pytest.mark.parametrize("provider", MODELS)
 
+KEY_VARIABLES = [each.key_variable for each in PROVIDERS.values() if each.key_variable]
 SEND = use("messages.send", tag="a")
 JOB = (
     ScriptedReply("Looking.", [use("orders.get", tag="a")], thinking="First the order."),
@@ -117,6 +120,45 @@ def test_no_call_is_made_from_a_reply_that_is_cut_off_or_breaks(world, model, se
 
 
 @each_provider
+def test_no_call_is_made_from_a_reply_that_is_filtered_or_ends_oddly(world, model, serve, provider):
+    own = {
+        "anthropic": ["refusal", "pause_turn"],
+        "gemini": ["SAFETY", "MALFORMED_FUNCTION_CALL"],
+        "bedrock": ["guardrail_intervened", "malformed_tool_use"],
+    }
+    agent = agent_at(world, serve(provider), provider)
+    for ending in [*own.get(provider, ["content_filter", "error"]), "newly_invented"]:
+        model.play(*[ScriptedReply("So far", [SEND], ending=ending)] * 3)
+        assert (agent.run("Send it.").status, world.paths()) == ("error", []), ending
+
+
+@each_provider
+def test_cached_tokens_are_counted_once(world, model, serve, provider):
+    server = serve(provider)
+    for prices, cost in (({}, 0.0022), ({"cache_read_price": 0.5}, 0.001)):
+        model.play(ScriptedReply("Hello.", tokens=(1000, 20), cached=800))
+        run = agent_at(world, server, provider, input_price=2, output_price=10, **prices).run("Hello")
+        assert (run.input_tokens, run.output_tokens, run.cost) == (1000, 20, pytest.approx(cost))
+
+
+@each_provider
+def test_a_conversation_goes_on_with_every_provider(world, model, serve, provider):
+    model.play(ScriptedReply("Which order?", thinking="No id."), "It has shipped.")
+    agent = agent_at(world, serve(provider), provider)
+    run = agent.run("Order a.", after=agent.run("Where is my order?"))
+    assert (run.error, run.answer) == (None, "It has shipped.")
+
+
+@each_provider
+def test_no_key_from_the_environment_goes_to_a_base_url(world, model, serve, provider, monkeypatch):
+    for name in ("GOOGLE_API_KEY", "OLLAMA_API_KEY", "ANTHROPIC_AUTH_TOKEN", *KEY_VARIABLES):
+        monkeypatch.setenv(name, MODEL_KEY)
+    model.play("Hello.")
+    run = Agent(world.fleet.client(), MODELS[provider][0], base_url=serve(provider).url).run("Hello")
+    assert (run.answer, model.asked[0].key) == ("Hello.", "none")
+
+
+@each_provider
 def test_a_refusal_is_the_models_error_without_its_key(world, model, serve, provider):
     model.play(Failure(401, f"Wrong key {MODEL_KEY}."))
     run = agent_at(world, serve(provider), provider).run("Hello")
@@ -141,7 +183,27 @@ def test_json_mode_works_with_every_provider(world, model, serve, provider):
     server = serve(provider)
     run = agent_at(world, server, provider, json_mode=True).run("Where is order a?")
     assert (run.error, run.answer, world.paths()) == (None, "Shipped.", ["/order"])
-    assert not getattr(server, "refusals", None)
+    # Nothing but its refusal shows that OpenAI is behind this address.
+    assert len(getattr(server, "refusals", ())) == (provider == "openai")
+
+
+def test_json_mode_asks_a_proxy_for_chat_completions_whatever_the_model(world, model):
+    model.play('{"calls": [], "answer": "Hello."}')
+    assert agent_at(world, model, "openai", json_mode=True).run("Hello").answer == "Hello."
+    assert model.asked[0].provider == "openai"
+
+
+def test_a_server_named_in_the_environment_is_asked_for_chat_completions(world, model, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", model.url)
+    model.play("Hello.")
+    assert Agent(world.fleet.client(), "openai:gpt-4o", api_key=MODEL_KEY).run("Hello").answer == "Hello."
+    assert model.asked[0].provider == "openai"
+
+
+def test_openrouter_does_not_hide_that_a_reply_was_cut_off(world, model, serve):
+    model.play(ScriptedReply(calls=[SEND], ending="max_tokens"))
+    run = agent_at(world, serve("openrouter"), "openrouter").run("Send it.")
+    assert (run.stopped_by, world.paths()) == ("max_output_tokens", [])
 
 
 def test_a_compatible_server_without_schemas_is_asked_for_plain_json(world, model, serve):
@@ -154,6 +216,13 @@ def test_a_compatible_server_without_schemas_is_asked_for_plain_json(world, mode
 def test_a_compatible_server_may_send_its_content_as_a_list(world, model, serve):
     model.play(ScriptedReply("Hello, there.", thinking="A greeting."))
     assert agent_at(world, serve("mistral"), "compatible").run("Hello").answer == "Hello, there."
+
+
+def test_a_compatible_server_may_refuse_a_reminder_right_after_a_result(world, model, serve):
+    model.play(*(use("orders.get", tag=each) for each in "abcd"), "Done.")
+    server = serve("mistral")
+    run = agent_at(world, server, "compatible").run("Look up four orders.")
+    assert (run.error, run.answer, len(server.refusals)) == (None, "Done.", 1)
 
 
 @pytest.mark.parametrize(("provider", "mark"), [("anthropic", "cache_control"), ("bedrock", "cachePoint")])
@@ -250,3 +319,21 @@ def test_pydantic_ai_is_loaded_only_where_an_agent_runs():
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'pydantic_ai' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize(
+    ("prefix", "package"),
+    [
+        ("openai", "pydantic_ai"),
+        ("anthropic", "anthropic"),
+        ("gemini", "google.genai"),
+        ("bedrock", "botocore"),
+        ("mistral", "mistralai"),
+    ],
+)
+def test_a_missing_package_is_named_with_its_extra(prefix, package):
+    program = f"import sys; sys.modules[{package!r}] = None; from reach_workers import Agent"
+    program += f"; Agent(None, '{prefix}:any', base_url='http://127.0.0.1')"
+    complaint = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert f"needs a package ({package}" in complaint.stderr
+    assert complaint.stderr.strip().endswith(install_command(prefix))

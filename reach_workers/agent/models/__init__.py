@@ -18,9 +18,21 @@ class ModelFailed(ReachError):
     """The model's server refused, broke off or was away, also after retries."""
 
 
+class Usage(NamedTuple):
+    read: int
+    written: int
+    from_cache: int = 0  # of those read
+    into_cache: int = 0  # likewise
+
+    def cost(self, config: AgentConfig) -> float:
+        cached = (self.from_cache, config.cache_read_price), (self.into_cache, config.cache_write_price)
+        change = sum(tokens * (price - config.input_price) for tokens, price in cached if price is not None)
+        return (self.read * config.input_price + change + self.written * config.output_price) / 1e6
+
+
 class ModelReply(NamedTuple):
     step: RunStep
-    usage: tuple[int, int] | None  # tokens read and written
+    usage: Usage | None
     ending: str
 
     @property
@@ -41,7 +53,7 @@ def model_class(config: AgentConfig) -> type["Model"]:
         providers.check_settings(config)  # which imports the provider's SDK
     except ImportError as error:
         advice = install_command(PROVIDERS[config.provider].extra)
-        raise ConfigError(
-            f"The model {config.model} needs a package ({error.name or error}): {advice}"
-        ) from None
+        # pydantic-ai wraps the error in advice to install an extra of its own.
+        missing = error.name or getattr(error.__cause__, "name", None) or error
+        raise ConfigError(f"The model {config.model} needs a package ({missing}): {advice}") from None
     return client.Model

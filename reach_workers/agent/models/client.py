@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import httpx2
 import msgspec
+from pydantic import ValidationError
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.exceptions import AgentRunError, ModelEmptyResponseError, ModelHTTPError, UserError
 from pydantic_ai.messages import ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
@@ -15,11 +16,18 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 
 from reach_workers.agent.context import Prompt
-from reach_workers.agent.models import ModelFailed, ModelReply, OnText, providers
+from reach_workers.agent.models import ModelFailed, ModelReply, OnText, Usage, providers
 from reach_workers.agent.models.json_mode import ask_in_json
-from reach_workers.agent.models.messages import join_surrogates, messages_of, parameters_of, step_of
+from reach_workers.agent.models.messages import (
+    join_surrogates,
+    messages_of,
+    parameters_of,
+    step_of,
+    with_reply_after_results,
+)
 from reach_workers.agent.models.providers import Server
 from reach_workers.catalog.definitions import OLLAMA_CONTEXT, AgentConfig
+from reach_workers.client.formats.messages import is_out_of_room
 from reach_workers.results.masking import Scrubber
 
 _ERROR_CHARS = 500
@@ -28,6 +36,7 @@ _RETRY_SECONDS = (0.25, 1.0)
 _CORRECTIONS = {
     "max_completion_tokens": {"openai_chat_supports_max_completion_tokens": True},
     "response_format": {"supports_json_schema_output": False},
+    "after role 'tool'": {"wants_reply_after_results": True},  # Mistral's rule, which vLLM applies too
 }
 
 
@@ -88,12 +97,14 @@ class Model:
                 return await self.complete(prompt, on_text, schema)
             if self._provider == "ollama":
                 await self._check_nothing_was_cut(prompt)
-        usage = response.usage
-        counts = (usage.input_tokens, usage.output_tokens) if usage.input_tokens else None
-        return ModelReply(step_of(response), counts, self._ending(response))
+        used = response.usage
+        usage = Usage(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens)
+        return ModelReply(step_of(response), usage if usage.read else None, self._ending(response))
 
     async def _stream(self, prompt: Prompt, on_text: OnText, schema: dict[str, Any] | None) -> ModelResponse:
         parameters = parameters_of(prompt, self._provider)
+        if self._corrections.get("wants_reply_after_results"):
+            prompt = with_reply_after_results(prompt)
         if schema:
             self._ask_for_json(parameters, schema)
         async with model_request_stream(
@@ -152,9 +163,10 @@ class Model:
         reason, said = response.finish_reason, (response.provider_details or {}).get("finish_reason")
         if not said and reason != "content_filter":
             raise self._failure(_StreamBroke, "The reply has no end.")
-        if reason is None or response.state == "suspended":
+        # OpenRouter may say `tool_calls` of a reply that its own provider says was cut off.
+        if reason is None or response.state == "suspended" or is_out_of_room(str(said)):
             return str(said)
-        # The provider's word is only shown: OpenRouter passes on those of many others.
+        # Any other word of the provider's is only shown: OpenRouter passes on those of many others.
         words = {"stop": "stop", "tool_call": "tool_calls", "length": "length"}
         return words.get(reason) or (f"{reason}: {said}" if said and said != reason else reason)
 
@@ -163,7 +175,7 @@ class Model:
         """Only the errors of the model and of the way to it. Any other is a fault of ours."""
         try:
             yield
-        except (AgentRunError, UserError, httpx2.HTTPError) as error:
+        except (AgentRunError, UserError, ValidationError, httpx2.HTTPError) as error:
             # The first event is read while the stream is opened, so this may be a break as well.
             broke = isinstance(error, ModelEmptyResponseError) or getattr(error, "in_stream", False)
             raise self._failure(_StreamBroke if broke else kind, f"{type(error).__name__}: {error}") from None

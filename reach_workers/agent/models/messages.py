@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from pydantic import TypeAdapter
 from pydantic_ai.messages import (
@@ -58,6 +58,20 @@ def messages_of(prompt: Prompt, provider: str, system: str) -> list[ModelMessage
         items = list(group)
         messages += items if is_reply else [ModelRequest(items)]  # type: ignore[arg-type]
     return messages
+
+
+def with_reply_after_results(prompt: Prompt) -> Prompt:
+    """For a server that refuses a user's message, such as our reminder, right after a tool's result."""
+    turns = prompt.turns[:1]
+    for before, turn in pairwise(prompt.turns):
+        if (
+            isinstance(before, RunStep)
+            and before.actions
+            and not (isinstance(turn, RunStep) and turn.actions)
+        ):
+            turns.append(ChatMessage("assistant", "OK"))
+        turns.append(turn)
+    return prompt._replace(turns=turns)
 
 
 def _items(prompt: Prompt, provider: str, system: str) -> Iterator[ModelResponse | ModelRequestPart]:

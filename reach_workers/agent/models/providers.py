@@ -103,9 +103,9 @@ def _openai(config: AgentConfig, server: Server, profile: _Profile) -> Model:
     known = provider.model_profile(name) or {}
     asked = config.model_settings.get("thinking") or config.model_settings.get("openai_reasoning_effort")
     reasons = bool(asked or known.get("thinking_enabled_by_default"))
-    if (urlsplit(server.url).hostname or "").endswith("api.openai.com") or (
-        reasons and known.get("openai_chat_function_tools_require_reasoning_off")
-    ):
+    refuses_tools = reasons and known.get("openai_chat_function_tools_require_reasoning_off")
+    is_openai = (urlsplit(server.url).hostname or "").endswith("api.openai.com")
+    if is_openai or (refuses_tools and not config.json_mode):
         # Unlike Chat Completions, this API keeps each conversation unless it is told not to.
         settings = OpenAIResponsesModelSettings(openai_store=False)
         return OpenAIResponsesModel(name, provider=provider, profile=profile, settings=settings)

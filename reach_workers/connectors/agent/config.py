@@ -73,6 +73,8 @@ class ModelAgentEntry(AgentEntry, ListingFields):
     max_output_tokens: Count = field(4096, "The most tokens in one answer.")
     input_price: Number = field(0, "The price of a million input tokens.", ge=0)
     output_price: Number = field(0, "The price of a million output tokens.", ge=0)
+    cache_read_price: Number | None = field(None, "The price of a million tokens from the cache.", ge=0)
+    cache_write_price: Number | None = field(None, "The price of a million tokens put in the cache.", ge=0)
     max_steps: Count = field(10, "The most decisions of the model in each stage.")
     max_tokens: Count = field(200_000, "The most tokens in one run.")
     max_cost: Number | None = field(None, "The most that one run may cost.", ge=0)
