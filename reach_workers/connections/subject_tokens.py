@@ -16,7 +16,7 @@ def seal_subject_token(keyring: Keyring, token: str, agent: str, user: str) -> s
 
 def is_issuers_own(token: str, url: str) -> bool:
     """Whether the URL has the origin of the token's issuer. The gateway has verified the token."""
-    issuer = jwt.decode(token, options={"verify_signature": False})["iss"]
+    issuer: str = jwt.decode(token, options={"verify_signature": False})["iss"]
     return urlsplit(url)[:2] == urlsplit(issuer)[:2]
 
 

@@ -149,7 +149,8 @@ class Ledger:
     async def deliver_data(self, call_id: str) -> bytes | None:
         """Like `data`, for a caller that gets all of it. It is then the first to go when memory is short."""
         delivered = run_script(self._redis, "delivered", {"id": call_id}, replicated=False)
-        return (await asyncio.gather(self.data(call_id), delivered))[0]
+        data: bytes | None = (await asyncio.gather(self.data(call_id), delivered))[0]
+        return data
 
     async def stage(self, report: AttemptReport, data: bytes) -> None:
         """Stores a large result in pieces, and points the report at it.
