@@ -11,7 +11,7 @@ from reach_workers.store.tables import AuditRow, events, now_ms
 Backup = dict[str, dict[str, str]]  # Redis's key -> field -> value
 
 _LOST = "Redis lost its data before the call's end was stored. It may have run: check before you repeat it."
-_OF_AN_OPEN_CALL = ("approval_requested", "approved", "retried")
+_OF_AN_OPEN_CALL = ("approval_requested", "connection_requested", "approved", "retried")
 _OF_THAT_EVENT = ("seq", "at", "event", "detail", "preview", "sealed", "cost", "hash")
 
 
