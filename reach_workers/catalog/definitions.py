@@ -381,9 +381,10 @@ OLLAMA_CONTEXT = 4096  # tokens, unless its server is told otherwise
 
 def agent_defaults(options: Mapping[str, Any]) -> dict[str, int]:
     """The defaults that depend on the provider, for an agent with these options."""
-    if not str(options.get("model")).strip().lower().startswith("ollama:") or "context_tokens" in options:
+    context = options.get("context_tokens", OLLAMA_CONTEXT)
+    if not (str(options.get("model")).strip().lower().startswith("ollama:") and isinstance(context, int)):
         return {}
-    return {"context_tokens": OLLAMA_CONTEXT, "max_output_tokens": OLLAMA_CONTEXT // 4}
+    return {"context_tokens": context, "max_output_tokens": min(context // 4, 4096)}
 
 
 class AgentConfig(Definition, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -308,6 +308,16 @@ def test_a_sandbox_has_only_its_providers_key_and_host(tmp_path, prefix, secrets
     assert (binding.sandbox.secrets, binding.sandbox.network) == (secrets, (host,))
 
 
+@pytest.mark.parametrize(
+    ("options", "reply"),
+    [("", 1024), ("context_tokens: 8000", 2000), ("context_tokens: 8000, max_output_tokens: 99", 99)],
+)
+def test_a_reply_from_ollama_fits_its_context(tmp_path, options, reply):
+    (tmp_path / "agents.yaml").write_text(f"agents: {{helper: {{model: 'ollama:any', {options}}}}}")
+    (binding,) = read_registry(tmp_path, {}).parts["agent:helper"].resolve()
+    assert binding.sandbox.config["brief"]["max_output_tokens"] == reply
+
+
 def test_the_manuals_example_passes_its_settings_on(tmp_path):
     (tmp_path / "agents.yaml").write_text(examples("how-to/models.md", "yaml")[0])
     (binding,) = read_registry(tmp_path, {}).parts["agent:support"].resolve()
