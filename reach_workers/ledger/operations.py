@@ -347,9 +347,10 @@ class Ledger:
 
     async def keep_time(self) -> None:
         """Advances timers and leases for ever, so that calls end even when no worker is left."""
+        writes: list[int] | None = None  # confirmed by the replicas; see `lua/recovery.lua`
         while True:
             with suppress(Unavailable):
-                await self.tick()
+                writes = await self.operate("keep_time", writes=writes)
             await asyncio.sleep(TICK_SECONDS)
 
     async def operate(self, operation: str, **arguments: Any) -> Any:

@@ -23,6 +23,7 @@ LEASE_SECONDS = 6
 _OFFER_SECONDS = 0.06  # a little over what `lua/workers.lua` gives one
 
 Started = tuple[bytes, int, int, int, int]  # request, fence, attempt, milliseconds to begin within, approved
+WriteCount = tuple[int, int]  # the steps that have started a write, and Redis's time in microseconds
 
 
 class ProgressReport(Struct):
@@ -46,6 +47,7 @@ class StepInput(Struct, kw_only=True):
     worker: str = ""
     epoch: str = ""
     number: int = 0
+    counts_writes: bool = False  # Redis has had a replica; see `lua/recovery.lua`
     lease: int = LEASE_SECONDS * 1000
 
 
@@ -56,6 +58,7 @@ class StepReply(NamedTuple):
     cancels: list[bytes]
     next_timer_ms: int  # -1 when none is known
     has_state: int | None  # at a tick: Redis has something that the keeper would restore
+    writes: WriteCount | None
 
 
 def progress_report(fence: int, progress: Progress) -> ProgressReport:
@@ -72,6 +75,8 @@ class WorkerSession:
         self._id = worker_id
         self._epoch = 0
         self._had_state = False
+        self._writes: WriteCount | None = None  # the latest that every replica in touch has too
+        self._writes_grew = False  # a tick has shown a count that they may not have yet
         self._number = 1  # of the next step; it moves on only with a reply
 
     @property
@@ -100,6 +105,7 @@ class WorkerSession:
             "description": msgspec.json.encode(description).decode(),
             "sources": sources,
             "had_state": self._had_state,
+            "writes": self._writes,
             "knows": list(knows),
             "unanswered": self._number,
         }
@@ -116,11 +122,12 @@ class WorkerSession:
         if not self._redis.subscribed:
             return None
         step.worker, step.epoch, step.number = self._id, str(self._epoch), self._number
+        step.counts_writes = self._writes is not None or self._redis.has_replicas
         sent_at = time.monotonic()
         if step.offers:
             self._offers_end = inf
         # No call begins, and no report is forgotten, until a failover can no longer undo this step.
-        matters = bool(step.room or step.children or step.reports)
+        matters = bool(step.room or step.children or step.reports or (step.tick and self._writes_grew))
         # A connection that has gone silent must be replaced while the lease still lasts.
         reply = await run_script(self._redis, "step", step, seconds=LEASE_SECONDS / 2, replicated=matters)
         self._number += 1
@@ -133,6 +140,10 @@ class WorkerSession:
         answer = StepReply(*reply)
         if step.tick:
             self._had_state = bool(answer.has_state)
+        if answer.writes:
+            if matters:
+                self._writes = answer.writes
+            self._writes_grew = not self._writes or self._writes[0] != answer.writes[0]
         return answer
 
     def _on_message(self, message: bytes) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from reach_workers.errors import Unavailable
 from reach_workers.ledger import Ledger
-from tests.fleet.support import AGENT, PATIENCE, outcome, pointed_at, read, registry, write
+from tests.fleet.support import AGENT, PATIENCE, let_time_pass, outcome, pointed_at, read, registry, write
 from tests.support.fleet import Fleet, eventually
 from tests.support.replicated import Replicated
 
@@ -143,6 +143,58 @@ def test_a_primary_whose_replica_goes_silent_serves_on_and_says_so(fleet, api):
     redis.replicas[0].send_signal(signal.SIGCONT)
     eventually(lambda: not fleet.ledger("status").unprotected)
     assert [each.tag for each in api.log] == ["before", "after"]
+
+
+@pytest.mark.parametrize("survivor", ["worker", "keeper"])
+def test_a_replica_that_was_left_behind_repeats_no_write_that_it_saw_waiting(fleet, api, survivor):
+    redis = Replicated(fleet)
+    first, bot = fleet.worker(), fleet.client()
+    assert bot.call("send", {"tag": "before"}).status == "success"
+    for tool in ("send", "look"):
+        fleet.ledger("override", tool, "dana", paused=True)
+    waiting, reading = (bot.submit(tool, {"tag": tool}, max_wait=120) for tool in ("send", "look"))
+    awaiting = bot.call("refund", {"tag": "refund"}).call_id
+
+    redis.link.delay = 3600
+    fleet.redis.client_kill_filter(_type="replica")
+    fleet.ledger("override", "send", "dana", paused=False)
+    fleet.ledger("decide", awaiting, "dana", True)
+    assert [bot.wait(each, PATIENCE).status for each in (waiting, awaiting)] == ["success"] * 2
+    # The worker that ran them is gone by the failover, and the process that is left has run nothing.
+    if survivor == "worker":
+        fleet.worker()
+    else:
+        keeper = fleet.keeper()
+        eventually(lambda: "keeper_ready" in keeper.log.read_text(), PATIENCE)
+    fleet.stop(first)
+    let_time_pass(0.5)  # for two ticks
+    fleet.kill_redis()
+    redis.await_switch()
+    eventually(lambda: fleet.redis.exists(f"reach:done:{waiting}"), PATIENCE)
+    if survivor == "keeper":
+        fleet.worker()
+
+    for tool in ("send", "look"):
+        fleet.ledger("override", tool, "dana", paused=False)
+    fleet.ledger("decide", awaiting, "dana", True)
+    ended = [outcome(bot.wait(each, PATIENCE)) for each in (waiting, awaiting, reading)]
+    assert ended == [("WorkerLost", "unknown"), ("WorkerLost", "unknown"), ("success", "yes")]
+    assert bot.call("send", {"tag": "after"}).status == "success"
+    assert sorted(each.tag for each in api.log) == ["after", "before", "look", "refund", "send"]
+
+
+def test_a_restart_of_a_primary_from_its_own_file_ends_no_waiting_write(fleet, api):
+    direct = fleet.url
+    Replicated(fleet)
+    fleet.url = fleet.env["REACH_REDIS_URL"] = direct
+    worker_id, bot = fleet.worker_id(fleet.worker()), fleet.client()
+    awaiting = bot.call("refund").call_id
+    assert bot.call("send").status == "success"
+    fleet.kill_redis()
+    fleet.start_redis()
+    assert fleet.ledger("consumes", worker_id, PATIENCE)
+    fleet.ledger("decide", awaiting, "dana", True)
+    assert outcome(bot.wait(awaiting, PATIENCE)) == ("success", "yes")
 
 
 def test_a_write_whose_end_redis_has_lost_is_unknown_and_does_not_run_again(fleet, api):

@@ -56,6 +56,7 @@
 --   sent:HASH          a sender's event id: fingerprint and position  working:HASH  a task's working memory
 --   fleet              the name and key of the fleet that owns them  adopted    for a while after `reach adopt`
 --   had-replica        Redis has had a replica, so being without one is a fault (see replicas.py)
+--   write-steps        how many steps have started a write, once Redis has had a replica (see recovery.lua)
 --   public-url         where people decide approvals
 --   events             the audit stream                              events-epoch  tells it from an emptied Redis's
 --   stirred            the tools whose queues may hold released calls  signal:TOOL  wakes one of its workers

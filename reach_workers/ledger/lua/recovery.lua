@@ -1,4 +1,41 @@
--- What outlasts an emptied Redis. The keeper copies it to the database, and puts it back; see keeper/recovery.py.
+-- When Redis has lost its latest changes, or all of its data.
+
+---- A failover to a replica that was left behind
+-- The replica cannot tell by itself: to it, a primary that went on alone looks like one that died. So the ledger
+-- counts the steps that start a write, and workers and keepers tell it how far they have seen that count go.
+
+local function write_steps()
+  return tonumber(command('GET', 'reach:write-steps')) or 0
+end
+
+-- Returns `WriteCount` in worker_session.py, at a tick or when the count has grown.
+function recovery.count_writes(is_tick, started_write)
+  local count = is_tick and command('EXISTS', 'reach:had-replica') == 1 and write_steps()
+  if started_write and (count or input.counts_writes) then count = command('INCR', 'reach:write-steps') end
+  return count and { count, micros }
+end
+
+-- If Redis has missed the start of a write, that may be any which was waiting here by then.
+function recovery.end_doubtful_writes(count, seen_at)
+  if write_steps() >= count then return end
+  local doubtful = {}
+  for _, timer in ipairs(command('ZRANGE', 'reach:timers', 0, -1)) do
+    local call = string.sub(timer, 1, 1) == 'c' and records.get(string.sub(timer, 2))
+    if call and call.write and call.state ~= 'running' and call.turn <= seen_at then
+      call.executed = call.executed == 'yes' and 'yes' or 'unknown'
+      doubtful[#doubtful + 1] = call
+    end
+  end
+  for _, call in ipairs(doubtful) do
+    if records.get(call.id) then -- the end of a run cancels its calls
+      calls.withdraw(call)
+      calls.fail(call, 'WorkerLost', 'Redis lost its latest changes. The call may have run: check before you repeat it.')
+    end
+  end
+end
+
+---- An emptied Redis
+-- The keeper copies what must outlast it to the database, and puts that back; see keeper/recovery.py.
 
 local EMPTIED_SECONDS = 3600
 

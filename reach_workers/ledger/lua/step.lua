@@ -1,6 +1,6 @@
 -- One step of a worker: record the attempts that ended, advance timers, and start what it has room for.
 
-local started, tasks, backlog, offered
+local started, started_write, tasks, backlog, offered
 
 -- See `AttemptReport` in encoding.py.
 local function record(call, report)
@@ -36,6 +36,7 @@ end
 local function start(id)
   local call = records.get(id)
   started[#started + 1] = call and call.state == 'released' and calls.start(call, input.worker, input.number) or nil
+  if call and call.write and call.state == 'running' then started_write = true end
 end
 
 -- The reply must stay below the 32 MB that Redis lets a subscriber's output grow to.
@@ -75,7 +76,7 @@ end
 register('step', function()
   local worker = input.worker
   if command('HGET', 'reach:worker:' .. worker, 'epoch') ~= input.epoch then return false end
-  started, tasks, backlog, offered = {}, {}, {}, {}
+  started, started_write, tasks, backlog, offered = {}, false, {}, {}, {}
 
   for _, note in ipairs(input.progress) do
     local call = own_attempt(note)
@@ -101,5 +102,6 @@ register('step', function()
   direct_dispatch.offer(offered)
   for _, queue in ipairs(input.find_work and queues.sample() or {}) do backlog[#backlog + 1] = queue end
   local cancels = input.tick and command('SMEMBERS', 'reach:cancels:' .. worker) or {}
-  return { started, tasks, backlog, cancels, timers.next_due(input.tick), input.tick and recovery.has_state() }
+  local has_state, writes = input.tick and recovery.has_state(), recovery.count_writes(input.tick, started_write)
+  return { started, tasks, backlog, cancels, timers.next_due(input.tick), has_state, writes }
 end)

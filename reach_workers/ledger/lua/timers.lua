@@ -114,3 +114,11 @@ register('tick', function()
   commit()
   return timers.next_due(true)
 end)
+
+-- A keeper's tick. Input: writes (the last reply; see recovery.lua).
+register('keep_time', function()
+  if input.writes then recovery.end_doubtful_writes(unpack(input.writes)) end
+  timers.tick()
+  commit()
+  return recovery.count_writes(true)
+end)

@@ -127,7 +127,7 @@ end
 -- A worker announces itself and its sources: at start, after a reload, and after any lost reply. The new epoch
 -- fences off a step that is still on its way. Calls that were started for it without its knowledge are put back.
 -- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given),
--- had_state (see recovery.lua), unanswered (the number of the first step whose reply it has not seen).
+-- had_state and writes (see recovery.lua), unanswered (the number of the first step whose reply it has not seen).
 -- Reply: {the attempts that are still its own}. A worker that has another team's names changes nothing, and gets
 -- those as a second item.
 register('join', function()
@@ -147,6 +147,7 @@ register('join', function()
   command('HSET', key, 'epoch', input.epoch, 'description', input.description, 'sources', cjson.encode(versions))
   workers.renew(input.worker)
   catalog.elect()
+  if input.writes then recovery.end_doubtful_writes(unpack(input.writes)) end
 
   local knows = {}
   for _, attempt in ipairs(input.knows) do knows[attempt] = true end
