@@ -7,7 +7,7 @@ SOURCE = REPOSITORY / "reach_workers"
 
 
 def source_of(path):
-    return (REPOSITORY if path.startswith("tests/") else SOURCE) / path
+    return (REPOSITORY if path.startswith(("tests/", "scripts/")) else SOURCE) / path
 
 
 def test_the_files_that_it_names_exist():
@@ -20,4 +20,7 @@ def test_each_name_is_defined_where_it_says():
     places = re.findall(r"`(\w+)` in `([\w/]+\.py)`", PAGE)
     assert len(places) > 10
     for name, path in places:
-        assert re.search(rf"(class|def) {name}\b", source_of(path).read_text()), (name, path)
+        assert re.search(rf"(?m)^(class |def |async def )?{name}\b", source_of(path).read_text()), (
+            name,
+            path,
+        )

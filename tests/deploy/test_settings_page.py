@@ -2,8 +2,10 @@ import re
 
 from tests.support.programs import REPOSITORY
 
-# Settings are read by their name without the prefix.
-READ = re.compile(r'\b(?:\w*settings|Settings\.load\(\w*\)|self)\.(?:get|_path)\(\s*"([A-Z][A-Z_]+)"')
+# Settings are read by their name without the prefix. Vault's variables are its own, and have none.
+READ = re.compile(
+    r'\b(?:\w*settings|Settings\.load\(\w*\)|self)\.(?:get|_path)\(\s*"(?!VAULT_)([A-Z][A-Z_]+)"'
+)
 NAMED = re.compile(r"\bREACH_([A-Z][A-Z_]+)")
 LISTED = re.compile(r"^\| `REACH_([A-Z_]+)` \|", re.MULTILINE)
 

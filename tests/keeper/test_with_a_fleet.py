@@ -110,6 +110,8 @@ def test_the_documented_commands_run(shop):
     values = {"TRACE_ID": shop.call.trace_id, "CALL_ID": shop.call.call_id}
     values["ANCHOR"] = shop.store.verify()["anchor"]
     for line in documented("reference/audit.md", "sh"):
+        if line.startswith("export "):  # the settings for a new key, which have tests of their own
+            continue
         words = [values.get(word, word) for word in shlex.split(line.partition(">")[0])]
         ended = audit(shop, *words[2:], key=key)
         assert (ended.returncode, ended.stderr) == (0, ""), line
