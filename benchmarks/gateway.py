@@ -103,6 +103,9 @@ async def connections(port, servers, count):
     while any(len(each) < count // len(servers) for each in held.values()):
         assert time.monotonic() < deadline, "the connections did not spread over the processes"
         connection = await Connection.open(port)
+        connection.transport.write(
+            b"\r\n"
+        )  # the gateway accepts a connection only once it has sent something
         await asyncio.sleep(0.01)
         pid = next((pid for pid in servers if _has_accepted(pid, connection)), None)
         if pid and len(held[pid]) < count // len(servers):

@@ -164,7 +164,7 @@ class WorkerSession:
 
 _TOOLS_PER_POP = 256
 _SCAN_SECONDS = 0.1
-_MOST_WATCHES = 4  # each takes a connection
+_MOST_WATCHES = 32  # each takes a connection, until its queue has been idle for _BLOCK_SECONDS
 _BLOCK_SECONDS = 20
 _REST_SECONDS_PER_POP = 0.01
 
