@@ -1,7 +1,7 @@
 """What a sandbox may reach, and how the kernel is told to enforce it.
 
 `confine` drops all capabilities, applies Landlock rules for files, TCP ports and signals, and limits memory.
-`FileRules` works out the paths for those rules, and `NetworkRules` the ports.
+`FileRules` works out the paths for those rules.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ import stat
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 from functools import cache
 from os.path import realpath
 from typing import TYPE_CHECKING, Any, Literal
 
 from reach_workers.errors import ConfigError
 from reach_workers.proxies import Proxies
+from reach_workers.sandbox.network.rules import NetworkRules
 from reach_workers.sandbox.protocol import Setup
 from reach_workers.tls import CERTIFICATE_VARIABLES
 
@@ -125,7 +125,7 @@ def _landlock_version() -> int:
         ctypes.util.find_library = lookup
 
 
-def _apply_landlock(files: "FileRules", network: "NetworkRules", version: "landlock.ABIVersion") -> None:
+def _apply_landlock(files: "FileRules", network: NetworkRules, version: "landlock.ABIVersion") -> None:
     ports = network.ports()
     handled = landlock.RulesetAttr()
     handled.handled_access_fs = landlock.abi.get_supported_fs(version)
@@ -156,32 +156,6 @@ def _allow_paths(ruleset: "landlock.RulesetFd", rules: list[tuple[str, Access]],
             if allowed := rights[access] & (handled if is_folder else for_files):
                 landlock.add_rule(ruleset, landlock.PathBeneathAttr(allowed, descriptor))
             os.close(descriptor)
-
-
-class NetworkRules:
-    """A tool's `network` entries. The kernel enforces their ports, and our HTTP clients their host names."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        split = (line.lower().rpartition(":") for line in lines)
-        self._allowed = {(_ascii(host.strip("[]")), port) for host, _, port in split}
-
-    def ports(self) -> set[int] | None:
-        """None if every port is allowed."""
-        ports = {port for _, port in self._allowed}
-        return None if "*" in ports else {int(port) for port in ports}
-
-    def allows(self, host: str, port: int) -> bool:
-        host = _ascii(host.lower())
-        return any(each in (str(port), "*") and fnmatchcase(host, name) for name, each in self._allowed)
-
-
-def network_advice(host: str, port: int | str) -> str:
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    return f'The tool may not connect to {address}. To allow it, add to the tool: network: ["{address}"]'
-
-
-def _ascii(host: str) -> str:
-    return host if host.isascii() else host.encode("idna").decode()
 
 
 class FileRules:

@@ -17,14 +17,8 @@ from msgspec.structs import replace
 from reach_workers.calls import CallError, Outcome, failure
 from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.masking import mask_tokens
-from reach_workers.sandbox.confinement import (
-    NetworkRules,
-    NotConfined,
-    is_env_file,
-    network_advice,
-    private_paths,
-    within,
-)
+from reach_workers.sandbox.confinement import NotConfined, is_env_file, private_paths, within
+from reach_workers.sandbox.network.rules import NetworkRules, network_advice
 from reach_workers.sandbox.protocol import Setup, SetupFailed
 from reach_workers.sandbox.runtime import Failed, Sandbox
 

@@ -15,7 +15,7 @@ from reach_workers.connectors.http.requests import HttpRequest, RequestBuilder, 
 from reach_workers.connectors.http.responses import MAX_ERROR_BYTES, HttpResponse, ResponseReader
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.confinement import NetworkRules
+from reach_workers.sandbox.network.rules import NetworkRules
 from reach_workers.sandbox.protocol import Job
 from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
 

@@ -24,7 +24,7 @@ from reach_workers.connectors.http.network import (
 from reach_workers.connectors.http.responses import is_utf8
 from reach_workers.connectors.http.spec import Server
 from reach_workers.errors import ToolError
-from reach_workers.sandbox.confinement import NetworkRules, network_advice
+from reach_workers.sandbox.network.rules import NetworkRules, network_advice
 from reach_workers.sandbox.runtime import Sandbox
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Keeping a sandbox to the hosts and ports that it declares."""
