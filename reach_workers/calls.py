@@ -84,6 +84,8 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     cost: float = 0
     team: str = ""  # the tool's; the caller's for a built-in tool, or one that it cannot see
     caller_team: str = ""  # that of the tool that made the call, or else the agent's
+    # Set by the ledger: why a person was asked, beyond the tool's level. They may quote the arguments.
+    reasons: tuple[str, ...] = ()
 
 
 class CallError(Struct, frozen=True, omit_defaults=True):
@@ -112,6 +114,7 @@ class Result(Struct, kw_only=True):
     attempts: int = 0
     duration_ms: int = 0
     approval_url: str | None = None
+    reasons: tuple[str, ...] = ()  # why it awaits approval, beyond the tool's level; each is a sentence
     connect: str | None = None  # the upstream that the user must connect to, if that is what it waits for
     summary: str | None = None  # of `data`; for an agent's run that has no answer, the calls that have run
     truncated: bool = False  # `data` was left out for its size, and `summary` stands for it
@@ -133,13 +136,13 @@ class Result(Struct, kw_only=True):
         """What a person has to do at `approval_url`."""
         if self.connect:
             return f"The user must connect their own account for {self.connect}"
-        return "A person must approve a call"
+        return " ".join((*self.reasons, "A person must approve a call"))
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON envelope; the last five fields appear only where they apply."""
+        """The JSON envelope; the last six fields appear only where they apply."""
         envelope: dict[str, Any] = msgspec.structs.asdict(self)
-        envelope["error"] = msgspec.to_builtins(self.error)
-        for name in ("approval_url", "connect", "summary", "truncated", "data_expired"):
+        envelope["error"], envelope["reasons"] = msgspec.to_builtins(self.error), list(self.reasons)
+        for name in ("approval_url", "reasons", "connect", "summary", "truncated", "data_expired"):
             if not envelope[name]:
                 del envelope[name]
         return envelope

@@ -198,6 +198,7 @@ def show_call(call: "PendingApproval") -> None:
     facts = {
         "by": spelled_out(" for ".join(filter(None, (call.agent_id, call.user_id)))),
         "arguments": spelled_out(json_text(call.arguments)),
+        "why": spelled_out(" ".join(call.reasons)),
         "expires": call.expires_at,
         "note": call.outdated and "The tool has changed since, so this call cannot run.",
     }

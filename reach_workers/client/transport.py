@@ -43,6 +43,7 @@ class PendingApproval(Struct, frozen=True, kw_only=True):
     user_id: str | None
     trace_id: str | None
     rule: str
+    reasons: tuple[str, ...] = ()  # why it waits, beyond the tool's level
     asked_at: str
     expires_at: str
     outdated: bool  # the tool's definition has changed since, so approving gives `Conflict`

@@ -108,7 +108,7 @@ def _audited_card(events: AuditEvents, admission: Admission) -> Card:
     )
     tool = admission.find(call.tool_name)
     call.trace_id, call.approval = asked["trace_id"], approver_of(tool) if tool else "admin"
-    call.team = asked["team"] or ""
+    call.team, call.reasons = asked["team"] or "", tuple((asked["detail"] or {}).get("reasons", ()))
     card = Card(call=call, asked_at=asked["at"])
     if row := events.get("approved") or events.get("rejected"):
         card.decision = Decision(

@@ -36,7 +36,7 @@ from reach_workers.ledger.gateway_state import SignIns
 from reach_workers.ledger.operations import Decision
 from reach_workers.ledger.replies import not_found
 from reach_workers.logs import log
-from reach_workers.results.audit import mask_arguments
+from reach_workers.results.audit import mask_arguments, safe_reasons
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
 from reach_workers.store.keyring import Keyring
@@ -313,7 +313,7 @@ class Approvals:
         person, reason = await self.person(identity), (reason or "").strip() or None
         masked = json_value(mask_arguments(parked.call.arguments, parked.call.sensitive))
         record = Decision(
-            call=msgspec.structs.replace(parked.call, arguments=masked),
+            call=msgspec.structs.replace(parked.call, arguments=masked, reasons=safe_reasons(parked.call)),
             asked_at=parked.asked_at,
             person=person,
             approved=approve,
@@ -367,6 +367,7 @@ def as_pending(parked: AwaitingCall, admission: Admission) -> PendingApproval:
         user_id=call.user_id,
         trace_id=call.trace_id,
         rule=call.rule,
+        reasons=call.reasons,
         asked_at=iso_time(parked.asked_at) or "",
         expires_at=iso_time(parked.expires_at) or "",
         outdated=tool is None or tool.digest != call.digest,

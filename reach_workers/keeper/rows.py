@@ -15,7 +15,7 @@ from reach_workers.events import PREVIEW_CHARS, Event, Noted
 from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
 from reach_workers.logs import log_bug
-from reach_workers.results.audit import mask_arguments, mask_text, safe_text
+from reach_workers.results.audit import mask_arguments, mask_text, safe_reasons, safe_text
 from reach_workers.results.masking import MASK, mask_tokens_json
 from reach_workers.results.summary import json_text
 from reach_workers.store.causes import upstream_detail
@@ -150,6 +150,8 @@ def _call_row(event: Event, call: Call) -> AuditRow:
         team=call.team or None,
         caller_team=call.caller_team or None,
     )
+    if call.reasons and event.event == "approval_requested":
+        row.detail = json_text({"reasons": safe_reasons(call)})
     if event.result:
         _add_result(row, event.result, call)
     return row

@@ -33,6 +33,7 @@ def approval_message(row: AuditRow, event: Event) -> WebhookMessage:
         "approval": event.call and event.call.approval,
         "approval_url": event.result and event.result.approval_url,
     }
+    data |= json_value(row.detail) if row.detail and event.call and event.call.reasons else {}
     data |= {"team": row.team} if row.team else {}
     body = json_text({"type": "approval_requested", "timestamp": iso_time(row.at), "data": data})
     return WebhookMessage(storable_text(row.call_id or ""), body)

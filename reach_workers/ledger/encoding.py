@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from reach_workers.calls import Call, CallError, Executed, Outcome, Result
+from reach_workers.calls import Approval, Call, CallError, Executed, Outcome, Result
 from reach_workers.catalog.definitions import AGENT_PREFIX, Breaker, Limits, Rate, Source, Tool
 from reach_workers.catalog.teams import team_label
 from reach_workers.errors import NamesTaken
@@ -53,6 +53,12 @@ class Submission(Struct, omit_defaults=True):
     parent_fence: int | None = None
     write: bool = False
     key: str | None = None  # `Call.run_key`
+    approval: Approval | None = None  # who decides, should the ledger find a reason to ask
+
+    def allow_asking(self, call: Call, approver: Approval) -> None:
+        """For a call that the ledger may find a reason to hold. One that a tool waits for is refused then."""
+        if not (call.via or call.under_tool):
+            self.approval, self.print = call.approval or approver, self.print or fingerprint(call)
 
 
 class ConnectRequest(Struct):
@@ -89,6 +95,7 @@ class AttemptReport(Struct, omit_defaults=True):
     request: str | None = None  # this and the next two replace the record's, for "ask"
     print: str | None = None
     digest: str | None = None
+    reasons: tuple[str, ...] | None = None  # with "ask": see `Call.reasons`
     teams: str | None = None  # with a refusal or "ask": the version of other teams' sources that decided
     connect: ConnectRequest | None = None
 

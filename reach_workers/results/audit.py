@@ -28,6 +28,7 @@ from reach_workers.results.masking import (
 from reach_workers.results.summary import ELLIPSIS, cut, outline
 
 MAX_ARGUMENT_CHARS = 4000
+_REASON_CHARS = 1000
 
 # Not the middle of an id such as SO-2025-0003, nor the fraction of a number.
 _NUMBER_START = word_start(word=r"\w") + r"(?<![A-Za-z0-9]-)(?<!\d\.)"
@@ -195,6 +196,10 @@ def safe_text(text: str, call: Call, limit: int) -> str:
         values.add(call)
         text = values.hidden_in(text[: 4 * limit])
     return mask_text(text, limit)
+
+
+def safe_reasons(call: Call) -> tuple[str, ...]:
+    return tuple(safe_text(each, call, _REASON_CHARS) for each in call.reasons)
 
 
 def _tally(counts: Counter[Any], key: bytes | Spellings, change: int) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 
 from reach_workers.admission import Admission
-from reach_workers.calls import Call, CallError, Executed, Outcome, Progress, Result
+from reach_workers.calls import Approval, Call, CallError, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
 from reach_workers.ledger.encoding import AttemptReport, ConnectRequest, fingerprint, report, verdict
@@ -55,6 +55,8 @@ class Attempt:
         call = self.call
         asked, team = (call.digest, call.approval), call.team
         decision = admission.admit(call)
+        if call.reasons:  # policy did not ask for this approval, so admission has dropped it
+            call.approval = call.approval or asked[1]
         self.arguments = _json(call.arguments)
         request = _with_arguments(call, self.arguments) if call.arguments else _json(call)
         if request != self.request:
@@ -68,10 +70,16 @@ class Attempt:
             message = "The tool's definition changed after the call was approved. Make the call again."
             return self.refusal(CallError("Conflict", message, False))
         if call.approval and not self.approved:
-            details = {"request": request.decode(), "print": fingerprint(call), "digest": call.digest}
-            return AttemptReport(call.call_id, self.fence, "ask", **details)  # type: ignore[arg-type]
+            return self.ask(call.approval)
         self.tool = decision
         return None
+
+    def ask(self, approver: Approval, *reasons: str) -> AttemptReport:
+        """The call must wait for a person, who is shown the reasons. Once approved, it begins anew."""
+        call = msgspec.structs.replace(self.call, approval=self.call.approval or approver)
+        entry = AttemptReport(call.call_id, self.fence, "ask", reasons=(*call.reasons, *reasons) or None)
+        entry.request, entry.print, entry.digest = _json(call).decode(), fingerprint(call), call.digest
+        return entry
 
     def hide_arguments(self, scrubbed: bytes) -> None:
         """A caller passed one of the tool's own secrets, which must not reach the audit."""

@@ -1,4 +1,7 @@
 -- Calls that await a person's decision.
+--
+-- Policy asks for one before a call gets here. A check in the ledger or a worker can ask too, by giving a reason.
+-- Such a call has `reasons` (sentences for the approver and the caller) and `approval` (who decides).
 
 local HISTORY_LIFETIME = 7 * 24 * 3600000
 
@@ -12,6 +15,26 @@ function approvals.identical(call)
   return id and records.get(id)
 end
 
+-- While a call is submitted: it must wait for a person. See `Submission.allow_asking` in encoding.py.
+function approvals.add_reason(call, sentence)
+  append(call, 'reasons', sentence)
+end
+
+function approvals.cannot_wait(call)
+  local why = table.concat(call.reasons, ' ')
+  return results.verdict('Forbidden', why .. ' That needs approval, and a tool cannot wait for it. Call ' .. call.tool .. ' directly.')
+end
+
+local function reasons_member(call)
+  return call.reasons and not call.connect and ',"reasons":' .. cjson.encode(call.reasons) or ''
+end
+
+-- Whoever reads the call (an approver, its worker, the audit) reads its request. Of two members, the later counts.
+local function add_reasons_to_request(call)
+  local approval = call.approval and ',"approval":"' .. call.approval .. '"' or ''
+  call.request = string.sub(call.request, 1, -2) .. approval .. reasons_member(call) .. '}'
+end
+
 function approvals.public_url(call)
   return command('GET', 'reach:public-url') or input.public_url or call.public_url or ''
 end
@@ -19,7 +42,8 @@ end
 -- The members of an envelope that tell a person where to go.
 function approvals.directions(call)
   local url = approvals.public_url(call) .. (call.connect and call.connect.path or '/approvals/' .. call.id)
-  return ',"approval_url":' .. cjson.encode(url) .. (call.connect and ',"connect":' .. cjson.encode(call.connect.upstream) or '')
+  return ',"approval_url":' .. cjson.encode(url) .. reasons_member(call)
+    .. (call.connect and ',"connect":' .. cjson.encode(call.connect.upstream) or '')
 end
 
 -- A chat shows all that its run has asked for, including what the agents below it have.
@@ -36,6 +60,7 @@ function approvals.ask(call)
   if asking >= math.max(tool.spec.max_waiting or math.huge, 1) then
     return calls.fail(call, 'Overloaded', 'You have ' .. asking .. ' calls awaiting approval already.', now)
   end
+  if call.reasons and not call.connect then add_reasons_to_request(call) end
   if shares.refuses(call) then return end
   shares.charge(call)
   call.state, call.since, call.public_url = 'awaiting', nil, input.public_url

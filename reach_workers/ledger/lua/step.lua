@@ -15,6 +15,7 @@ local function record(call, report)
   end
   if report.kind == 'ask' then
     call.request, call.print, call.digest = report.request, report.print, report.digest
+    call.reasons, call.approval = report.reasons, nil -- the request says who decides
     if call.cancelled then calls.cancel(call) else approvals.ask(call) end
   elseif report.kind == 'connect' then
     approvals.ask_to_connect(call, report)

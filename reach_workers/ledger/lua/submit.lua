@@ -78,6 +78,9 @@ local function submit(call)
   if results.is_celery(waiter) and command('DEL', 'reach:revoked:' .. call.id) == 1 then
     return refuse(call, results.verdict('Cancelled', 'The task was revoked.'))
   end
+  -- Checks that may call `approvals.add_reason` go above this line.
+  if call.reasons and not call.approval then return refuse(call, approvals.cannot_wait(call)) end
+  ask = ask or call.reasons
   local identical = ask and not (call.req or call.key or input.move) and approvals.identical(call)
   answer = identical and join(identical.id, waiter) or call.parent and nest(call, waiter)
   if answer then return answer end
