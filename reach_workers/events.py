@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from reach_workers.calls import Call, Name, Result
+from reach_workers.calls import Call, Name, Result, Status
 
 NoteKind = Literal[
     "run_started", "recalled", "routed", "compressed", "model_decided", "run_ended", "feedback"
@@ -83,6 +83,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     call: Call | None = None  # its arguments are not masked yet
     result: Result | None = None  # without `data` and `summary`; for `retried`, the failed attempt's
     preview: str | None = None  # the first PREVIEW_CHARS of the data's JSON, secrets masked
+    log: str | None = None  # what the attempt that has just ended printed, secrets masked
     result_bytes: int = 0
     wait_ms: int = 0  # on limits and workers; not on a person
     run_ms: int = 0
@@ -92,6 +93,23 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     detail: dict[str, Any] | None = None
     noted: Noted | None = None
     team: str = ""  # of an event that is not about a call
+
+
+class AttemptLog(Struct):
+    """What one attempt printed or logged, with its traceback."""
+
+    attempt: Annotated[int, Meta(description="0 for a call that ended before any attempt.")]
+    time: Annotated[str, Meta(description="When it ended.")]
+    tool_version: str | None
+    error: str | None
+    text: str
+
+
+class CallLog(Struct):
+    call_id: str
+    tool_name: str
+    status: Status
+    attempts: list[AttemptLog]
 
 
 PREVIEW_CHARS = 300

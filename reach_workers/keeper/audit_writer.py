@@ -76,7 +76,7 @@ class AuditWriter:
 
     def _store_batch(self, batch: EventBatch) -> None:
         entries = [prepare(entry_id, payload, self._with_webhooks) for entry_id, payload in batch.entries]
-        stored = self._store.append(batch.epoch, entries)
+        stored = self._store.append(batch.epoch, entries, [log for entry in entries for log in entry.logs])
         self._counters.add(stored)
         if self._tracing and stored:  # the others were exported by the keeper that stored them
             self._tracing.add(payload for entry_id, payload in batch.entries if entry_id >= stored[0].id)

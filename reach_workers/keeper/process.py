@@ -4,6 +4,7 @@ import asyncio
 import gc
 import math
 import signal
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 
@@ -22,6 +23,7 @@ from reach_workers.ledger.streams import EventStream
 from reach_workers.logs import OutageLog, log, log_to_stdout, warn
 from reach_workers.settings import Settings
 from reach_workers.store import AuditStore
+from reach_workers.store.call_logs import KEPT_FOR
 from reach_workers.store.memory import MemoryStore
 
 _CHORE_SECONDS = 3600
@@ -102,7 +104,9 @@ class _Keeper:
         if self._webhook:
             chores.append(tasks.create_task(self._webhook.deliver(store.outbox)))
         if self._retention:
-            chores.append(tasks.create_task(_prune_audit(ledger, store, self._retention)))
+            chores.append(tasks.create_task(_prune(ledger, store.prune, self._retention)))
+        logs_kept_for = min(KEPT_FOR, self._retention or KEPT_FOR)
+        chores.append(tasks.create_task(_prune(ledger, store.prune_logs, logs_kept_for)))
         # A batch's short-lived objects would otherwise set off many collections that find nothing.
         gc.freeze()
         gc.set_threshold(50_000)
@@ -148,13 +152,13 @@ def retention_period(settings: Settings) -> timedelta | None:
     return timedelta(days=days)
 
 
-async def _prune_audit(ledger: Ledger, store: AuditStore, period: timedelta) -> None:
-    """Every hour, removes the audit rows that are older than `period`."""
+async def _prune(ledger: Ledger, remove_some: Callable[[datetime], int], period: timedelta) -> None:
+    """Every hour, removes the audit rows or the logs that are older than `period`."""
     while True:
         try:
             # On the clock that stamped the rows: this host's may be far ahead.
             before = datetime.fromtimestamp(await ledger.time(), UTC) - period
-            while await asyncio.to_thread(store.prune, before):
+            while await asyncio.to_thread(remove_some, before):
                 await asyncio.sleep(0.1)  # lets new events have the write lock
         except ReachError as error:
             warn("retention_failed", str(error))

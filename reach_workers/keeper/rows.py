@@ -15,7 +15,7 @@ from reach_workers.events import PREVIEW_CHARS, Event, Noted
 from reach_workers.keeper.webhook import approval_message
 from reach_workers.ledger.streams import EntryId
 from reach_workers.logs import log_bug
-from reach_workers.results.audit import mask_arguments, mask_text, safe_reasons, safe_text
+from reach_workers.results.audit import mask_arguments, mask_personal, mask_text, safe_reasons, safe_text
 from reach_workers.results.masking import MASK, mask_tokens_json
 from reach_workers.results.summary import json_text
 from reach_workers.store.causes import upstream_detail
@@ -84,6 +84,7 @@ class PreparedEntry(Struct, gc=False):
     rows: list[AuditRow]
     webhooks: list[WebhookMessage]
     tools: list[str | None]  # for each row, the real tool that it is about
+    logs: tuple[tuple[AuditRow, str], ...] = ()
 
 
 def prepare(entry_id: EntryId, payload: bytes, with_webhooks: bool) -> PreparedEntry:
@@ -118,6 +119,8 @@ def _add(entry: PreparedEntry, event: Event, with_webhooks: bool) -> None:
         make_storable(row)
     if with_webhooks and event.event == "approval_requested" and event.call:
         entry.webhooks.append(approval_message(row, event))
+    if event.log:
+        entry.logs += ((row, mask_personal(event.log)),)
     entry.tools.append(row.tool_name if event.call and event.call.digest else None)
     entry.rows.append(row)
 
@@ -149,6 +152,7 @@ def _call_row(event: Event, call: Call) -> AuditRow:
         sealed=_encode(call.arguments),
         team=call.team or None,
         caller_team=call.caller_team or None,
+        tool_version=call.digest[:MAX_NAME_CHARS] or None,
     )
     if call.reasons and event.event == "approval_requested":
         row.detail = json_text({"reasons": safe_reasons(call)})

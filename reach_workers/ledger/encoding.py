@@ -88,6 +88,7 @@ class AttemptReport(Struct, omit_defaults=True):
     summary: str | None = None
     oversize: bool = False
     preview: str | None = None
+    log: str | None = None  # what the attempt printed, as a JSON string
     upstream_ok: bool | None = None
     hold: int | None = None  # the upstream's Retry-After
     backoff: int | None = None

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -13,8 +13,10 @@ from cryptography.exceptions import InvalidTag
 from sqlalchemy import ColumnElement, Select, literal_column, or_, select
 
 from reach_workers.errors import ReachError
+from reach_workers.events import CallLog
 from reach_workers.settings import Settings
 from reach_workers.store.activity import ActivityReader, ActivityWriter, EntryRows
+from reach_workers.store.call_logs import read_logs, remove_logs, store_logs
 from reach_workers.store.chain import Chain, prune, verify
 from reach_workers.store.connections import ConnectionStore
 from reach_workers.store.database import StoreDatabase, run
@@ -26,6 +28,7 @@ from reach_workers.store.recovery import RecoveryStore
 from reach_workers.store.report import ReportBuilder
 from reach_workers.store.tables import (
     LAST_MOMENT,
+    AuditRow,
     events,
     involves,
     joined_a_trace,
@@ -180,13 +183,14 @@ class AuditStore:
         with self._database.read() as connection:
             self._chain.check_key(connection)
 
-    def append(self, epoch: str, entries: Sequence[E]) -> list[E]:
+    def append(self, epoch: str, entries: Sequence[E], logs: Iterable[tuple[AuditRow, str]] = ()) -> list[E]:
         """Store, and return, the entries that lie past the position recorded for this stream."""
         with self._database.write() as connection:
             position = run(connection, _POSITION, epoch).fetchone() or (0, 0)
             fresh = [entry for entry in entries if entry.id > position]
             if fresh:
                 self._chain.append(connection, chain.from_iterable(entry.rows for entry in fresh))
+                store_logs(connection, logs)
                 enqueue(connection, [message for entry in fresh for message in entry.webhooks])
                 self._buckets.add(connection, fresh)
                 run(connection, _MOVE_POSITION, epoch, *fresh[-1].id)
@@ -208,6 +212,18 @@ class AuditStore:
     def trace(self, trace_id: str) -> list[dict[str, Any]]:
         """Every event of one trace, oldest first."""
         return self._fetch(Filters(trace_id=trace_id), None, None)
+
+    def call_log(self, call_id: str) -> CallLog | None:
+        """None until an attempt at the call has ended, and for the call of another team's tool."""
+        return self.call_logs(self._fetch(Filters(call_id=call_id), None, None)).get(call_id)
+
+    def call_logs(self, events: Iterable[dict[str, Any]]) -> dict[str, CallLog]:
+        """By call id, the logs of the calls in these events, which are oldest first."""
+        return read_logs(self._database, events, self._teams)
+
+    def prune_logs(self, before: datetime) -> int:
+        """Remove some of the logs that are older than `before`, and count them. Repeat until 0."""
+        return remove_logs(self._database, before)
 
     def export(self, filters: Filters | None = None) -> Iterator[dict[str, Any]]:
         """Oldest first. No connection is held between pages, so a slow reader blocks nothing."""

@@ -51,11 +51,14 @@ class AuditRow(Struct, kw_only=True, omit_defaults=True, gc=False):
     sealed: bytes | None = None  # the unmasked arguments: encrypted when the row joins the chain
     team: str | None = None  # see `Call`; None is the platform
     caller_team: str | None = None
+    tool_version: str | None = None  # `Tool.digest`
 
 
 def hashed(values: Sequence[Any]) -> tuple[Any, ...]:
-    """What the chain covers of a row. One without teams is hashed as it was before there were any."""
-    return tuple(values[:-2] if values[-1] is None and values[-2] is None else values)
+    """What the chain covers of a row. Without a version, or teams, it is hashed as before there were any."""
+    if values[-1] is not None:
+        return tuple(values)
+    return tuple(values[:-3] if values[-2] is None and values[-3] is None else values[:-1])
 
 
 def new_row(event: str, actor: str | None, detail: dict[str, Any], **columns: Any) -> AuditRow:
@@ -112,6 +115,7 @@ def iso_time(ms: int | None) -> str | None:
 
 
 events = table("audit_events", *map(column, (*AuditRow.__struct_fields__, "hash")))
+call_logs = table("call_logs", *map(column, ("seq", "at", "text")))
 outbox = table("webhook_outbox", *map(column, ("id", "call_id", "body", "attempts", "due_at")))
 activity = table(
     "tool_activity",

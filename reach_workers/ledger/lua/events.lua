@@ -5,8 +5,16 @@
 
 -- The keeper reads whole entries, so their size bounds its memory.
 local ENTRY_BYTES = 1000000
-local events, bytes
-each_run(function() events, bytes = {}, 0 end)
+local LOGS_BELOW = 0.5 -- of Redis's memory: logs must not be the reason that new calls are refused
+local LOG_DROPPED = '"[The log was dropped, as Redis was short of memory. The worker has it in its own log.]"'
+local events, bytes, logs
+each_run(function() events, bytes, logs = {}, 0, {} end)
+
+-- The call's next event in this operation carries the log.
+function audit.attach_log(call, log)
+  local used, ceiling = retention.memory()
+  logs[call.id] = used < ceiling * LOGS_BELOW and log or LOG_DROPPED
+end
 
 -- `fields` is JSON members, each with a leading comma.
 function audit.add(name, fields)
@@ -16,6 +24,7 @@ function audit.add(name, fields)
 end
 
 function audit.about(call, name, envelope, fields)
+  if logs[call.id] then fields, logs[call.id] = ',"log":' .. logs[call.id] .. (fields or ''), nil end
   audit.add(name, ',"call":' .. (call.shown or call.request)
     .. (envelope and ',"result":' .. envelope or '')
     .. (call.approver and ',"actor":' .. cjson.encode(call.approver) or '')

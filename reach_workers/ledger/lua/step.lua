@@ -6,6 +6,7 @@ local started, started_write, tasks, backlog, offered
 local function record(call, report)
   call.shown = report.shown
   if report.kind == 'not_begun' then return calls.put_back(call) end
+  if report.log then audit.attach_log(call, report.log) end
   calls.stop(call, report.executed, report.upstream_ok)
   local declined = not report.executed and report.kind ~= 'suspend'
   if declined and catalog.is_ahead_of(input.worker, report.teams) and calls.hand_back(call) then return end
