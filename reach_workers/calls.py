@@ -75,6 +75,9 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     chain: tuple[str, ...] = ()  # the agents that handed the work down to `agent_id`, outermost first
     run_key: str | None = None  # names one of an agent's calls, the same on every attempt at its run
     under_tool: bool = False  # a tool above its agent waits for it, and a tool cannot pause
+    guard: bool = False  # it is a guard of the call above it
+    under_guard: bool = False  # it is a guard, or was made below one
+    guarded: bool = False  # its `before` guards have let it pass, and then it went back to its queue
     # Set by admission.
     roles: tuple[str, ...] = ()  # the user's, or with no user the agent's
     rule: str = ""  # the registry rule that decided, in a few words

@@ -8,9 +8,17 @@ from functools import cached_property, lru_cache
 
 from reach_workers.admission.arguments import ArgumentCheck
 from reach_workers.admission.errors import Refusal, quoted
+from reach_workers.admission.guards import (
+    Guards,
+    guards_of,
+    named_guards,
+    narrow_arguments,
+    owners_of,
+    why_no_guard,
+)
 from reach_workers.admission.plain import plain_arguments
 from reach_workers.admission.policy import Caller, Denial, Policy
-from reach_workers.calls import Call, CallError
+from reach_workers.calls import MAX_CALL_DEPTH, Call, CallError
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Catalog, Tool
 from reach_workers.catalog.names import alias, matches
@@ -26,6 +34,7 @@ class Admission:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
+        self.has_guards = bool(named_guards(catalog))
         self._policy = Policy(catalog)
         # The first two more than halve the time of a check. Bounded, because callers choose the keys.
         self._caller = lru_cache(4096)(self._policy.caller)
@@ -47,6 +56,8 @@ class Admission:
             call.sensitive = self.sensitive(tool)
         if call.subject_token and not (tool and self._may_lead_to_exchange(tool)):
             call.subject_token = None
+        if call.guard:
+            narrow_arguments(call, tool)
         # First, so that a call refused for any reason can be encoded for the audit.
         unreadable = _copy_arguments(call)
         try:
@@ -56,6 +67,10 @@ class Admission:
             if call.sensitive and call.arguments:
                 _widen_sensitive(call, tool)
             return refusal.error
+
+    def guards(self, call: Call, tool: Tool) -> Guards:
+        """Of an admitted call."""
+        return guards_of(self.catalog, tool, call)
 
     def sensitive(self, tool: Tool) -> tuple[str, ...]:
         """The arguments that the audit hides. An agent's message may spell out those of its own tools."""
@@ -138,6 +153,8 @@ class Admission:
         parent = self.catalog.tools.get(call.via[-1]) if call.via else None
         team = call.caller_team = parent.team if parent else self.catalog.team_of_agent(call.agent_id)
         shared = tool is not None and (tool.team == team or self._policy.is_shared_with(tool, team))
+        if call.guard:
+            shared = bool(tool and parent and self._is_named_as_guard(tool, parent, call))
         call.team = tool.team if tool and shared and not tool.built_in else team
         return shared
 
@@ -147,6 +164,8 @@ class Admission:
         call.roles = caller.roles
         if tool is None or not shared:
             raise self._not_found(call, caller, "not shared" if tool else "no such tool")
+        if call.guard:
+            return self._check_guard(call, tool, unreadable)
         if tool.hidden and not self._parent_may_call(call, tool):
             raise self._not_found(call, caller, "hidden")
         call.tool_name = tool.name
@@ -160,6 +179,24 @@ class Admission:
         self._argument_check(tool).apply(call)
         self._policy.settle_approval(call, tool, verdict)
         return tool
+
+    def _is_named_as_guard(self, guard: Tool, parent: Tool, call: Call) -> bool:
+        """By a registry that may use it."""
+        return any(
+            guard.name in (*each.before, *each.after) and self._policy.is_shared_with(guard, each.team)
+            for owners in owners_of(self.catalog, parent, call)
+            for each in owners
+        )
+
+    def _check_guard(self, call: Call, guard: Tool, unreadable: Refusal | None) -> Tool:
+        """Being named is a guard's grant: the caller needs no scope for it."""
+        if problem := why_no_guard(guard) or (len(call.via) > 2 * MAX_CALL_DEPTH and "is nested too deeply"):
+            raise Refusal("Forbidden", "not a guard", f"{guard.name} {problem}.")
+        if unreadable:
+            raise unreadable
+        self._argument_check(guard).apply(call)
+        call.tool_name, call.rule = guard.name, f"guard of {call.via[-1]}"
+        return guard
 
     def _argument_check(self, tool: Tool) -> ArgumentCheck:
         check = self._argument_checks.get(tool.name)

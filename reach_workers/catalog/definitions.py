@@ -141,6 +141,8 @@ class Tool(Definition, frozen=True, kw_only=True):
     bind: dict[str, str] = field(default_factory=dict)  # argument -> "user_id" or "agent_id"
     calls: tuple[str, ...] = ()
     hidden: bool = False
+    before: tuple[str, ...] = ()  # the names of its guards
+    after: tuple[str, ...] = ()
     agent: str | None = None  # the agent that this tool hands its request to
     idempotent: bool = False
     null_clears: bool = False  # as in a PATCH, null means something else than an argument left out
@@ -171,6 +173,8 @@ class Upstream(Definition, frozen=True, kw_only=True):
     team: str = ""
     share: tuple[str, ...] = ()
     auto_approve_from: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
     per_user: UserAuthKind | None = None  # its calls run with their user's own credential
     provider: str | None = None  # then its `AccountProvider.id`
 
@@ -187,6 +191,8 @@ class AgentPolicy(Definition, frozen=True, kw_only=True):
     limits: Limits = Limits()
     auto_approve: tuple[AutoApproval, ...] = ()
     dangerous_tools: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
     sends_events: tuple[str, ...] = ()  # globs of event types
     follows_events: tuple[str, ...] = ()
     reads_memory: tuple[str, ...] = ()  # names of shared collections

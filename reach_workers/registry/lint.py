@@ -7,6 +7,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from reach_workers.admission import Admission
+from reach_workers.admission.guards import named_guards
 from reach_workers.admission.policy import Caller, Policy
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Binding, Catalog, Tool
@@ -313,11 +314,12 @@ def _level(entry: LintedTool) -> Iterator[Finding]:
 def _uncallable(entries: list[LintedTool], catalog: Catalog, with_tokens: bool) -> Iterator[Finding]:
     policy = Policy(catalog)
     callers = [_at_best(name, policy, catalog, with_tokens) for name in catalog.agents]
-    tools = [entry.tool for entry in entries]
+    tools, guards = [entry.tool for entry in entries], named_guards(catalog)
     direct = [
         tool
         for tool in tools
         if policy.teams_in(tool, "share")
+        or tool.name in guards
         or (not tool.hidden and any(_allows(policy, each, tool) for each in callers))
     ]
     reachable = _with_nested(direct, tools)

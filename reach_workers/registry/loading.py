@@ -56,6 +56,7 @@ from reach_workers.registry.fields import (
     read_entry,
     usual_spelling,
 )
+from reach_workers.registry.guards import guard_problems
 from reach_workers.registry.sections import SECTIONS, Sections
 from reach_workers.registry.tools import Part, Project, is_helper, without_arguments
 from reach_workers.secret_stores import secret_source, secret_variables, store_names
@@ -195,7 +196,9 @@ class Registry:
             raise too_many_tools(Place(max(bindings, key=lambda name: len(bindings[name])), 1))
         found = [*self._repeated_names(bindings), *self._expanded_secrets(every)]
         found += self._fleet_credentials(every) if self.team else ()
-        found += self._misspelt_roles(every) if bindings.keys() >= self.parts.keys() else ()
+        found += self._misspelt_roles(every) if (complete := bindings.keys() >= self.parts.keys()) else ()
+        tools = {each.operation.tool.name: each.operation.tool for each in every}
+        found += guard_problems(self, tools, complete)
         problems = Problems()
         problems.add(RegistryError(found))
         problems.raise_any()

@@ -105,6 +105,11 @@ class LimitFields(Entry):
         return self.build(Limits, **defaults)
 
 
+class GuardFields(Entry):
+    before: Words = field((), "Guards: hidden tools that may refuse each call, or ask for its approval.")
+    after: Words = field((), "Guards: hidden tools that may withhold each result, or replace text in it.")
+
+
 class RetryEntry(Entry):
     max_retries: Integer = field(2, "Attempts after the first.", ge=0, le=100)
     retryable_codes: StatusCodes = field((429, 502, 503, 504), "The HTTP statuses that count as transient.")
@@ -215,7 +220,7 @@ class ListingFields(Entry):
     share: Words = field((), "Globs of the other teams that may call it. A tool's default is its upstream's.")
 
 
-class ToolFields(ListingFields, LimitFields):
+class ToolFields(ListingFields, LimitFields, GuardFields):
     """The fields of every tool, which are also those of an upstream's `overrides`."""
 
     name: ToolName | None = field(None, "What it is called by, such as orders.get.")
@@ -227,7 +232,7 @@ class ToolFields(ListingFields, LimitFields):
     approval_timeout_seconds: Number = field(DAY, "The wait for a decision.", ge=0.001, le=LONGEST_WAIT)
     bind: dict[Key, Identity] = field({}, "Arguments that are filled from the caller, not by the model.")
     calls: Words = field((), "The tools that it may call with ctx.call.")
-    hidden: Flag = field(False, "Whether it is reachable only through another tool's calls.")
+    hidden: Flag = field(False, "Whether it is reachable only through another tool's calls, or as a guard.")
     sensitive: FieldPaths = field((), "Arguments, or paths such as card.number, to hide in the audit.")
     timeout_seconds: Number = field(15, "The time for each attempt.", ge=0.001, le=DAY)
     per_worker: Count | None = field(None, "Calls running at once on one worker.")
@@ -260,7 +265,7 @@ class ToolEntry(ToolFields):
 SERVER_FIELDS = Server.__struct_fields__
 
 
-class UpstreamEntry(LimitFields):
+class UpstreamEntry(LimitFields, GuardFields):
     description: Text | None = field(None, "What it is.")
     base_url: Url | None = field(None, "The URL that the paths of its tools start from.")
     auth: AuthSetting | None = field(None, "How to sign in to it.")
@@ -329,7 +334,7 @@ CollectionName = Annotated[str, matching(COLLECTION, "the name of a collection, 
 Collections = Annotated[tuple[CollectionName, ...], BeforeValidator(comma_list)]
 
 
-class AgentEntry(LimitFields):
+class AgentEntry(LimitFields, GuardFields):
     description: Text | None = field(None, "What it does.")
     roles: Words = field((), "The roles that it holds.")
     scopes: Words = field((), "Globs of the scopes that it holds, beyond those of its roles.")

@@ -10,6 +10,7 @@ from typing import Protocol
 import msgspec
 
 from reach_workers.admission import Admission
+from reach_workers.admission.guards import Guards
 from reach_workers.calls import Approval, Call, CallError, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
@@ -24,6 +25,7 @@ _numbers = itertools.count()
 class Attempt:
     tool: Tool  # once admitted
     arguments: bytes
+    guards = Guards()
     traceparent: str | None = None  # set if the call is traced
     # For an upstream whose `auth` is per user; see `connections.py`.
     provider: AccountProvider | None = None
@@ -72,6 +74,8 @@ class Attempt:
         if call.approval and not self.approved:
             return self.ask(call.approval)
         self.tool = decision
+        if admission.has_guards:
+            self.guards = admission.guards(call, decision)
         return None
 
     def ask(self, approver: Approval, *reasons: str) -> AttemptReport:
@@ -91,7 +95,11 @@ class Attempt:
     def unbegun(self) -> AttemptReport:
         if self.connect:
             return self._ask_to_connect(None)
-        return AttemptReport(self.call.call_id, self.fence, "not_begun", shown=self.shown)
+        entry = AttemptReport(self.call.call_id, self.fence, "not_begun", shown=self.shown)
+        # Or a slow guard would make the call miss its turn every time.
+        if self.call.guarded:
+            entry.request = _json(msgspec.structs.replace(_read_call(self.request), guarded=True)).decode()
+        return entry
 
     def _ask_to_connect(self, executed: Executed | None) -> AttemptReport:
         entry = AttemptReport(self.call.call_id, self.fence, "connect", executed=executed, shown=self.shown)
@@ -115,6 +123,8 @@ class Attempt:
             outcome.error = msgspec.structs.replace(error, retryable=retryable)
         entry = report(self.call.call_id, self.fence, outcome)
         entry.shown = self.shown
+        if self.call.guard and entry.preview:
+            entry.preview = '""'  # a guard's answer quotes the text that it removes
         if self.provider and outcome.upstream_ok is not False:
             entry.hold = None  # the quota was one user's
         policy = self.tool.retry_policy

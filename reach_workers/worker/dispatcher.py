@@ -5,11 +5,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from reach_workers.admission import Admission
-from reach_workers.calls import Call, CallError, Outcome, Progress, Result
+from reach_workers.admission.policy import approver_of
+from reach_workers.background import BackgroundTasks
+from reach_workers.calls import DEFAULT_MAX_WAIT, Call, CallError, Outcome, Progress, Result
 from reach_workers.catalog.definitions import Binding, Catalog, Source
 from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
@@ -23,6 +26,7 @@ from reach_workers.worker.attempts import Attempt, Listener, timed_out
 from reach_workers.worker.builtins import Builtins
 from reach_workers.worker.connections import UserTokens
 from reach_workers.worker.discovery import LoadedRegistry
+from reach_workers.worker.guards import GuardRunner
 from reach_workers.worker.memory import MemoryTools
 from reach_workers.worker.process import remove_abandoned_folders
 from reach_workers.worker.runs import RunHost
@@ -51,7 +55,8 @@ class ActiveAttempts:
         self.room_changed = wake
         self._client = client
         self._children: dict[str, str] = {}  # call id -> tool
-        self._staging: set[asyncio.Task[None]] = set()
+        self._staging = BackgroundTasks()
+        self._guards = GuardRunner(self._call_guard)
         self._loop = asyncio.get_running_loop()
         self._tracing, self._sampler = bool(otlp_endpoint(settings.env)), Sampler(settings.env)
 
@@ -67,10 +72,31 @@ class ActiveAttempts:
         self.attempts[call.call_id, attempt.fence] = attempt
         self.dispatcher.running[tool.name] += 1
         self.total += 1
-        attempt.timer = self._loop.call_later(tool.timeout_seconds, _time_out, attempt)
         if self.watcher:
             self.watcher(attempt, None)
+        if attempt.guards.before and not call.guarded:
+            self._guards.before(attempt, partial(self._on_guards_answer, attempt))
+        else:
+            self._run(attempt)
+
+    def _run(self, attempt: Attempt) -> None:
+        attempt.timer = self._loop.call_later(attempt.tool.timeout_seconds, _time_out, attempt)
         self.dispatcher.run(attempt)
+
+    def _on_guards_answer(self, attempt: Attempt, refusal: CallError | None, reasons: list[str]) -> None:
+        call, attempt.stop = attempt.call, lambda _: None
+        if attempt.interruption:
+            self.declined(attempt)
+        elif refusal:
+            self._report(attempt, Outcome(error=refusal, executed="no", transient=refusal.retryable))
+        elif attempt.approved or not reasons:
+            call.guarded, attempt.began = True, time.monotonic()
+            self._run(attempt)
+        elif call.via or call.under_tool:
+            message = f"{' '.join(reasons)} A tool cannot wait for that. Call {call.tool_name} directly."
+            self.declined(attempt, CallError("Forbidden", message, False))
+        else:
+            self._end(attempt, attempt.ask(approver_of(attempt.tool), *reasons))
 
     def finished(self, attempt: Attempt, outcome: Outcome) -> None:
         error = outcome.error
@@ -79,13 +105,18 @@ class ActiveAttempts:
         return self._conclude(attempt, outcome)
 
     def _conclude(self, attempt: Attempt, outcome: Outcome) -> None:
+        # An interruption is in our own words, and holds nothing of the tool's.
+        if attempt.guards.after and not outcome.paused and outcome is not attempt.interruption:
+            return self._guards.after(attempt, outcome, partial(self._report, attempt))
+        return self._report(attempt, outcome)
+
+    def _report(self, attempt: Attempt, outcome: Outcome) -> None:
         report = attempt.conclude(outcome)
         if not isinstance(report.data, bytes):
             return self._end(attempt, report)
         attempt.stop = lambda _: None  # its sandbox has moved on
-        task = self._loop.create_task(self._end_with_bulk(attempt, report, report.data))
-        self._staging.add(task)
-        return task.add_done_callback(self._staging.discard)
+        self._staging.start(self._end_with_bulk(attempt, report, report.data))
+        return None
 
     async def _end_with_bulk(self, attempt: Attempt, report: AttemptReport, data: bytes) -> None:
         await self._client.bulk.stage(report, data)
@@ -95,17 +126,28 @@ class ActiveAttempts:
         self._end(attempt, attempt.refusal(error) if error else attempt.unbegun())
 
     def progressed(self, attempt: Attempt, progress: Progress) -> None:
-        if len(self.progress) < _UNSENT_PROGRESS:
+        if attempt.guards.after and progress.kind in (None, "text"):
+            progress = msgspec.structs.replace(progress, message=None)  # no guard has seen it
+        if len(self.progress) < _UNSENT_PROGRESS and (progress.message or progress.kind != "text"):
             self.progress.append(progress_report(attempt.fence, progress))
             self.room_changed()
 
     async def call_child(self, parent: Attempt, tool: str, arguments: bytes) -> Result:
         """For `ctx.call`. The child inherits its parent's caller, trace and deadline."""
-        call, refusal = _child_call(parent, tool, arguments)
+        call, refusal = _child_call(parent, tool, _decoded(arguments))
         if tool in call.via and not self.dispatcher.per_worker_room(self._name_of(tool)):
             refusal = CallError("Overloaded", f"The calls above this one hold every process of {tool}.", True)
         try:
             return await self._call_nested(parent, call, refusal, full=True, lifetime=call.max_wait)
+        except Undelivered as failure:
+            return failure.result
+
+    async def _call_guard(self, guarded: Attempt, name: str, arguments: dict[str, Any]) -> Result:
+        call, refusal = _child_call(guarded, name, arguments)
+        call.guard, call.under_guard, call.parent_approved = True, True, False
+        call.max_wait = DEFAULT_MAX_WAIT  # the tool's timeout is for its own work
+        try:
+            return await self._call_nested(guarded, call, refusal, full=True, lifetime=call.max_wait)
         except Undelivered as failure:
             return failure.result
 
@@ -157,13 +199,13 @@ def _time_out(attempt: Attempt) -> None:
     attempt.interrupt(timed_out(attempt.tool))
 
 
-def _child_call(parent: Attempt, tool: str, arguments: bytes) -> tuple[Call, CallError | None]:
+def _child_call(parent: Attempt, tool: str, arguments: object) -> tuple[Call, CallError | None]:
     above = parent.call
     inherited = {name: getattr(above, name) for name in ("agent_id", "user_id", "trace_id", "step")}
-    call, refusal = read_request({"tool_name": tool, "arguments": _decoded(arguments), **inherited})
+    call, refusal = read_request({"tool_name": tool, "arguments": arguments, **inherited})
     call.max_wait = max(0.001, parent.began + parent.tool.timeout_seconds - time.monotonic())
     call.token_roles, call.chain, call.traceparent = above.token_roles, above.chain, above.traceparent
-    call.subject_token = above.subject_token
+    call.subject_token, call.under_guard = above.subject_token, above.under_guard
     call.parent_id, call.parent_attempt = above.call_id, parent.number
     call.via = (*above.via, above.tool_name)
     call.parent_approved = parent.approved or above.parent_approved

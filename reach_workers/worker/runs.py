@@ -83,6 +83,6 @@ class RunHost:
         )
         call.token_roles, call.parent_id, call.chain = above.token_roles, above.call_id, self._chain
         call.trace_id, call.traceparent, call.run_key = above.trace_id, above.traceparent, act.key
-        call.subject_token = above.subject_token
+        call.subject_token, call.under_guard = above.subject_token, above.under_guard
         call.under_tool = above.under_tool or bool(above.via)
         return call, refusal
