@@ -5,7 +5,10 @@ local started, started_write, tasks, backlog, offered
 -- See `AttemptReport` in encoding.py.
 local function record(call, report)
   call.shown = report.shown
-  if report.kind == 'not_begun' then return calls.put_back(call) end
+  if report.kind == 'not_begun' then
+    call.request = report.request or call.request
+    return calls.put_back(call)
+  end
   if report.log then audit.attach_log(call, report.log) end
   calls.stop(call, report.executed, report.upstream_ok)
   local declined = not report.executed and report.kind ~= 'suspend'
