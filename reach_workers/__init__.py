@@ -10,12 +10,15 @@ from reach_workers.tool import Context, tool
 if TYPE_CHECKING:
     from reach_workers.agent.local import Agent
     from reach_workers.client import AsyncReach, Reach
+    from reach_workers.file import File, FileError
 
 __all__ = [
     "Agent",
     "AsyncReach",
     "CallError",
     "Context",
+    "File",
+    "FileError",
     "Reach",
     "ReachError",
     "Result",
@@ -24,7 +27,13 @@ __all__ = [
 ]
 
 # Every sandbox imports this package, and none should pay for the client's dependencies.
-_LATE = {"Agent": "agent.local", "AsyncReach": "client", "Reach": "client"}
+_LATE = {
+    "Agent": "agent.local",
+    "AsyncReach": "client",
+    "File": "file",
+    "FileError": "file",
+    "Reach": "client",
+}
 
 
 def __getattr__(name: str) -> Any:

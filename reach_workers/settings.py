@@ -66,6 +66,18 @@ class Settings:
         return self._path("HOME", ".reach")
 
     @property
+    def files_folder(self) -> Path | None:
+        """Where files are kept between calls, unless that is a bucket."""
+        url = self.get("FILES_URL")
+        if url and url.startswith("file:///"):
+            return Path(url.removeprefix("file://")).resolve()
+        return (
+            None
+            if url and ":" in url.partition("/")[0]
+            else self._path("FILES_URL", str(self.home / "files"))
+        )
+
+    @property
     def local_redis_file(self) -> Path:
         """Where `reach up` leaves the URL of the Redis that it runs."""
         return self.home / "redis-url"
@@ -91,7 +103,7 @@ class Settings:
         self._require_if_redis_is_shared("REACH_SECRET_KEY")
         path = self.make_home() / "secret-key"
         if not path.exists():
-            _create_once(path, secrets.token_urlsafe(32))
+            create_once(path, secrets.token_urlsafe(32))
         if not (key := path.read_text().strip()):
             raise ConfigError(f"{path} is empty. Restore it from a backup, or set REACH_SECRET_KEY.")
         return key
@@ -123,7 +135,7 @@ class Settings:
             )
 
 
-def _create_once(path: Path, text: str) -> None:
+def create_once(path: Path, text: str) -> None:
     """Of several processes that start together, one wins, and none sees a half-written file."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     draft.touch(mode=0o600)

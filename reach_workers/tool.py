@@ -11,7 +11,7 @@ _OPTIONS = "__reach_tool__"
 class Context(Protocol):
     """What a tool knows about its call, and its ways out.
 
-    Await `http`'s methods and `call` in an `async def` tool; in a plain `def` tool they block.
+    Await `http`'s methods, `call` and `file` in an `async def` tool; in a plain `def` tool they block.
     """
 
     agent_id: str
@@ -31,6 +31,9 @@ class Context(Protocol):
 
     def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call one of the tools named in `calls`, and get its `Result`."""
+
+    def file(self, handle: Any) -> Any:
+        """The `File` for a handle in the result of `call`."""
 
 
 @overload

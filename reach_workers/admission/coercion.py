@@ -18,6 +18,7 @@ import msgspec
 from reach_workers.admission.errors import MOST_PROBLEMS, ArgumentProblem
 from reach_workers.admission.plain import decoded, plain_arguments
 from reach_workers.catalog.schemas import Schema, compile_schema, target
+from reach_workers.file import id_in
 
 Coerced = tuple[Any, list[ArgumentProblem]]
 _ROOT = "urn:reach:arguments"
@@ -136,6 +137,9 @@ class Coercer:
         """Returns the value, converted where that helps, and the problems that remain."""
         if subschema.validator.is_valid(value):
             return value, []
+        # Only the id is kept, so a caller cannot show an approver another name or size than the file's.
+        if (file_id := id_in(value)) and subschema.validator.is_valid(file_id):
+            return file_id, []
         if not subschema.type_validator.is_valid(value):
             other = _reinterpret(value)
             if other is value or not subschema.type_validator.is_valid(other):

@@ -28,7 +28,7 @@ from reach_workers.ledger.encoding import (
     task_key,
 )
 from reach_workers.ledger.requirements import check_redis
-from reach_workers.ledger.status import FleetStatus, read_audit_lag, read_status
+from reach_workers.ledger.status import FleetStatus, WorkerStatus, read_audit_lag, read_status, read_workers
 from reach_workers.logs import warn
 from reach_workers.settings import DEFAULT_PUBLIC_URL
 
@@ -328,6 +328,9 @@ class Ledger:
                 [Source(tools=(catalog.tools[only],), upstreams=catalog.upstreams)], catalog.version
             )
         return await read_status(self._redis, catalog)
+
+    async def workers(self) -> list[WorkerStatus]:
+        return await read_workers(self._redis, int(await self.time() * 1000))
 
     async def audit_lag(self) -> float:
         return await read_audit_lag(self._redis)

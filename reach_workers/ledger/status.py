@@ -29,6 +29,7 @@ class WorkerStatus(Struct, kw_only=True):
     running: int = 0
     team: str = ""
     built_ins: bool = True  # whether it runs the built-in tools
+    files: tuple[str, str] | None = None  # see `FileStore.announcement`
 
     def warnings(self) -> list[str]:
         risk = "runs tool code unconfined (REACH_UNCONFINED=1), so any tool can read all of its secrets."

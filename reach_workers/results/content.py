@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from reach_workers.file import META_KEY, id_in, size_text
 from reach_workers.results.encoding import decode_json
 from reach_workers.results.summary import json_text
 
@@ -121,9 +122,9 @@ def described(value: Any) -> Any:
     if not (place := _payload(value)):
         return {key: described(item) for key, item in value.items()}
     holder, key = place
-    words = f"{holder.get('mimeType') or 'binary data'}, {_size(len(holder[key].rstrip('=')) * 3 // 4)}"
+    words = f"{holder.get('mimeType') or 'binary data'}, {size_text(len(holder[key].rstrip('=')) * 3 // 4)}"
     if _is_block(value):
-        return words
+        return value["_meta"][META_KEY] if id_in(value) else words
     return value | {key: words} if holder is value else value | {"resource": holder | {key: words}}
 
 
@@ -149,9 +150,3 @@ def _repeats(text: str | None, structured: Any) -> bool:
     with suppress(ValueError, RecursionError):
         readings.append(decode_json(text))
     return any(structured in (each, {"result": each}) for each in readings)
-
-
-def _size(count: int) -> str:
-    if count < 1024:
-        return f"{count} bytes"
-    return f"{count / 1024:.0f} KB" if count < 1 << 20 else f"{count / (1 << 20):.1f} MB"

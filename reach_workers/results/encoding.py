@@ -3,10 +3,12 @@
 import codecs
 import gc
 import math
+import os
 import re
 from collections import deque
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,9 +16,12 @@ import msgspec
 from msgspec import Raw
 
 from reach_workers.catalog.json_text import read_decimal
+from reach_workers.file import File
 from reach_workers.results.dataframes import plain_value
 from reach_workers.results.pydantic_models import dump_model
 from reach_workers.results.summary import KEYS, ROWS
+
+UnstoredFiles = dict[str, File]
 
 _encode = msgspec.json.Encoder().encode
 _pack = msgspec.msgpack.Encoder().encode
@@ -66,11 +71,14 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def encode(value: Any) -> bytes:
-    """Compact JSON, with NaN and infinity as strings. Raises TypeError or ValueError if there is none."""
+def encode(value: Any, files: UnstoredFiles | None = None) -> bytes:
+    """Compact JSON, with NaN and infinity as strings. Raises TypeError or ValueError if there is none.
+
+    Each `File` in the value is added to `files`, and the JSON has its key in its place.
+    """
     if (data := _directly(value)) is not None:
         return data
-    return _encode(_spelled_out(msgspec.to_builtins(value, enc_hook=_plainer)))
+    return _encode(_spelled_out(msgspec.to_builtins(value, enc_hook=partial(_plainer, files))))
 
 
 def _directly(value: Any) -> bytes | None:
@@ -82,8 +90,11 @@ def _directly(value: Any) -> bytes | None:
         return None
 
 
-def _plainer(value: Any) -> Any:
+def _plainer(files: UnstoredFiles | None, value: Any) -> Any:
     """For a type that msgspec does not know. What this returns is converted in its turn."""
+    if isinstance(value, File) and files is not None:
+        files[placeholder := os.urandom(16).hex()] = value
+        return placeholder
     if (plain := plain_value(value)) is not NotImplemented:
         return plain
     if isinstance(value, range | deque | Iterator | KeysView | ValuesView | ItemsView):

@@ -5,7 +5,7 @@ import base64
 import logging
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
@@ -17,10 +17,13 @@ from reach_workers.calls import MAX_RESULT_BYTES, Outcome, failure
 from reach_workers.catalog.definitions import Shaping
 from reach_workers.errors import ToolError
 from reach_workers.results import content, expressions, fields, summary
-from reach_workers.results.encoding import Document, collector_paused, encode, well_formed
+from reach_workers.results.encoding import Document, UnstoredFiles, collector_paused, encode, well_formed
 from reach_workers.results.masking import MASK, Scrubber, mask_result, mask_result_json
 
 log = logging.getLogger(__name__)
+
+# Stores the files that `encode` has met, and returns the JSON with their handles.
+StoreFiles = Callable[[bytes, UnstoredFiles], Awaitable[bytes]]
 
 _EXCERPT_CHARS = 500
 _SMALL_BLOB = 8192
@@ -52,15 +55,18 @@ class Shaper:
         template = shaping.summary_template
         self._summarise = summarise or (expressions.template(template) if template else None)
 
-    async def shape(self, value: Any, call_id: str = "") -> Outcome:
+    async def shape(self, value: Any, call_id: str = "", store: StoreFiles | None = None) -> Outcome:
         """Shapes a Python value. Keep no reference to a large one, so that it is freed once it is encoded."""
         if isinstance(value, bytes | bytearray):
             value = content.blob(bytes(value), "application/octet-stream")
+        files: UnstoredFiles = {}
         try:
-            data = encode(value)
+            data = encode(value, files if store else None)
         except Exception as error:  # noqa: BLE001 - encoding runs the tool's own serialisers
             return self._failed(f"The tool ran, but its result cannot be written as JSON: {error}")
         del value  # many times the size of its JSON, and any number of results may be waiting for the thread
+        if files and store:
+            data = await store(data, files)
         return await offload_if_large(len(data), self._outcome, Document(data), call_id)
 
     async def shape_json(self, body: bytes, call_id: str = "") -> Outcome:

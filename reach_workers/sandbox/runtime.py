@@ -62,7 +62,7 @@ class Sandbox:
             [*setup.secrets.values(), *setup.spec.masked, *Proxies(os.environ).passwords()]
         )
         self.children: dict[int, asyncio.Future[bytes]] = {}
-        self._numbers = count()
+        self.next_number = count().__next__
 
     @cached_property
     def modules(self) -> RegistryModules:
@@ -83,13 +83,13 @@ class Sandbox:
 
     async def call(self, job: Job, tool: str, arguments: bytes) -> Result:
         """A nested call, which the worker admits like any other."""
-        number = next(self._numbers)
-        return msgspec.json.decode(await self._reply(ChildCall(job.id, number, tool, arguments)), type=Result)
+        message = ChildCall(job.id, self.next_number(), tool, arguments)
+        return msgspec.json.decode(await self.request(message), type=Result)
 
     async def ask(self, job: Job, request: bytes) -> bytes:
-        return await self._reply(HostCall(job.id, next(self._numbers), request))
+        return await self.request(HostCall(job.id, self.next_number(), request))
 
-    async def _reply(self, message: ChildCall | HostCall) -> bytes:
+    async def request(self, message: ChildCall | HostCall) -> bytes:
         self.send(message)
         self.children[message.number] = asyncio.get_running_loop().create_future()
         try:

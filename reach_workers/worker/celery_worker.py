@@ -28,6 +28,7 @@ from celery.worker import state
 from celery.worker.control import control_command, inspect_command, nok, ok
 
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.file_store import FileStore
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.celery_messages import TASK_NAME, queue_of, tool_of
 from reach_workers.ledger.encoding import AttemptReport
@@ -55,6 +56,7 @@ def start(
         exclude=exclude,
         confinement=in_force(),
         unconfined=settings.unconfined and not confines_files(),
+        files=FileStore(settings).announcement(),
     )
     for warning in me.warnings():
         warn("unconfined", warning)

@@ -17,6 +17,7 @@ import msgspec
 
 from reach_workers.calls import failure
 from reach_workers.errors import ConfigError
+from reach_workers.file import FILE_ID, HOW_TO_PASS
 from reach_workers.results.encoding import encode
 from reach_workers.sandbox.code import RegistryModules
 from reach_workers.sandbox.runtime import Failed
@@ -61,10 +62,9 @@ class Signature:
             self._add(parameter, getattr(inner, "__globals__", {}))
         self._numbers = {n: p.annotation for n, p in self.parameters.items() if p.annotation in (int, float)}
         self._model = None if all(map(_takes_json, self.parameters.values())) else self.model
-        is_misread = self._model and any(
-            node.get("type") in ("bytes", "date", "datetime")
-            for node in _objects_in(self._model.__pydantic_core_schema__)
-        )
+        nodes = list(_objects_in(self._model.__pydantic_core_schema__)) if self._model else []
+        self.takes_files = any(node.get("reach_file") is True for node in nodes)
+        is_misread = any(node.get("type") in ("bytes", "date", "datetime") for node in nodes)
         self._texts = _TextArguments(self.schema()) if is_misread else None
 
     def _add(self, parameter: Parameter, names: dict[str, Any]) -> None:
@@ -305,6 +305,8 @@ def _schema(signature: Signature, notes: dict[str, str | None]) -> dict[str, Any
     for node in _objects_in(schema):
         if _is_base64(node):  # in words too, since some providers drop `contentEncoding`
             node["description"] = f"{node.get('description', '')} Bytes, in base64.".strip()
+        if node.get("pattern") == f"^{FILE_ID.pattern}$":
+            node["description"] = f"{node.get('description', '')} {HOW_TO_PASS}".strip()
     return schema | {"additionalProperties": signature.takes_any_keyword}
 
 
