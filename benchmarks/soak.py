@@ -16,6 +16,7 @@ from benchmarks.measure import open_loop
 from tests.fleet.support import pointed_at
 from tests.support.fleet import Fleet
 from tests.support.gateway import Gateway
+from tests.support.processes import sandboxes_of
 from tests.support.upstream import Upstream
 
 # Results are kept within a share of this, so their number levels off in the first minutes.
@@ -38,7 +39,9 @@ def footprint(processes):
 
 
 def sample(fleet, processes):
-    sandboxes = [child for name, each in processes.items() if "worker" in name for child in each.children()]
+    sandboxes = [
+        child for name, each in processes.items() if "worker" in name for child in sandboxes_of(each)
+    ]
     req_ids = sum(1 for _ in fleet.redis.scan_iter("reach:req:*", 5000))
     return {
         **{name: footprint([process]) for name, process in processes.items()},

@@ -11,6 +11,7 @@ import psutil
 from reach_workers.ledger.worker_session import LEASE_SECONDS
 from tests.fleet.support import PATIENCE
 from tests.support.fleet import eventually
+from tests.support.processes import sandboxes_of
 
 # Below and above a lease, and a tool's timeout.
 _OUTAGES = (0.3, 1, 3, LEASE_SECONDS + 1.5)
@@ -28,7 +29,7 @@ def freeze_worker(site, choose):
 
 def freeze_worker_and_sandboxes(site, choose):
     worker = psutil.Process(choose.choice(site.workers).pid)
-    _freeze([worker, *worker.children()], choose)
+    _freeze([worker, *worker.children(recursive=True)], choose)
 
 
 def kill_sandboxes(site, choose):
@@ -153,7 +154,7 @@ def _freeze(processes, choose):
 def _some_sandboxes(site, choose):
     def living():
         with suppress(psutil.NoSuchProcess):
-            return [child for each in site.workers for child in psutil.Process(each.pid).children()]
+            return [child for each in site.workers for child in sandboxes_of(each)]
 
     found = eventually(living, PATIENCE)
     return choose.sample(found, min(3, len(found)))

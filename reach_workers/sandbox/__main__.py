@@ -1,6 +1,6 @@
 """The start of a sandbox: it reads its `Setup`, confines itself, and only then loads any tool.
 
-A worker runs `python -I -m reach_workers.sandbox FD`, where FD is a socket that speaks `protocol`.
+A fork of the `template` calls `main` with a socket that speaks `protocol`.
 """
 
 import io
@@ -24,7 +24,9 @@ def main(descriptor: int) -> None:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     channel.setblocking(True)
-    sandbox = Sandbox(_read_setup(channel))
+    setup = _read_setup(channel)
+    os.environ.update(setup.env)
+    sandbox = Sandbox(setup)
     try:
         runtime_class = runtime_for(sandbox.spec.kind)
         sandbox.spec = sandbox.setup.spec = runtime_class.grant(sandbox.setup)

@@ -30,6 +30,7 @@ class Setup(SandboxMessage):
     private: list[str]  # files and folders that must stay unreadable, whatever else is granted
     temp: str  # the one folder that it may always write; the worker removes it
     unconfined: bool = False  # tool code may run even if the kernel cannot confine it
+    env: dict[str, str] = {}  # added to the template's variables, which every sandbox shares
 
 
 class RotateSecrets(SandboxMessage):

@@ -6,12 +6,10 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from reach_workers.catalog.definitions import SandboxSpec
@@ -30,11 +28,12 @@ from reach_workers.sandbox.protocol import (
     SetupFailed,
     ToWorker,
 )
+from reach_workers.sandbox.warden import BUSY, BUSY_SECONDS, CANCELLED, Limits
 from reach_workers.settings import Settings
 from reach_workers.tls import certificate_variables
+from reach_workers.worker.templates import Lifeline, fork_sandbox
 
 ANSWER_SECONDS = 60
-_INHERITED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH")
 _LONGEST_LINE = 64_000
 _SHOWN_CHARS = 4000
 _LINES_PER_SECOND = 500
@@ -53,7 +52,7 @@ class ConfinementMissing(SandboxFailed):
 
 
 class SandboxProcess:
-    """Starts `python -m reach_workers.sandbox` with a clean environment, and exchanges messages with it."""
+    """Has a template fork a sandbox, and exchanges messages with it."""
 
     def __init__(
         self,
@@ -61,6 +60,7 @@ class SandboxProcess:
         scrubber: Scrubber,
         on_message: Callable[[SandboxMessage], None] = lambda _: None,
         on_exit: Callable[[str], None] = lambda _: None,
+        on_replace: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_exit` is told how the process ended, once it and its descendants are certainly dead."""
         self._spec = spec
@@ -69,33 +69,43 @@ class SandboxProcess:
         self.output = OutputLog(spec.name, scrubber)
         self._on_message = on_message
         self._on_exit = on_exit
+        self._on_replace = on_replace
+        self.dying = False
+        self.exceeded: str | None = None  # if it was killed for passing a limit, the tool's error
         self._answer: asyncio.Future[SandboxMessage] | None = None
-        self._child: subprocess.Popen[bytes] | None = None
+        self._lifeline: Lifeline | None = None
+        self._busy_again_at = 0.0
         self._reaper: asyncio.Task[None] | None = None
         self._temp: TempFolder | None = None
         self._pipe = MessagePipe(ToWorker, self._receive, self.kill)
         self.send = self._pipe.send
 
-    async def start(self, settings: Settings, secrets: dict[str, str], secret_files: list[str]) -> Ready:
+    async def start(
+        self, settings: Settings, secrets: dict[str, str], secret_files: list[str], stdin: int | None = None
+    ) -> Ready:
         """Raises `SandboxFailed`."""
         private = [str(settings.env_file), str(settings.home), *secret_files]
-        variables = certificate_variables(settings.env, settings.root) | self._proxy_variables(settings)
+        env = self._proxy_variables(settings)
         try:
             self._temp = TempFolder()
-            await self._spawn(self._temp.path, variables)
+            await self._spawn(self._temp, certificate_variables(settings.env, settings.root), stdin)
         except OSError as error:
-            if self._temp and not self._child:
-                self._temp.remove()
             raise SandboxFailed(f"No process could be started: {error}") from error
+        finally:
+            if self._temp and not self._lifeline:
+                self._temp.remove()
+        temp = self._temp.path
+        env |= {"HOME": temp, "TMPDIR": temp}
         answer = await self.ask(
-            Setup(self._spec, secrets, str(settings.root), private, self._temp.path, settings.unconfined)
+            Setup(self._spec, secrets, str(settings.root), private, temp, settings.unconfined, env=env)
         )
         return answer if isinstance(answer, Ready) else Ready()
 
     async def ask(self, question: SandboxMessage) -> SandboxMessage:
         """For `Setup` and `Describe`, which have one answer each."""
-        if self._reaper:
+        if self.dying:
             raise SandboxFailed("Its process has ended.")
+        self.note_busy(time.monotonic())
         self._answer = asyncio.get_running_loop().create_future()
         self.send(question)
         try:
@@ -107,16 +117,21 @@ class SandboxProcess:
             raise kind(self._scrubber.text(answer.message)[:2000])
         return answer
 
-    @property
-    def dying(self) -> bool:
-        return self._reaper is not None
+    def note_busy(self, now: float) -> None:
+        """Keeps the warden measuring closely. Repeat it for as long as a call runs."""
+        if now > self._busy_again_at and self._lifeline:
+            self._busy_again_at = now + BUSY_SECONDS / 4
+            self._lifeline.tell(BUSY)
+
+    def kill_orphans(self) -> None:
+        """Those of its descendants whose parent has ended."""
+        if self._lifeline:
+            self._lifeline.tell(CANCELLED)
 
     def kill(self) -> None:
-        if self._child and not self._reaper:
-            # The process is not reaped yet, so its id cannot belong to anyone else.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-            self._reaper = asyncio.create_task(self._reap(self._child))
+        if self._lifeline:
+            self.dying = True
+            self._lifeline.cut()
 
     async def close(self) -> None:
         self.kill()
@@ -135,23 +150,26 @@ class SandboxProcess:
         self._scrubber.add(*proxies.passwords())
         return proxies.variables()
 
-    async def _spawn(self, temp: str, variables: dict[str, str]) -> None:
+    async def _spawn(self, temp: "TempFolder", variables: dict[str, str], stdin: int | None) -> None:
         loop = asyncio.get_running_loop()
-        env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | variables
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._child = subprocess.Popen(  # noqa: ASYNC220 (the parent-death signal follows this thread)
-                [sys.executable, "-I", "-m", "reach_workers.sandbox", str(theirs.fileno())],
-                env=env | {"HOME": temp, "TMPDIR": temp},
-                cwd=temp,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
+        with ExitStack() as sent, ExitStack() as kept:
+            if stdin is None:
+                sent.callback(os.close, stdin := os.open(os.devnull, os.O_RDONLY))
+            ours, theirs = socket.socketpair()
+            kept.enter_context(ours)
+            sent.enter_context(theirs)
+            readable, writable = os.pipe()
+            output = kept.enter_context(os.fdopen(readable, "rb", buffering=0))
+            sent.callback(os.close, writable)
+            descriptors = [stdin, writable, theirs.fileno()]
+            limits = Limits(self._spec.memory_mb, temp.path)
+            self._lifeline = await fork_sandbox(
+                self._spec.kind, variables, limits, descriptors, self._on_replace
             )
+            self._reaper = asyncio.create_task(self._reap(self._lifeline, temp))
+            kept.pop_all()
         await loop.create_unix_connection(lambda: self._pipe, sock=ours)
-        await loop.connect_read_pipe(lambda: self.output, self._child.stdout)
+        await loop.connect_read_pipe(lambda: self.output, output)
 
     def _receive(self, message: SandboxMessage) -> None:
         if isinstance(message, NewSecret):
@@ -161,17 +179,17 @@ class SandboxProcess:
         elif self._answer and not self._answer.done():
             self._answer.set_result(message)
 
-    async def _reap(self, child: subprocess.Popen[bytes]) -> None:
-        while child.poll() is None:
-            await asyncio.sleep(0.005)
+    async def _reap(self, lifeline: Lifeline, temp: "TempFolder") -> None:
+        ended = await lifeline.ended
+        self.dying, self.exceeded = True, ended.exceeded if ended else None
+        # Before any call's result, which may have to be stored on the disk that these files have filled.
+        await asyncio.to_thread(temp.remove)
         with suppress(AttributeError):  # it was killed before the pipe was connected
             self._pipe.close()
-        status = child.returncode
+        status = ended.status if ended else -signal.SIGKILL
         how = f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
-        self._receive(SetupFailed(f"Its process {how}; the worker's log has its output."))
+        self._receive(SetupFailed(self.exceeded or f"Its process {how}; the worker's log has its output."))
         self._on_exit(how)
-        if self._temp:
-            await asyncio.to_thread(self._temp.remove)
 
 
 class OutputLog(asyncio.Protocol):
@@ -237,11 +255,13 @@ class TempFolder:
     """A sandbox's private folder. It is locked for as long as its worker lives."""
 
     def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix=_TEMP_PREFIX)
+        # Unlike `rmtree`, this also removes what a tool has made read-only.
+        self._folder = tempfile.TemporaryDirectory(prefix=_TEMP_PREFIX, ignore_cleanup_errors=True)
+        self.path = self._folder.name
         self._lock = _locked(self.path)
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        self._folder.cleanup()
         os.close(self._lock)
 
 

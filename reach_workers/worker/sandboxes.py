@@ -6,7 +6,7 @@ process, so whatever one says is checked and masked again here.
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from math import isfinite
 from typing import Any
 
@@ -24,6 +24,8 @@ from reach_workers.worker.process import SandboxFailed, SandboxProcess
 from reach_workers.worker.secrets import MissingSecret, SecretReader
 
 IDLE_SECONDS = 300
+MOST_IDLE = 64  # in a whole worker
+_BETWEEN_CALLS_SECONDS = 1  # a sandbox that had a call this recently does not count as idle
 _MOST_IDLE_USERS = 8  # with a sandbox of their own, in one pool
 # After a failed start, calls get its error for this long before another start is tried.
 _RETRY_START_SECONDS = 1
@@ -37,7 +39,7 @@ class PooledSandbox:
     """One sandbox of a pool, with the attempts that it is running."""
 
     def __init__(self, spec: SandboxSpec, scrubber: Scrubber, listener: Listener) -> None:
-        self.process = SandboxProcess(spec, scrubber, self._receive, self._on_exit)
+        self.process = SandboxProcess(spec, scrubber, self._receive, self._on_exit, self.retire)
         self.attempts: dict[int, Attempt] = {}
         self.ready = False
         self.retired = False  # takes no new attempts, and ends with its last one
@@ -69,6 +71,7 @@ class PooledSandbox:
             self.process.output.hide_token(attempt.token, attempt.began + attempt.tool.timeout_seconds)
         self.attempts[attempt.id] = attempt
         attempt.stop = self._stop
+        self.process.note_busy(attempt.began)
         self.process.send(
             protocol.Job(
                 attempt.id,
@@ -118,6 +121,8 @@ class PooledSandbox:
     def _act_on(self, message: protocol.SandboxMessage, attempt: Attempt) -> None:
         if isinstance(message, protocol.Done):
             self._forget(attempt)
+            if attempt.interruption:
+                self.process.kill_orphans()
             # Work that ended in success just before it could be stopped is a success.
             stopped = message.outcome.error and attempt.interruption
             self._listener.finished(attempt, stopped or self._checked(message.outcome, attempt))
@@ -188,10 +193,15 @@ class PooledSandbox:
         self.retired = True
         attempts, self.attempts = self.attempts, {}
         for attempt in attempts.values():
-            self._listener.finished(attempt, attempt.interruption or lost(f"The tool's process {how}"))
+            self._listener.finished(attempt, attempt.interruption or self._cause_of_death(how))
         for task in self._requests:
             task.cancel()
         self._listener.room_changed()
+
+    def _cause_of_death(self, how: str) -> Outcome:
+        if self.process.exceeded:
+            return failure("ToolError", self.process.exceeded, "unknown")
+        return lost(f"The tool's process {how}")
 
 
 class SandboxPool:
@@ -241,6 +251,8 @@ class SandboxPool:
         now = time.monotonic()
         for each in self._sandboxes:
             each.process.output.forget_tokens(now)
+            if each.attempts:
+                each.process.note_busy(now)
             if each.ready and not each.attempts and now - each.idle_since > IDLE_SECONDS:
                 each.retire()
         owned = (each for each in self._sandboxes if each.user and not each.attempts)
@@ -255,6 +267,12 @@ class SandboxPool:
         """Running attempts end as they began; new ones go elsewhere."""
         for each in self._sandboxes:
             each.retire()
+
+    @property
+    def idle(self) -> list[PooledSandbox]:
+        since = time.monotonic() - _BETWEEN_CALLS_SECONDS
+        waiting = (each for each in self._sandboxes if each.ready and not (each.attempts or each.retired))
+        return [each for each in waiting if each.idle_since < since]
 
     @property
     def in_use(self) -> bool:
@@ -320,3 +338,10 @@ class SandboxPool:
             for each in self._sandboxes:
                 if each.ready:
                     each.process.send(protocol.RotateSecrets(values))
+
+
+def bound_idle_sandboxes(pools: Iterable[SandboxPool]) -> None:
+    """Stops those that were used longest ago. MCP servers go last: they start slowly, and may hold state."""
+    idle = [(pool.spec.kind == "mcp", each) for pool in pools for each in pool.idle]
+    for _, each in sorted(idle, key=lambda pair: (pair[0], pair[1].idle_since))[:-MOST_IDLE]:
+        each.retire()

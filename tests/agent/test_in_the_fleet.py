@@ -2,7 +2,6 @@
 
 import json
 
-import psutil
 import pytest
 
 from reach_workers.errors import RegistryError
@@ -10,6 +9,7 @@ from reach_workers.registry.loading import read_registry
 from reach_workers.testing.model import Failure, ScriptedReply, use
 from tests.agent.world import MODEL_KEY
 from tests.support.fleet import eventually
+from tests.support.processes import sandboxes_of
 
 
 def refund(amount, tag="a"):
@@ -77,7 +77,7 @@ def test_a_run_outlives_its_worker_without_repeating_a_write(world):
 
 def test_a_run_whose_sandbox_dies_in_mid_write_gets_that_writes_result(world):
     def agent_sandboxes():
-        children = psutil.Process(world.worker.pid).children()
+        children = sandboxes_of(world.worker)
         return [each for each in children if any("jiter" in one.path for one in each.memory_maps())]
 
     world.models["openai"].play(use("orders.ship", tag="a"), echo)

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 
-import psutil
 import pytest
 from werkzeug.formparser import FormDataParser
 from werkzeug.http import parse_options_header
@@ -12,6 +11,7 @@ from werkzeug.http import parse_options_header
 from tests.openapi.support import NUMBER, TEXT, body, document, operation, parameter, record, registry_files
 from tests.sandbox.upstream import Upstream, reply
 from tests.support.fleet import Fleet
+from tests.support.processes import sandboxes_of
 
 KEY = "key-of-the-tests-1234"
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
@@ -341,5 +341,4 @@ def test_an_upstream_needs_one_sandbox(fleet, sent):
     for number in range(len(STYLES)):
         sent(f"s{number}", c="x")
     sent("old.get")
-    children = psutil.Process(fleet.processes[0].pid).children(recursive=True)
-    assert sum("reach_workers.sandbox" in each.cmdline() for each in children) == 2
+    assert len(sandboxes_of(fleet.processes[0])) == 2

@@ -1,0 +1,57 @@
+"""Finding and killing the processes below this one.
+
+Only a process's own children are ever signalled. Until it has reaped one, that id cannot be anyone else's.
+"""
+
+# This module uses os.path: pathlib is too slow for what runs many times a second.
+# ruff: noqa: PTH123, PTH208
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent ends, so that none can leave."""
+    if sys.platform == "linux" and _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "The sandbox's processes cannot be kept track of")
+
+
+def children(pid: int) -> set[int]:
+    found: set[int] = set()
+    with suppress(OSError):  # it has ended, or there is no /proc
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
+                found.update(map(int, file.read().split()))
+    return found
+
+
+def below(pid: int) -> set[int]:
+    """Children, their children, and so on."""
+    found: set[int] = set()
+    parents = [pid]
+    while parents:
+        new = children(parents.pop()) - found
+        found |= new
+        parents += new
+    return found
+
+
+def kill_child(pid: int) -> None:
+    """With the group that it leads, if any: the kernel signals a whole group before any of it can fork."""
+    for kill in (os.killpg, os.kill):
+        with suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def reap() -> dict[int, int]:
+    """The children that have ended, each with its exit code as `subprocess` gives it."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
