@@ -30,9 +30,10 @@ from reach_workers.worker.guards import GuardRunner
 from reach_workers.worker.memory import MemoryTools
 from reach_workers.worker.process import remove_abandoned_folders
 from reach_workers.worker.runs import RunHost
-from reach_workers.worker.sandboxes import SandboxPool
+from reach_workers.worker.sandboxes import IDLE_SECONDS, SandboxPool, bound_idle_sandboxes
 from reach_workers.worker.secrets import SecretReader
 from reach_workers.worker.teams import OtherTeams
+from reach_workers.worker.templates import retire_templates
 
 _UNSENT_PROGRESS = 1000
 
@@ -309,9 +310,12 @@ class Dispatcher:
         await asyncio.to_thread(remove_abandoned_folders)
         while True:
             await asyncio.sleep(_MAINTAIN_SECONDS)
-            for group in self._groups:
-                if group.in_use:
-                    group.maintain()
+            in_use = [group for group in self._groups if group.in_use]
+            for group in in_use:
+                group.maintain()
+            bound_idle_sandboxes(in_use)
+            # Python's stays, so that a tool that is seldom called still starts at once.
+            retire_templates({"python", *(group.spec.kind for group in in_use)}, IDLE_SECONDS)
 
     async def close(self) -> None:
         await asyncio.gather(*(group.close() for group in self._groups if group.in_use))
