@@ -24,6 +24,7 @@ ErrorType = Literal[
     "Rejected",
     "Conflict",
     "RateLimited",
+    "OverBudget",
     "Overloaded",
     "CircuitOpen",
     "Expired",
@@ -61,6 +62,15 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     max_wait: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = DEFAULT_MAX_WAIT
 
 
+class Charge(Struct, frozen=True, omit_defaults=True):
+    """What a call counts for in one sum of an agent's budgets."""
+
+    agent: str
+    sum: str  # see `Budget.sum_id`
+    amount: tuple[int, int] | None = None  # see `fixed_point`; None if it cannot be counted
+    approver: Approval | None = None  # who may let it pass a budget with `then: approval`
+
+
 class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=False):
     """A request as the ledger records it, with what only the platform may add."""
 
@@ -85,6 +95,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     digest: str = ""  # of the tool definition that was checked; empty when no tool matched
     sensitive: tuple[str, ...] = ()
     cost: float = 0
+    charges: tuple[Charge, ...] = ()
     team: str = ""  # the tool's; the caller's for a built-in tool, or one that it cannot see
     caller_team: str = ""  # that of the tool that made the call, or else the agent's
     # Set by the ledger: why a person was asked, beyond the tool's level. They may quote the arguments.

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 from functools import cached_property, lru_cache
 
 from reach_workers.admission.arguments import ArgumentCheck
+from reach_workers.admission.budgets import Charges
 from reach_workers.admission.errors import Refusal, quoted
 from reach_workers.admission.guards import (
     Guards,
@@ -36,6 +37,7 @@ class Admission:
         self.catalog = catalog
         self.has_guards = bool(named_guards(catalog))
         self._policy = Policy(catalog)
+        self._charges = Charges(catalog) if any(each.budgets for each in catalog.agents.values()) else None
         # The first two more than halve the time of a check. Bounded, because callers choose the keys.
         self._caller = lru_cache(4096)(self._policy.caller)
         self._verdict = lru_cache(16384)(self._policy.verdict)
@@ -61,12 +63,15 @@ class Admission:
         # First, so that a call refused for any reason can be encoded for the audit.
         unreadable = _copy_arguments(call)
         try:
-            return self._check(call, tool, shared, unreadable)
+            tool = self._check(call, tool, shared, unreadable)
         except Refusal as refusal:
             call.rule = refusal.rule
             if call.sensitive and call.arguments:
                 _widen_sensitive(call, tool)
             return refusal.error
+        if self._charges:
+            call.charges = self._charges.of_call(call, tool)
+        return tool
 
     def guards(self, call: Call, tool: Tool) -> Guards:
         """Of an admitted call."""
@@ -225,7 +230,7 @@ class Admission:
 
 def _label(call: Call, tool: Tool | None, shared: bool) -> None:
     """Overwrites the fields that only admission may set, whatever the caller put there."""
-    call.roles, call.approval = (), None
+    call.roles, call.approval, call.charges = (), None, ()
     if tool is None:
         call.digest, call.sensitive, call.cost = "", (), 0
         return

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
+from reach_workers.catalog.budgets import Budget
 from reach_workers.errors import ReachError
 
 MAX_TOOLS = 10_000
@@ -191,6 +192,7 @@ class AgentPolicy(Definition, frozen=True, kw_only=True):
     limits: Limits = Limits()
     auto_approve: tuple[AutoApproval, ...] = ()
     dangerous_tools: tuple[str, ...] = ()
+    budgets: tuple[Budget, ...] = ()
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     sends_events: tuple[str, ...] = ()  # globs of event types

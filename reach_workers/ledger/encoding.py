@@ -7,11 +7,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from reach_workers.calls import Approval, Call, CallError, Executed, Outcome, Result
+from reach_workers.calls import Approval, Call, CallError, Charge, Executed, Outcome, Result
 from reach_workers.catalog.definitions import AGENT_PREFIX, Breaker, Limits, Rate, Source, Tool
 from reach_workers.catalog.teams import team_label
 from reach_workers.errors import NamesTaken
 from reach_workers.events import PREVIEW_CHARS
+from reach_workers.ledger.budgets import budget_specs
 
 _json = msgspec.json.Encoder().encode
 _canonical = msgspec.json.Encoder(order="sorted").encode
@@ -53,6 +54,7 @@ class Submission(Struct, omit_defaults=True):
     parent_fence: int | None = None
     write: bool = False
     key: str | None = None  # `Call.run_key`
+    charges: tuple[Charge, ...] = ()
     approval: Approval | None = None  # who decides, should the ledger find a reason to ask
 
     def allow_asking(self, call: Call, approver: Approval) -> None:
@@ -99,6 +101,7 @@ class AttemptReport(Struct, omit_defaults=True):
     reasons: tuple[str, ...] | None = None  # with "ask": see `Call.reasons`
     teams: str | None = None  # with a refusal or "ask": the version of other teams' sources that decided
     connect: ConnectRequest | None = None
+    charges: tuple[Charge, ...] = ()  # with "not_begun": it was accepted without some of these
 
 
 def submission(call: Call, refusal: CallError | None, write: bool = False) -> Submission:
@@ -129,6 +132,10 @@ def submission(call: Call, refusal: CallError | None, write: bool = False) -> Su
         entry.req = digest_of([call.agent_id, call.req_id])
     if entry.req or entry.ask or (write and entry.parent):
         entry.print = fingerprint(call)
+    for charge in call.charges:
+        entry.charges = call.charges
+        if charge.approver:
+            entry.print = entry.print or fingerprint(call)
     return entry
 
 
@@ -218,6 +225,7 @@ def publishable(source: Source) -> PublishedSource:
     for name, agent in source.agents.items():
         # The digest of the whole entry lets a catalog change name the agents that it touched.
         gates[f"agent:{name}"] = gate_limits(agent.limits) | {"rules": _version(msgspec.json.encode(agent))}
+        gates[f"agent:{name}"] |= budget_specs(name, agent.budgets)
     body = msgspec.json.encode(SourceBody(of_team=source) if source.team else source)
     limits = msgspec.json.encode({name: msgspec.json.encode(gate).decode() for name, gate in gates.items()})
     return PublishedSource(_version(body), body.decode(), limits.decode(), fallback=bool(source.refusal))

@@ -38,6 +38,7 @@ from reach_workers.client.requests import start_call
 from reach_workers.connectors.base import Connector, connector_named, connector_names, usable_connectors
 from reach_workers.errors import ConfigError, RegistryError
 from reach_workers.registry import models
+from reach_workers.registry.budgets import budget_problems
 from reach_workers.registry.documents import (
     Place,
     Problems,
@@ -53,6 +54,7 @@ from reach_workers.registry.fields import (
     Text,
     field,
     keys_of,
+    locate,
     read_entry,
     usual_spelling,
 )
@@ -246,6 +248,17 @@ class Registry:
                     if near := near_miss(role, sorted(known)):
                         place = self._sections.named[section][name].places["roles"]
                         yield f"{place}: unknown role {role!r}; did you mean {near!r}?"
+
+    def check_budgets(self, sources: list[Source], complete: bool) -> None:
+        """Refuses a budget that would count nothing, or could not count a call."""
+        written = self._sections.named["agents"]
+        if problems := [
+            f"{locate(written[name], ['budgets', *steps], written.places[name])[1]}: {name}: {problem}"
+            for name, agent in self.access.agents.items()
+            if agent.budgets
+            for steps, problem in budget_problems(replace(agent, team=self.team), Catalog(sources), complete)
+        ]:
+            raise RegistryError(problems)
 
     def check_starts(self, sources: list[Source], complete: bool) -> None:
         """Refuses a schedule or trigger whose every call would be refused, before it is ever due.

@@ -33,6 +33,7 @@ from reach_workers.catalog.memory import COLLECTION
 from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.inbox import MAX_TRIGGER_PROMPT_CHARS
 from reach_workers.registry import servers
+from reach_workers.registry.budgets import Budgets
 from reach_workers.registry.documents import advice, near_miss, plain
 from reach_workers.registry.fields import (
     AnyValue,
@@ -341,6 +342,7 @@ class AgentEntry(LimitFields, GuardFields):
     acts_for: Words = field((), "Globs of the users that it may act for.")
     auto_approve: AutoApprovals = field((), "The L2 calls that need no approval.")
     dangerous_tools: Words = field((), "The L3 tools that it may ask for.")
+    budgets: Budgets = field((), "Limits on what its calls and its model add up to.")
     sends_events: Words = field((), "Globs of the types of event that it may send.")
     follows_events: Words = field((), "Globs of the types of event that it may follow.")
     reads_memory: Collections = field((), "The shared collections that it may search.")

@@ -38,7 +38,7 @@ _RULES = (
     # Before any attempt, these two are about the arguments' size and the registry's limits.
     _CauseRule("model", ("TooLarge",), {"attempts": 0}),
     _CauseRule("policy", ("RateLimited",), {"attempts": 0}),
-    _CauseRule("policy", ("Unauthorized", "Forbidden", "Rejected")),
+    _CauseRule("policy", ("Unauthorized", "Forbidden", "Rejected", "OverBudget")),
     _CauseRule("policy", ("Expired",), {"decision": "approval", "actor": None}),  # nobody approved it
     _CauseRule("policy", ("Expired",), {"detail": PAUSED_DETAIL}),
     _CauseRule("tool", ("ToolError", "UpstreamError", "Timeout", "CircuitOpen", "RateLimited", "TooLarge")),

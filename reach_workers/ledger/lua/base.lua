@@ -49,6 +49,9 @@
 --   data-bytes         the size of both
 --   memory             the bytes in use and the most that may be, as a caller last measured them
 --   held               agent -> bytes of its calls that have waited  held-by-call  id -> agent and bytes
+--   budget:SUM:END     user -> what is used in one period           budget-ranks:SUM:END  the users, by that
+--   budgets-unsaved    the amounts that no keeper has copied         budgeted   some budget has been used
+--   reserved:REQUEST   what a request to a model counts for
 --   restored           a keeper has put back what an emptied Redis lost  emptied  when that was, for an hour
 --   wake:ID:POP        ends a worker's blocking pop                   probe:TOKEN  its answer to a health check
 --   marks              how far each schedule, and the triggers, have got
@@ -66,6 +69,7 @@ local calls, records, approvals, nesting, runs = {}, {}, {}, {}, {}
 local limits, gates, rate_window, breaker, lanes, load_shedding = {}, {}, {}, {}, {}, {}
 local queues, workers, direct_dispatch, timers, celery = {}, {}, {}, {}, {}
 local results, retention, audit, catalog = {}, {}, {}, {}
+local budgets = {}
 local shares, recovery = {}, {}
 
 -- Set for each operation: `redis.call`, the caller's arguments, and the time in micro- and milliseconds.
@@ -124,6 +128,7 @@ local function commit()
   workers.commit()
   retention.commit()
   shares.commit()
+  budgets.commit()
   audit.commit()
   results.commit()
   direct_dispatch.commit()

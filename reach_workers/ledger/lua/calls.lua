@@ -17,6 +17,7 @@
 --   counts_from  see `gates.enter`                was_asked  it has awaited approval
 --   detail       for its last audit event, as JSON
 --   step         the number of the worker's step that started it      charged    see shares.lua
+--   charges, paid, past   see budgets.lua
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended
@@ -123,6 +124,8 @@ end
 -- The one way to end a call. `output` is {data or staged, size, summary, preview, oversize} from a success.
 function calls.finish(call, verdict, output)
   if call.since then call.waited = call.waited + now - call.since end
+  -- A run that has begun has asked its model, whatever its calls have done.
+  if call.paid and (call.executed or 'no') == 'no' and not call.is_run then budgets.give_back(call.paid) end
   local data, summary = output and output.data, ''
   if call.is_run and not data then call.executed, summary = runs.so_far(call) end
   local open = results.open(call, verdict) .. summary
@@ -202,6 +205,7 @@ function calls.start(call, worker, step)
   -- On a gate where this call held a claim, later claims do not count against it.
   local gate, reason = lanes.obstacle(call, claimed)
   if gate then return lanes.hold(call, gate, reason, call.turn) end
+  if call.charges and budgets.stops(call) then return end
   timers.clear_call(call)
   call.step = step
   return calls.begin(call, worker, list)

@@ -46,10 +46,9 @@ local RESTORED = {
 }
 
 function recovery.has_state()
-  for key in pairs(RESTORED) do
-    if command('EXISTS', key) == 1 then return true end
-  end
-  return false
+  local keys = { 'reach:budgeted' } -- budgets are too many to copy whole; see budgets.lua
+  for key in pairs(RESTORED) do keys[#keys + 1] = key end
+  return command('EXISTS', unpack(keys)) > 0
 end
 
 -- For a worker that has seen such state, and that Redis no longer knows. It must not run a paused tool merely
@@ -68,10 +67,11 @@ register('back_up', function()
   return reply
 end)
 
--- Lets calls start. Only the first keeper's input counts: saved (key -> field -> value), if Redis was emptied.
+-- Lets calls start. Only the first keeper's input counts: if Redis was emptied, saved (key -> field -> value) and budgets.
 register('restore', function()
   if command('SET', 'reach:restored', 1, 'NX') and input.saved then
     command('SET', 'reach:emptied', now, 'EX', EMPTIED_SECONDS)
+    budgets.restore(input.budgets or {})
     for key, merge in pairs(RESTORED) do
       for field, saved in pairs(input.saved[key] or {}) do
         local new = command('HGET', key, field)

@@ -7,6 +7,7 @@ local function record(call, report)
   call.shown = report.shown
   if report.kind == 'not_begun' then
     call.request = report.request or call.request
+    if report.charges then budgets.add_charges(call, report.charges) end
     return calls.put_back(call)
   end
   if report.log then audit.attach_log(call, report.log) end

@@ -78,6 +78,8 @@ local function submit(call)
   if results.is_celery(waiter) and command('DEL', 'reach:revoked:' .. call.id) == 1 then
     return refuse(call, results.verdict('Cancelled', 'The task was revoked.'))
   end
+  local over_budget, pay_later
+  if call.charges then over_budget, pay_later = budgets.check(call) end
   -- Checks that may call `approvals.add_reason` go above this line.
   if call.reasons and not call.approval then return refuse(call, approvals.cannot_wait(call)) end
   ask = ask or call.reasons
@@ -85,6 +87,9 @@ local function submit(call)
   answer = identical and join(identical.id, waiter) or call.parent and nest(call, waiter)
   if answer then return answer end
 
+  -- Only now, since a call that joins an earlier one has been paid for.
+  if over_budget then return refuse(call, over_budget) end
+  if call.charges then budgets.pay(call, pay_later) end
   if call.req then command('SET', 'reach:req:' .. call.req, cmsgpack.pack(call.print, call.id)) end
   if ask then approvals.ask(call) else calls.begin_waiting(call, true) end
   return (call.state == 'running' or call.state == 'released' or call.state == 'waiting') and '' or calls.look(call.id)

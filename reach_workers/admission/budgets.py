@@ -1,0 +1,102 @@
+"""Which budgets a call counts against, and for how much. The ledger decides whether there is room."""
+
+import re
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from reach_workers.admission.policy import approver_of
+from reach_workers.calls import Approval, Call, Charge
+from reach_workers.catalog import schemas
+from reach_workers.catalog.budgets import CALLS, COST, Budget, fixed_point
+from reach_workers.catalog.definitions import AGENT_PREFIX, BUILT_IN_PREFIX, Catalog, Tool
+from reach_workers.catalog.names import matches
+
+_DECIMAL = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?")  # as a tool's `Decimal` argument is sent
+_DEFINITIONS = {"$defs", "definitions"}
+
+
+class _Sum(NamedTuple):
+    agent: str
+    id: str
+    of: str
+    approver: Approval | None  # if one of its budgets has `then: approval`
+
+
+class Charges:
+    """For one catalog."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._sums = lru_cache(16384)(self._list_sums)
+
+    def of_call(self, call: Call, tool: Tool) -> tuple[Charge, ...]:
+        """For a call whose arguments are final. The agents that handed the work down pay too."""
+        can_wait, charges = not (call.via or call.under_tool), []
+        for agent, sum_id, of, approver in self._sums(call.agent_id or "", call.chain, tool.name):
+            amount: Decimal | int | None
+            if of == CALLS:
+                amount = 0 if call.under_guard else 1  # the registry has made those, and not the agent
+            else:
+                amount = _amount(tool.cost if of == COST else _argument(call.arguments, of))
+            if amount != 0:
+                exact = None if amount is None else fixed_point(amount)
+                charges.append(Charge(agent, sum_id, exact, approver if can_wait else None))
+        return tuple(charges)
+
+    def _list_sums(self, agent_id: str, chain: tuple[str, ...], tool_name: str) -> tuple[_Sum, ...]:
+        tool, sums = self._catalog.tools[tool_name], dict[str, _Sum]()
+        for agent, budget in _budgets_of(self._catalog, agent_id, chain):
+            if covers(budget, tool):
+                sum_id = budget.sum_id(agent)
+                if budget.then == "approval":
+                    sums[sum_id] = _Sum(agent, sum_id, budget.of, approver_of(tool))
+                else:
+                    sums.setdefault(sum_id, _Sum(agent, sum_id, budget.of, None))
+        return tuple(sums.values())
+
+
+def model_sums(catalog: Catalog, agent_id: str, chain: tuple[str, ...]) -> dict[str, str]:
+    """The sums that the agent's model counts in, each with its owner. It counts as the tool `agent.NAME`."""
+    return {
+        budget.sum_id(agent): agent
+        for agent, budget in _budgets_of(catalog, agent_id, chain)
+        if budget.of == COST and matches(budget.tools or ("*",), AGENT_PREFIX + agent_id)
+    }
+
+
+def _budgets_of(catalog: Catalog, agent_id: str, chain: tuple[str, ...]) -> list[tuple[str, Budget]]:
+    known = (name for name in dict.fromkeys((agent_id, *chain)) if name in catalog.agents)
+    return [(name, budget) for name in known for budget in catalog.agents[name].budgets]
+
+
+def covers(budget: Budget, tool: Tool) -> bool:
+    if tool.name.startswith(BUILT_IN_PREFIX):  # a spent budget must not hide the results that it paid for
+        return False
+    if budget.tools:
+        return matches(budget.tools, tool.name)
+    return budget.of in (COST, CALLS) or argument_schema(tool, budget.of) is not None
+
+
+def argument_schema(tool: Tool, path: str) -> Any:
+    """Of an argument, or of a field inside one such as `payment.amount`; None if the tool has none."""
+    root = found = tool.input_schema
+    for step in path.split("."):
+        if not isinstance(found, dict):
+            return None
+        # Its references point into the whole schema.
+        found = schemas.properties({key: root[key] for key in root.keys() & _DEFINITIONS} | found).get(step)
+    return found
+
+
+def _argument(value: Any, path: str) -> Any:
+    for step in path.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _amount(value: Any) -> Decimal | None:
+    """None for what cannot be counted. Taken as 0, a missing amount could be a refund in full."""
+    if type(value) in (int, float):
+        return Decimal(repr(value)) if value >= 0 else None
+    return Decimal(value) if type(value) is str and _DECIMAL.fullmatch(value) else None
