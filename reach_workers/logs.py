@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -29,17 +30,22 @@ def warn(action: str, message: str, **fields: Any) -> None:
     log(action, message, logging.WARNING, **fields)
 
 
-def log_bug(message: str, *, hide_text: bool = False) -> None:
+def log_bug(message: str, *, hide_text: bool = False, **fields: Any) -> None:
     """Logs the exception being handled as a fault of ours. Hide its text if it may quote an argument."""
     if hide_text:
         kind, _, frames = sys.exc_info()
         message = f"{message}\n{''.join(traceback.format_tb(frames))}{kind and kind.__name__}"
-    _logger.error(message, exc_info=not hide_text, extra={"action": "internal_error", "fields": {}})
+    _logger.error(message, exc_info=not hide_text, extra={"action": "internal_error", "fields": fields})
+
+
+def about_calls(call_id: str | None, call_ids: Sequence[str]) -> str:
+    """What a line of text starts with, where a JSON line has these two fields."""
+    return "".join(f"{each} " for each in ([call_id] if call_id else call_ids))
 
 
 def log_to_stdout(process: str) -> None:
     handler = logging.StreamHandler(sys.stdout)
-    text = _Text(f"%(asctime)s {process} %(message)s", "%H:%M:%S")
+    text = _Text(f"%(asctime)s {process} %(about)s%(message)s", "%H:%M:%S")
     handler.setFormatter(text if sys.stdout.isatty() else _JsonLines(process))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     _logger.setLevel(logging.INFO)
@@ -47,6 +53,8 @@ def log_to_stdout(process: str) -> None:
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        record.about = about_calls(fields.get("call_id"), fields.get("call_ids", ()))
         return escape_controls(super().format(record))
 
 

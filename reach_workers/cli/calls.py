@@ -101,6 +101,11 @@ def _read_arguments(arguments: str) -> Any:
 def _explain(result: Result) -> None:
     if result.error:
         print_error(f"{result.error.type}: {result.error.message}")
+        if result.attempts:
+            say(
+                Styled(f"For what it printed, and any traceback: reach logs {result.call_id}", "dim"),
+                stderr=True,
+            )
     elif result.status == "need_approval":
         warn(f"{result.so_far} {result.awaited} at {result.approval_url}")
 

@@ -15,6 +15,7 @@ from reach_workers.cli.check import checked_registry, contents
 from reach_workers.cli.demo import is_shop
 from reach_workers.cli.output import Styled, counted, json_text, log_line, say
 from reach_workers.errors import ConfigError
+from reach_workers.logs import about_calls
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -154,7 +155,9 @@ def _show_line(child: str, line: str) -> None:
     record = parse_line(line)
     if record.message:
         styles = {"warning": "yellow", "error": "red", "critical": "bold red"}
-        log_line(child, record.message, styles.get(record.level, ""))
+        log_line(
+            child, about_calls(record.call_id, record.call_ids) + record.message, styles.get(record.level, "")
+        )
 
 
 def _interrupt_on_signals(stack: "LocalStack") -> None:

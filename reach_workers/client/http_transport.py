@@ -131,6 +131,18 @@ class _HttpSender:
         return GatewayResponse(status, value)
 
 
+async def get_if_found(url: str, key: str, path: str, kind: type[T]) -> T | None:
+    """One request on a connection of its own, for a command."""
+    sender = _HttpSender(url, key)
+    try:
+        response = await sender.send("GET", path, kind=kind)
+    finally:
+        await sender.close()
+    if response.status not in (200, 404):
+        raise response.exception()
+    return response.value if response.status == 200 else None
+
+
 async def _last_line(reply: aiohttp.ClientResponse, on_progress: OnProgress) -> bytes:
     """Every line before the envelope is a progress report."""
     line = bytearray()

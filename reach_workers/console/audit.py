@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from reach_workers.calls import MAX_CALL_DEPTH
 from reach_workers.console.pages import PageRequest, page
+from reach_workers.events import CallLog
 from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.ledger.status import lag_warnings
 from reach_workers.store import AuditStore, Filters
@@ -20,6 +21,7 @@ from reach_workers.store.audit import SearchPage, browse
 
 PAGE = 50
 LONGEST_TRACE = 400
+_LOG_CHARS = 300_000  # on one page
 
 Event = dict[str, Any]
 
@@ -98,8 +100,22 @@ async def trace(request: PageRequest) -> Response:
     if not events:
         message = "The audit has no trace with this id. A call shows up a moment after it ends."
         raise HttpProblem(404, "NotFound", message)
-    cut = len(events) > LONGEST_TRACE
-    return await request.render_in_thread("trace.html", trace=Waterfall(events[:LONGEST_TRACE]), cut=cut)
+    events, cut = events[:LONGEST_TRACE], len(events) > LONGEST_TRACE
+    logs = await request.services.read_audit(request.identity, lambda store: store.call_logs(events))
+    shown = {"cut": cut, "wanted": wanted, "logs": logs, "too_long": _too_long(logs, wanted)}
+    return await request.render_in_thread("trace.html", 200, trace=Waterfall(events), **shown)
+
+
+def _too_long(logs: dict[str, CallLog], wanted: str) -> set[str]:
+    """The calls whose logs the page has no room for. The one asked for comes first, then failures."""
+    room, left_out = _LOG_CHARS, set()
+    for log in sorted(logs.values(), key=lambda each: (each.call_id != wanted, each.status != "error")):
+        size = sum(len(each.text) for each in log.attempts)
+        if size > room and log.call_id != wanted:
+            left_out.add(log.call_id)
+        else:
+            room = max(0, room - size)
+    return left_out
 
 
 def _find(store: AuditStore, filters: Filters, before: int | None) -> SearchPage:

@@ -246,6 +246,8 @@ class LogLine(msgspec.Struct):
     message: str = ""  # the keeper's audit lines, one per call, have none
     level: str = "info"
     action: str = ""
+    call_id: str | None = None
+    call_ids: tuple[str, ...] = ()
 
 
 _decode = msgspec.json.Decoder(LogLine).decode

@@ -239,6 +239,14 @@ class Scrubber:
     def binary(self, data: bytes) -> bytes:
         return mask_in_bytes(data, self._finder())
 
+    def unfinished(self, text: str) -> str:
+        """For a text that may break off inside a secret: it also masks an end that begins like one."""
+        text = self.text(text)
+        secrets = [each.strip() for each in self._first | self._added]
+        parts = (part for each in secrets for part in (*each.splitlines(), *_passwords(each)))
+        start = min((_cut_at(text, part) for part in parts), default=len(text))
+        return text if start == len(text) else text[:start] + MASK
+
     def _forget_one(self, keep: set[str]) -> None:
         # One issuer's tokens share a length, so a token that rotates pushes out its own predecessors
         # rather than an older password that is still in use.
@@ -257,6 +265,16 @@ class Scrubber:
             overlap = _MOST_BYTES_PER_CHARACTER * max(map(len, known), default=0)
             self._find = partial(_secret_spans, search.spans, overlap)
             return self._find
+
+
+def _cut_at(text: str, secret: str) -> int:
+    """Where the text's end starts to spell the secret; its length if it does not."""
+    at = max(0, len(text) - len(secret))
+    while len(secret) >= _DISTINCTIVE and (at := text.find(secret[:_DISTINCTIVE], at)) >= 0:
+        if secret.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)
 
 
 def _secret_spans(find: Finder, overlap: int, data: bytes) -> Spans:

@@ -50,8 +50,10 @@ def read_logs(
     for row in ends:
         log = logs.setdefault(row["call_id"], CallLog(row["call_id"], row["tool_name"], row["status"], []))
         log.status = row["status"] if row["event"] == "finished" else "pending"
-        if row["attempts"] or row["error_type"]:
-            log.attempts.append(_attempt(row, texts.get(row["seq"], "")))
+        attempt = _attempt(row, texts.get(row["seq"], ""))
+        if log.attempts and log.attempts[-1].attempt == attempt.attempt:  # it ended before its next attempt
+            attempt.text = log.attempts.pop().text + attempt.text
+        log.attempts.append(attempt)
     return logs
 
 

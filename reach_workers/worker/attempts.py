@@ -27,6 +27,7 @@ class Attempt:
     arguments: bytes
     guards = Guards()
     traceparent: str | None = None  # set if the call is traced
+    log: str | None = None  # what it has printed, once it has ended; see `output.py`
     # For an upstream whose `auth` is per user; see `connections.py`.
     provider: AccountProvider | None = None
     token: str | None = None
@@ -104,6 +105,7 @@ class Attempt:
     def _ask_to_connect(self, executed: Executed | None) -> AttemptReport:
         entry = AttemptReport(self.call.call_id, self.fence, "connect", executed=executed, shown=self.shown)
         entry.connect, entry.print = self.connect, fingerprint(self.call)
+        entry.log = self.log and _json(self.log).decode()
         return entry
 
     def conclude(self, outcome: Outcome) -> AttemptReport:
@@ -122,7 +124,7 @@ class Attempt:
             retryable = safe and (outcome.transient or error.retryable)
             outcome.error = msgspec.structs.replace(error, retryable=retryable)
         entry = report(self.call.call_id, self.fence, outcome)
-        entry.shown = self.shown
+        entry.shown, entry.log = self.shown, self.log and _json(self.log).decode()
         if self.call.guard and entry.preview:
             entry.preview = '""'  # a guard's answer quotes the text that it removes
         if self.provider and outcome.upstream_ok is not False:

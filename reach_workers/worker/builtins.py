@@ -103,7 +103,7 @@ class Builtins:
         except Unavailable as error:
             return failure("Unavailable", str(error), "no", transient=True)
         except Exception as error:  # noqa: BLE001 - the attempt must still be reported
-            log_bug(f"{call.tool_name} failed")
+            log_bug(f"{call.tool_name} failed", call_id=call.call_id)
             return failure("InternalError", f"{type(error).__name__}: {error}"[:500], "unknown")
 
     async def _search_tools(self, call: Call) -> Outcome:

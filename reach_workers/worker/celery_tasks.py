@@ -152,7 +152,7 @@ class _Canvas:
         except (OperationalError, RedisError):
             raise
         except Exception:  # noqa: BLE001 - a canvas that Celery cannot read must not come round for ever
-            log_bug(f"Celery could not run what is linked to the task {call_id_for(task.id)}")
+            log_bug("Celery could not run what is linked to the task", call_id=call_id_for(task.id))
 
     @cached_property
     def _trace(self) -> Callable[..., object]:

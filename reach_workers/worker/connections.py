@@ -84,7 +84,7 @@ class UserTokens:
         try:
             attempt.token = await self._token(attempt, provider)
         except Exception as failure:  # noqa: BLE001 - whatever the cause, the attempt must end
-            error = _as_call_error(failure, provider)
+            error = _as_call_error(failure, provider, attempt.call.call_id)
         if attempt.token and not attempt.interruption:
             start()
         elif error and error.retryable:
@@ -129,7 +129,7 @@ class UserTokens:
             request.waits &= attempt.tool.idempotent or outcome.executed == "no"
             attempt.connect = replace(request, refused=True, scopes=outcome.missing_scopes or "")
         except Exception as failure:  # noqa: BLE001 - whatever the cause, the attempt must end
-            outcome.error = _as_call_error(failure, provider)
+            outcome.error = _as_call_error(failure, provider, attempt.call.call_id)
         return then(attempt, outcome)
 
     async def _opened(self) -> "TokenSource":
@@ -184,17 +184,17 @@ def _connect_request(attempt: Attempt, provider: AccountProvider, problem: str) 
     )
 
 
-def _as_call_error(failure: Exception, provider: AccountProvider) -> CallError:
+def _as_call_error(failure: Exception, provider: AccountProvider, call_id: str) -> CallError:
     """Call it while `failure` is being handled."""
     match failure:
         case Denied():
             return CallError("Unauthorized", str(failure), False)
         case Unavailable():  # its text names hosts and files
-            warn("connections_unavailable", str(failure))
+            warn("connections_unavailable", str(failure), call_id=call_id)
             return CallError("Unavailable", "The database of connections cannot be used at the moment.", True)
         case ConfigError() | MissingSecret():
             return CallError("Unavailable", f"The worker cannot use {provider.upstream}. {failure}", False)
         case ReachError():
             return CallError("UpstreamError", str(failure), getattr(failure, "transient", False))
-    log_bug(f"Getting a token for {provider.upstream} failed", hide_text=True)
+    log_bug(f"Getting a token for {provider.upstream} failed", hide_text=True, call_id=call_id)
     return CallError("InternalError", f"No token could be had ({type(failure).__name__}).", False)

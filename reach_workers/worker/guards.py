@@ -101,7 +101,7 @@ class GuardRunner:
         try:
             result = await self._call_guard(attempt, guard, arguments)
         except Exception as error:  # noqa: BLE001 - whatever the cause, the attempt must end
-            log_bug(f"Calling the guard {guard} failed", hide_text=True)
+            log_bug(f"Calling the guard {guard} failed", hide_text=True, call_id=attempt.call.call_id)
             raise _failed(guard, f"It could not be called ({type(error).__name__}).") from None
         # Nothing that a failed guard says is passed on: it may quote the very text that it was to remove.
         if problem := result.error:

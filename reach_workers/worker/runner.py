@@ -346,5 +346,5 @@ def _first_reports(reports: list[AttemptReport]) -> list[AttemptReport]:
     for count, report in enumerate(reports):
         if count == _REPORTS_PER_STEP or size > _BYTES_PER_STEP:
             return reports[:count]
-        size += 0 if report.staged else report.size
+        size += (0 if report.staged else report.size) + len(report.log or "")
     return reports[:]

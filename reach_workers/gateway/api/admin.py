@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from reach_workers.calls import Result
 from reach_workers.client.transport import ApprovalList, PendingApproval
 from reach_workers.errors import Unavailable
+from reach_workers.events import CallLog
 from reach_workers.gateway.api.routing import ApiRequest, ApiRoute
 from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.gateway.services import MAX_REASON_CHARS
@@ -123,6 +124,17 @@ async def get_trace(request: ApiRequest) -> TraceEvents:
     return TraceEvents(trace_id, events[:_LONGEST_TRACE], len(events) > _LONGEST_TRACE)
 
 
+async def get_log(request: ApiRequest) -> CallLog:
+    """Read what a call printed, and its traceback
+
+    For the fleet's admins, and those of the team that owns the tool.
+    """
+    call_id = request.path["call_id"]
+    if log := await request.services.read_audit(request.identity, lambda store: store.call_log(call_id)):
+        return log
+    raise HttpProblem(404, "NotFound", "The audit has no such call. A call shows up a moment after it ends.")
+
+
 class ProbeReply(Struct):
     status: Literal["ok"]
 
@@ -160,6 +172,7 @@ ROUTES = [
     ),
     ApiRoute("GET", "/v1/audit", search_audit, AuditPage, AuditQuery, errors=(403,)),
     ApiRoute("GET", "/v1/traces/{trace_id:path}", get_trace, TraceEvents, errors=(403,)),
+    ApiRoute("GET", "/v1/logs/{call_id}", get_log, CallLog, errors=(403,)),
     ApiRoute("GET", "/healthz", alive, ProbeReply, needs_key=False),
     ApiRoute("GET", "/readyz", ready, ProbeReply, errors=(503,), needs_key=False),
 ]
