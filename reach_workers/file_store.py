@@ -26,6 +26,7 @@ from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.file import (
     CHUNK_BYTES,
     FILE_ID,
+    NOT_A_HANDLE,
     FileError,
     Handle,
     check_size,
@@ -51,6 +52,10 @@ _NOT_SHARED = (
 )
 
 
+class StoreUnavailable(Unavailable):
+    """Its message names no host or folder, so a caller may read it."""
+
+
 class FileOwner(NamedTuple):
     agent: str
     user: str | None = None
@@ -72,7 +77,7 @@ def expiry_of(file_id: str) -> int:
 
 
 class FileStore:
-    """Its methods raise `FileError`, or `Unavailable` in words that are safe to send to a caller.
+    """Its methods raise `FileError` or `Unavailable`.
 
     With a `ledger`, a folder is used only if it is the one that every live worker has.
     """
@@ -109,7 +114,7 @@ class FileStore:
                 async for chunk in chunks:
                     check_size(size := size + len(chunk))
                     if self._folder and shutil.disk_usage(self._folder).free < _SPARE_DISK_BYTES:
-                        raise Unavailable("The disk that holds the fleet's files is nearly full.")
+                        raise StoreUnavailable("The disk that holds the fleet's files is nearly full.")
                     yield chunk
             except Exception as error:  # obstore would hand it back as one of its own
                 refusal = error
@@ -133,7 +138,7 @@ class FileStore:
 
     async def look_up(self, file_id: str) -> tuple[Handle, FileOwner]:
         if not FILE_ID.fullmatch(file_id):
-            raise FileError("NotFound", "That is not a file's handle, which begins with file_.")
+            raise FileError("NotFound", NOT_A_HANDLE)
         if expiry_of(file_id) <= time.time():
             raise FileError("Expired", f"The file {file_id} has expired: files are kept for a day.")
         objects = await self._objects()
@@ -246,7 +251,9 @@ def _translated(file_id: str | None = None) -> Iterator[None]:
         warn(
             "file_store_failed", f"The store of files failed: {str(error).partition('Debug source')[0][:500]}"
         )
-        raise Unavailable("The store of files cannot be used at the moment. The log has the cause.") from None
+        raise StoreUnavailable(
+            "The store of files cannot be used at the moment. The log has the cause."
+        ) from None
 
 
 def _absent(file_id: str) -> FileError:

@@ -9,6 +9,7 @@ from reach_workers.cli import (
     check,
     connections,
     demo,
+    files,
     init,
     logs,
     memory,
@@ -52,6 +53,7 @@ for command in (
 
 app.add_typer(access.keys_app, name="keys")
 app.add_typer(access.approvals_app, name="approvals")
+app.add_typer(files.app, name="files")
 app.add_typer(connections.app, name="connections")
 app.add_typer(memory.app, name="memory")
 app.add_typer(status.limits_app, name="limits")

@@ -21,6 +21,7 @@ from reach_workers.client.transport import (
     NONCE_HEADER,
     POLL_SECONDS,
     ApprovalList,
+    Download,
     Notes,
     PendingApproval,
     ToolInfo,
@@ -29,6 +30,7 @@ from reach_workers.client.transport import (
 )
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Note
+from reach_workers.file import File, FileError, Handle
 from reach_workers.inbox import EventConflict, EventPage, EventTooLarge, NewEvent, OutsideEvent, Receipt
 from reach_workers.settings import Settings
 from reach_workers.tls import guest_tls_context
@@ -118,6 +120,24 @@ class _HttpSender:
                 if reply.status != 200 or reply.content_type != EVENT_STREAM:
                     raise self._read(reply.status, await reply.read(), None).exception()
                 yield reply.content
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise NoResponse(f"The gateway at {self._url} broke off: {error!r}.") from error
+
+    @asynccontextmanager
+    async def transfer(self, path: str, file: File | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Uploads `file`, or else begins a download."""
+        method, url = "POST" if file else "GET", URL(self._url + path, encoded=True)
+        headers = {"Content-Type": file.type, "Content-Length": str(file.size)} if file else {}
+        try:
+            async with self._http.request(
+                method, url, data=file and file.stream(), headers=headers, allow_redirects=False
+            ) as reply:
+                if reply.status != 200:
+                    refusal = self._read(reply.status, await reply.read(), None)
+                    if reply.status in (404, 409, 413) and (problem := refusal.value.error):
+                        raise FileError(problem.type, problem.message)
+                    raise refusal.exception()
+                yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
             raise NoResponse(f"The gateway at {self._url} broke off: {error!r}.") from error
 
@@ -216,8 +236,7 @@ class HttpTransport:
     async def tools(
         self, user: str | None, query: str | None, k: int | None, group: str | None
     ) -> list[ToolInfo]:
-        given = {"agent": self._agent, "user": user, "query": query, "k": k, "group": group}
-        wanted = urlencode({name: value for name, value in given.items() if value is not None})
+        wanted = self._query(user=user, query=query, k=k, group=group)
         return (await self._http.get(f"/v1/tools?{wanted}", _Tools)).tools
 
     async def annotate(self, notes: list[Note]) -> None:
@@ -239,6 +258,21 @@ class HttpTransport:
         async with self._http.lines(f"/v1/events?{wanted}") as lines:
             async for page in read_frames(lines):
                 yield page
+
+    async def upload(self, file: File, user: str | None) -> Handle:
+        async with self._http.transfer(f"/v1/files?{self._query(user=user, name=file.name)}", file) as reply:
+            return msgspec.json.decode(await reply.read(), type=Handle)
+
+    @asynccontextmanager
+    async def download(self, file_id: str, user: str | None) -> AsyncIterator[Download]:
+        async with self._http.transfer(f"/v1/files/{file_id}?{self._query(user=user)}") as reply:
+            if not (reply.content_disposition and reply.content_disposition.filename):
+                raise NoResponse("The answer is not a file, so it did not come from a Reach gateway.")
+            yield reply.content_disposition.filename, reply.content.iter_any()
+
+    def _query(self, **given: Any) -> str:
+        named = {"agent": self._agent} | given
+        return urlencode({name: value for name, value in named.items() if value is not None})
 
     async def approvals(self) -> list[PendingApproval]:
         found: dict[str, PendingApproval] = {}

@@ -17,12 +17,14 @@ import msgspec
 import uvloop
 
 from reach_workers.calls import DEFAULT_MAX_WAIT, OnProgress, Result
+from reach_workers.client.files import Destination, save
 from reach_workers.client.formats import read_tool_calls
 from reach_workers.client.requests import new_call_id, new_event
 from reach_workers.client.tools import OnApproval, in_format, wants_to_wait
 from reach_workers.client.transport import PendingApproval, Transport, Undelivered
 from reach_workers.errors import ConfigError, Denied, Unavailable
 from reach_workers.events import Feedback, Note
+from reach_workers.file import NOT_A_HANDLE, File, FileError, Source, check_size, id_in
 from reach_workers.inbox import EventPage, EventsMissed, OutsideEvent, Position, Receipt
 from reach_workers.settings import Settings
 from reach_workers.tls import guest_redis_url
@@ -178,6 +180,27 @@ class AsyncReach:
         globs = types if isinstance(types, str) else ",".join(types)
         return follow(lambda position: self._transport().follow(position, globs), after)
 
+    async def upload(
+        self, source: Source, *, name: str | None = None, type: str | None = None, user: str | None = None
+    ) -> dict[str, Any]:
+        """Stores a path, bytes or an open file for a day, and returns the handle to give to a tool.
+
+        Raises `FileError`, `Denied` or `Unavailable`.
+        """
+        file = source if isinstance(source, File) else await asyncio.to_thread(File, source, name, type)
+        check_size(file.size)
+        return msgspec.structs.asdict(await self._transport().upload(file, user))
+
+    async def download(self, handle: Any, to: Destination, *, user: str | None = None) -> Path | None:
+        """Writes a file to a path, into a folder or to an open file, and returns the path if there is one.
+
+        `user` is the one that the file was made for. Raises like `upload`.
+        """
+        if not (file_id := id_in(handle)):
+            raise FileError("NotFound", NOT_A_HANDLE)
+        async with self._transport().download(file_id, user) as (name, chunks):
+            return await save(name, chunks, to)
+
     async def approvals(self) -> list[PendingApproval]:
         """The calls that this person may decide, oldest first. Raises `Denied` without a person's key."""
         return await self._transport().approvals()
@@ -276,6 +299,8 @@ class Reach:
     feedback = _blocking(AsyncReach.feedback)
     annotate = _blocking(AsyncReach.annotate)
     send_event = _blocking(AsyncReach.send_event)
+    upload = _blocking(AsyncReach.upload)
+    download = _blocking(AsyncReach.download)
     approvals = _blocking(AsyncReach.approvals)
     approve = _blocking(AsyncReach.approve)
     reject = _blocking(AsyncReach.reject)
@@ -393,7 +418,7 @@ def _to_redis(url: str, agent: str | None, settings: Settings) -> Callable[[], T
     from reach_workers.client.redis_transport import RedisTransport
 
     url = guest_redis_url(url, settings.env, settings.root)
-    return lambda: RedisTransport(url, agent, settings.get("PUBLIC_URL"))
+    return lambda: RedisTransport(url, agent, settings)
 
 
 def _to_gateway(url: str, agent: str | None, key: str | None) -> Callable[[], Transport]:

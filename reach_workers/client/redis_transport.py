@@ -1,6 +1,8 @@
 """The transport of a trusted service, which holds the Redis URL and states its own agent."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import Any
 
 from reach_workers.admission import Admission
@@ -11,20 +13,24 @@ from reach_workers.catalog.names import matches
 from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.tools import search_tools
-from reach_workers.client.transport import PendingApproval, ToolInfo
+from reach_workers.client.transport import Download, PendingApproval, ToolInfo
 from reach_workers.errors import Denied
 from reach_workers.events import Note
+from reach_workers.file import File, Handle
+from reach_workers.file_store import FileOwner, FileStore
 from reach_workers.inbox import OLDEST, EventPage, NewEvent, OutsideEvent, Receipt
 from reach_workers.ledger.connection import retry_once
 from reach_workers.ledger.encoding import Owner
 from reach_workers.ledger.streams import Inbox, number_of
+from reach_workers.settings import Settings
 
 _PEOPLE_ONLY = "Approvals are for people. Go through the gateway with a person's key: Reach(url, key=...)."
 
 
 class RedisTransport:
-    def __init__(self, url: str, agent: str | None, public_url: str | None) -> None:
-        self._session = LedgerClient(url, public_url)
+    def __init__(self, url: str, agent: str | None, settings: Settings) -> None:
+        self._settings = settings
+        self._session = LedgerClient(url, settings.get("PUBLIC_URL"))
         self._owner = Owner(agent)
         self._events = EventAccess(url, self._session.admission)
 
@@ -54,6 +60,23 @@ class RedisTransport:
 
     def follow(self, after: str | None, types: str | None) -> AsyncGenerator[EventPage]:
         return self._events.follow(self._owner.agent, after, types)
+
+    async def upload(self, file: File, user: str | None) -> Handle:
+        return await self._files.put(await self._file_owner(user), file.name, file.type, file.stream())
+
+    @asynccontextmanager
+    async def download(self, file_id: str, user: str | None) -> AsyncIterator[Download]:
+        handle = await self._files.find(file_id, await self._file_owner(user))
+        yield handle.name, self._files.read(handle)
+
+    @cached_property
+    def _files(self) -> FileStore:
+        return FileStore(self._settings, self._session.ledger)
+
+    async def _file_owner(self, user: str | None) -> FileOwner:
+        if objection := (await self._session.admission()).objection(self._owner.agent, user, ()):
+            raise Denied(objection)
+        return FileOwner(self._owner.agent or "", user)
 
     async def approvals(self) -> list[PendingApproval]:
         raise Denied(_PEOPLE_ONLY)

@@ -1,6 +1,7 @@
 """What a client needs from its transport, and what the HTTP one and the gateway agree on."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import AbstractAsyncContextManager
 from hashlib import sha256
 from typing import Any, Protocol
 
@@ -10,7 +11,10 @@ from reach_workers.calls import Call, CallError, Executed, OnProgress, Result
 from reach_workers.catalog.definitions import Level
 from reach_workers.errors import Unavailable
 from reach_workers.events import Note
+from reach_workers.file import File, Handle
 from reach_workers.inbox import EventPage, NewEvent, Receipt
+
+Download = tuple[str, AsyncIterable[bytes]]  # a file's name and content
 
 MAY_STILL_RUN = " The call may still run: wait for it by its call_id."
 
@@ -84,6 +88,10 @@ class Transport(Protocol):
 
     def follow(self, after: str | None, types: str | None) -> AsyncGenerator[EventPage]:
         """One connection's worth of events."""
+
+    async def upload(self, file: File, user: str | None) -> Handle: ...
+
+    def download(self, file_id: str, user: str | None) -> AbstractAsyncContextManager[Download]: ...
 
     async def approvals(self) -> list[PendingApproval]: ...
 

@@ -82,6 +82,10 @@ class GatewayConnection(HttpToolsProtocol):
         elif self.flow.read_paused and not self.transport.is_closing():
             self.flow.resume_reading()
 
+    def note_progress(self) -> None:
+        """For an upload whose caller is known, which may take as long as it keeps coming."""
+        self._stalled = False
+
     async def answer(self, status: int, headers: bytes, body: bytes) -> None:
         """A whole response in one write, where ASGI takes two. `headers` are lines of our own making."""
         if self.flow.write_paused:

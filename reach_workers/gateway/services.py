@@ -24,6 +24,7 @@ from reach_workers.connections.accounts import Accounts
 from reach_workers.connections.subject_tokens import seal_subject_token
 from reach_workers.errors import ConfigError, Denied, Unavailable
 from reach_workers.events import Event
+from reach_workers.file_store import FileStore
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.auth.keys import KeyIndex
 from reach_workers.gateway.auth.single_sign_on import SingleSignOn
@@ -65,6 +66,7 @@ class Services:
     events: EventAccess
     sign_ins: SignIns
     chats: Chats
+    files: FileStore
 
     def __init__(self, settings: Settings, public_url: str) -> None:
         self.settings = settings
@@ -73,6 +75,7 @@ class Services:
         self._redis_url = settings.redis_url
         self._database_url = settings.database_url
         self.fleet = FleetIdentity.of(settings, self.secret_key)
+        self.files = FileStore(settings)
         self.tokens = TokenVerifier.from_settings(settings)
         self.single_sign_on = SingleSignOn.from_settings(settings, self.tokens, public_url)
         # The same token must give the same text, by which workers remember what they got for it.
@@ -89,6 +92,7 @@ class Services:
         self.events = EventAccess(self._redis_url, self.session.admission)
         self.sign_ins = SignIns(self._redis_url)
         self.chats = Chats(self._redis_url)
+        self.files = FileStore(self.settings, self.session.ledger)
         ours = asyncio.Event()
         tasks = [asyncio.create_task(self.keys.run(ours)), asyncio.create_task(self._announce(ours))]
         try:

@@ -14,6 +14,7 @@ from reach_workers.admission.guards import Guards
 from reach_workers.calls import Approval, Call, CallError, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
+from reach_workers.file_store import FileStore
 from reach_workers.ledger.encoding import AttemptReport, ConnectRequest, fingerprint, report, verdict
 
 _LONGEST_BACKOFF = 30
@@ -145,6 +146,8 @@ def _with_arguments(call: Call, arguments: bytes) -> bytes:
 
 class Listener(Protocol):
     """What the things that run attempts tell the worker."""
+
+    files: FileStore
 
     def finished(self, attempt: Attempt, outcome: Outcome) -> None: ...
 

@@ -17,6 +17,7 @@ from reach_workers.catalog.definitions import Binding, Catalog, Source
 from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import Undelivered
+from reach_workers.file_store import FileStore
 from reach_workers.ledger.encoding import AttemptReport
 from reach_workers.ledger.status import WorkerStatus
 from reach_workers.ledger.worker_session import ProgressReport, progress_report
@@ -46,6 +47,7 @@ class ActiveAttempts:
     def __init__(
         self, settings: Settings, me: WorkerStatus, client: LedgerClient, wake: Callable[[], None]
     ) -> None:
+        self.files = FileStore(settings, client.ledger)
         self.dispatcher = Dispatcher(settings, me, client, self)
         self.attempts: dict[tuple[str, int], Attempt] = {}  # by call id and fence
         self.reports: list[AttemptReport] = []
@@ -304,7 +306,9 @@ class Dispatcher:
             self._listener.declined(attempt)
 
     async def maintain(self) -> None:
-        await asyncio.gather(self._secrets.maintain(), self._maintain_sandboxes())
+        await asyncio.gather(
+            self._secrets.maintain(), self._maintain_sandboxes(), self._listener.files.keep_sweeping()
+        )
 
     async def _maintain_sandboxes(self) -> None:
         await asyncio.to_thread(remove_abandoned_folders)

@@ -5,10 +5,10 @@ The worker decides which files a call may read, whose the new ones are, and whet
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import suppress
 
 import msgspec
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError
 from reach_workers.errors import Unavailable
 from reach_workers.file import FileError, Handle, clean_name, ids_in
@@ -21,6 +21,7 @@ MOST_FILES = 500  # that one call may read and store
 # Searched again with the next chunk, so that a secret which lies across two is found.
 _OVERLAP_BYTES = 1 << 16
 _HOLDS_SECRET = "{} holds one of the tool's secrets, so it was not stored."
+_storing = BackgroundTasks()
 
 
 class CallFiles:
@@ -28,10 +29,9 @@ class CallFiles:
 
     def __init__(self, store: FileStore, attempt: Attempt, scrubber: Scrubber) -> None:
         self._store = store
-        self._attempt = attempt
         self._scrubber = scrubber
         self._owner = FileOwner.of(attempt.call)
-        self._given = set(ids_in(attempt.arguments))
+        self.given = set(ids_in(attempt.arguments))  # and those in the results of its nested calls
         self._transfers: dict[int, AsyncGenerator[bytes] | _Upload] = {}
         self._count = 0
         self._one_at_a_time = asyncio.Lock()
@@ -68,14 +68,14 @@ class CallFiles:
             return FileReply()
         if isinstance(transfer, _Upload) and request.action == "commit":
             handle = await transfer.commit()
-            self._given.add(handle.file)
+            self.given.add(handle.file)
             return FileReply(handle)
         if isinstance(transfer, AsyncGenerator) and request.action == "read":
             return FileReply(data=await anext(transfer, b""))
         raise FileError("InternalError", "The sandbox asked for a transfer that is not under way.")
 
     async def _open(self, request: FileRequest) -> FileReply:
-        if request.name not in self._given and request.name not in self._attempt.files_of_children:
+        if request.name not in self.given:
             problem = "A tool can read only the files in its arguments, or in the results of its own calls."
             raise FileError("Forbidden", problem)
         handle = await self._store.find(request.name, self._owner)
@@ -101,9 +101,9 @@ class _Upload:
         self._scrubber = scrubber
         self._chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._abandoned = False
-        self._stored = asyncio.create_task(store.put(owner, name, type, self._checked_chunks()))
-        _storing.add(self._stored)
-        self._stored.add_done_callback(_forget)
+        self._stored = _storing.start(store.put(owner, name, type, self._checked_chunks()))
+        # Once the call has ended, nobody is left to ask for the error.
+        self._stored.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def write(self, chunk: bytes) -> None:
         """Returns once the store has taken the chunk, so that no more than one waits in memory."""
@@ -137,12 +137,3 @@ class _Upload:
             yield chunk
         if self._abandoned:
             raise FileError("Cancelled", "The call has ended.")
-
-
-_storing: set[asyncio.Task[Handle]] = set()
-
-
-def _forget(task: asyncio.Task[Handle]) -> None:
-    _storing.discard(task)
-    with suppress(asyncio.CancelledError):
-        task.exception()  # nobody may be left to ask for it

@@ -19,8 +19,10 @@ from reach_workers.calls import MAX_ARGUMENT_BYTES, Outcome, Result
 from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.python.signature import Signature, describe
 from reach_workers.errors import ToolError
-from reach_workers.results.encoding import encode
+from reach_workers.file import NOT_A_HANDLE, File, FileError, id_in, received
+from reach_workers.results.encoding import UnstoredFiles, encode
 from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.files import JobFiles
 from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
 from reach_workers.sandbox.runtime import Runtime, Sandbox
@@ -68,13 +70,23 @@ class PythonRuntime(Runtime[None]):
     async def run(self, job: Job, plan: None, shaper: Shaper) -> Outcome:
         signature = self._signature
         assert signature
-        arguments = signature.convert(msgspec.json.decode(job.arguments))
         run = self._run_async if signature.is_async else self._run_blocking
-        return await shaper.shape(await run(signature, arguments, job), job.call_id)
+        files = JobFiles(self.sandbox, job)
+        try:
+            if signature.takes_files:
+                received.set(await files.fetch_arguments())
+            arguments = signature.convert(msgspec.json.decode(job.arguments))
+            return await shaper.shape(
+                await run(signature, arguments, job, files), job.call_id, files.store_result
+            )
+        finally:
+            files.remove_copies()
 
-    async def _run_async(self, signature: Signature, arguments: dict[str, Any], job: Job) -> Any:
+    async def _run_async(
+        self, signature: Signature, arguments: dict[str, Any], job: Job, files: JobFiles
+    ) -> Any:
         if signature.context:
-            arguments[signature.context] = AsyncContext(self._resources, job)
+            arguments[signature.context] = AsyncContext(self._resources, job, files)
         background_work.set(started := BackgroundWork())
         try:
             return await signature.function(**arguments)
@@ -82,8 +94,10 @@ class PythonRuntime(Runtime[None]):
             if (task := asyncio.current_task()) and task.cancelling():
                 await started.end()
 
-    async def _run_blocking(self, signature: Signature, arguments: dict[str, Any], job: Job) -> Any:
-        context = BlockingContext(self._resources, job)
+    async def _run_blocking(
+        self, signature: Signature, arguments: dict[str, Any], job: Job, files: JobFiles
+    ) -> Any:
+        context = BlockingContext(self._resources, job, files)
         if signature.context:
             arguments[signature.context] = context
         value = await self._thread.run(lambda: signature.function(**arguments), on_cancel=context.cancel)
@@ -150,8 +164,9 @@ class _DeclaredSecrets(dict[str, str]):
 
 
 class _ToolContext:
-    def __init__(self, resources: ToolResources, job: Job) -> None:
+    def __init__(self, resources: ToolResources, job: Job, files: JobFiles) -> None:
         self._resources = resources
+        self._files = files
         self._job = job
         self.agent_id = job.agent_id
         self.user_id, self.user_token = job.user_id, job.token
@@ -174,10 +189,20 @@ class _ToolContext:
         return client
 
     def _call(self, tool_name: str, arguments: Mapping[str, Any] | None) -> Coroutine[Any, Any, Result]:
-        encoded = encode(dict(arguments or {}))
+        unstored: UnstoredFiles = {}
+        encoded = encode(dict(arguments or {}), unstored)
         if len(encoded) > MAX_ARGUMENT_BYTES:
             raise ToolError(f"The arguments for {tool_name} are over {MAX_ARGUMENT_BYTES >> 20} MiB.")
-        return self._resources.sandbox.call(self._job, msgspec.convert(tool_name, str), encoded)
+        return self._send(msgspec.convert(tool_name, str), encoded, unstored)
+
+    async def _send(self, tool_name: str, arguments: bytes, unstored: UnstoredFiles) -> Result:
+        arguments = await self._files.store(arguments, unstored)
+        return await self._resources.sandbox.call(self._job, tool_name, arguments)
+
+    async def _file(self, handle: Any) -> File:
+        if not (file_id := id_in(handle)):
+            raise FileError("NotFound", NOT_A_HANDLE)
+        return await self._files.fetch(file_id)
 
 
 class AsyncContext(_ToolContext):
@@ -188,10 +213,13 @@ class AsyncContext(_ToolContext):
     async def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Result:
         return await self._call(tool_name, arguments)
 
+    async def file(self, handle: Any) -> File:
+        return await self._file(handle)
+
 
 class BlockingContext(_ToolContext):
-    def __init__(self, resources: ToolResources, job: Job) -> None:
-        super().__init__(resources, job)
+    def __init__(self, resources: ToolResources, job: Job, files: JobFiles) -> None:
+        super().__init__(resources, job, files)
         self._cancelled: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     @cached_property
@@ -200,6 +228,9 @@ class BlockingContext(_ToolContext):
 
     def call(self, tool_name: str, arguments: Mapping[str, Any] | None = None) -> Result:
         return self._wait(self._call(tool_name, arguments))
+
+    def file(self, handle: Any) -> File:
+        return self._wait(self._file(handle))
 
     def cancel(self) -> None:
         """From now on, `call` and `http` raise `CancelledError`."""

@@ -43,7 +43,7 @@ _MEANINGS = {
     401: "The key or token is missing or not valid.",
     403: "The key or token does not allow this.",
     404: "There is no such thing.",
-    409: "The call no longer awaits a decision, or the event's id is taken.",
+    409: "The call no longer awaits a decision, the event's id is taken, or files have no shared store.",
     413: "The request is too large, or nested too deeply.",
     503: "Redis, the database or the token issuer is away.",
 }
@@ -76,6 +76,7 @@ class ApiRoute:
     streams_events: bool = False
     body_bytes: int = SMALL_BYTES
     needs_key: bool = True
+    takes_bytes: bool = False  # the handler's response reads the body itself
 
     async def serve(self, request: Request) -> ASGIApp:
         try:
@@ -140,6 +141,8 @@ def _describe(route: ApiRoute, schemas: Json) -> Json:
     if route.body:
         required = any(field.required for field in msgspec.structs.fields(route.body))
         described["requestBody"] = {"required": required, "content": _content(route.body, schemas)}
+    if route.takes_bytes:
+        described["requestBody"] = {"required": False, "content": _content(bytes, schemas)}
     return described
 
 
@@ -184,6 +187,8 @@ def _responses(route: ApiRoute, schemas: Json) -> Json:
 
 
 def _content(kind: Any, schemas: Json) -> Json:
+    if kind is bytes:
+        return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
     return {"application/json": {"schema": _schema(kind, schemas)}}
 
 
