@@ -158,7 +158,10 @@ class Tool(Definition, frozen=True, kw_only=True):
     max_chars: int = 4000
     sensitive: tuple[str, ...] = ()
     cost: float = 0
-    digest: str = ""  # covers the private definition too, code included: an approval is tied to it
+    digest: str = ""  # covers the private definition too, with its own code and all helper files
+    # Covers just the code that it imports, and is left out if equal to `digest`. Released workers and
+    # gateways know only `digest`, so that has to stay as they compute it.
+    revision: str = ""
     team: str = ""
     share: tuple[str, ...] | None = None  # globs of the other teams that may call it; None: its upstream's
     auto_approve_from: tuple[str, ...] | None = None  # the same, for those that may waive its approval
@@ -166,6 +169,14 @@ class Tool(Definition, frozen=True, kw_only=True):
     @property
     def built_in(self) -> bool:
         return self.digest == BUILT_IN_DIGEST
+
+    @property
+    def version(self) -> str:
+        """What a call records as its `digest`, and an approval is tied to."""
+        return self.revision or self.digest
+
+    def is_version(self, digest: str) -> bool:
+        return digest in (self.version, self.digest)
 
 
 class Upstream(Definition, frozen=True, kw_only=True):
@@ -289,6 +300,7 @@ class Code(Definition, frozen=True, kw_only=True):
 
     folder: str  # absolute
     files: dict[str, str]  # path within the folder -> text
+    modules: dict[str, str] = field(default_factory=dict)  # those that they import of the project, by path
 
 
 class ClientCertificate(Definition, frozen=True, kw_only=True):
@@ -316,6 +328,12 @@ class SandboxSpec(Definition, frozen=True, kw_only=True):
     network: tuple[str, ...] = ()  # "host:port"
     read: tuple[str, ...] = ()  # absolute paths
     write: tuple[str, ...] = ()
+    reserved: tuple[str, ...] = ()  # other tools' files, which it may not read as the project's data
+    base: str = ""  # the folder that the relative paths of a registry start from
+    home: str = ""  # what `~` stands for there
+    in_home: tuple[str, ...] = ()  # those of `read` and `write` that it finds under its own HOME, as relative
+    data_stamp: str = ""  # of the registry's data files, which its code may have read as it was imported
+    env: dict[str, str] = field(default_factory=dict)  # for tool code, beside its secrets
     memory_mb: int = 1024
 
 

@@ -88,9 +88,15 @@ class Project:
         return os.path.normpath(Path(self.code.folder).parent / Path(os.path.expanduser(path)))  # noqa: PTH111
 
     def resources(self, entry: SandboxFields) -> dict[str, Any]:
-        """The `read`, `write` and `memory_mb` of a `SandboxSpec`."""
-        paths = {key: tuple(map(self.absolute, each)) for key, each in (entry.stated_paths or {}).items()}
-        return paths | entry.stated("memory_mb")
+        """The fields of a `SandboxSpec` about files and memory."""
+        stated, home = entry.stated_paths or {}, self.absolute("~")
+        paths = {key: tuple(map(self.absolute, each)) for key, each in stated.items()}
+        # A relative path is the project's, even if the project lies in the home folder.
+        outside = [Path(self.absolute(path)) for each in stated.values() for path in each if path[:1] in "~/"]
+        in_home = tuple(str(path.relative_to(home)) for path in outside if path.is_relative_to(home))
+        return (
+            paths | entry.stated("memory_mb") | {"base": self.absolute("."), "home": home, "in_home": in_home}
+        )
 
     def code_digest(self, *files: str) -> list[str]:
         """Covers these Python files and the helper files that they may import."""

@@ -5,7 +5,6 @@ If confinement caused the exception, the message names the line to add to the to
 
 import contextlib
 import errno
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -17,15 +16,17 @@ from msgspec.structs import replace
 from reach_workers.calls import CallError, Outcome, failure
 from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.masking import mask_tokens
-from reach_workers.sandbox.confinement import NotConfined, is_env_file, private_paths, within
+from reach_workers.sandbox.confinement import NotConfined
+from reach_workers.sandbox.environment import variable_advice
 from reach_workers.sandbox.network.rules import NetworkRules, network_advice
+from reach_workers.sandbox.path_advice import PathAdvice
 from reach_workers.sandbox.protocol import Setup, SetupFailed
 from reach_workers.sandbox.runtime import Failed, Sandbox
 
 _MAX_MESSAGE_CHARS = 2000
 _BLOCKED_ON_IMPORT = (
     "A file is first imported with no grants, to learn its tools. Do this inside the tool's function, and "
-    "declare it in `paths` or `network`."
+    "declare it in `paths`, `network`, `secrets` or `env`."
 )
 # Looked up by name, so that no library is imported just to recognise its errors.
 _TRANSPORT_ERRORS = {
@@ -35,7 +36,6 @@ _TRANSPORT_ERRORS = {
     "socket": ("gaierror",),
     "builtins": ("ConnectionRefusedError", "ConnectionResetError", "ConnectionAbortedError"),
 }
-_ADD_PATH = "To allow it, add to the tool: paths: {{{access}: [{path}]}}"
 
 
 class ErrorReporter:
@@ -80,13 +80,18 @@ class ErrorReporter:
             return self._with_advice(self._file_and_line(error) + _text(error), error)
         self.print_traceback(error)
         place, headline = self._file_and_line(error), self._headline(error)
-        if place and confinement_advice(error, self._sandbox.setup):
+        is_probe = "functions" in self._sandbox.spec.config
+        if place and is_probe and confinement_advice(error, self._sandbox.setup):
             return self._masked_and_cut(f"{place}{headline}\n{_BLOCKED_ON_IMPORT}")
         return self._with_advice(place + headline, error)
 
     def masked(self, outcome: Outcome) -> Outcome:
         if outcome.error:
-            outcome.error = replace(outcome.error, message=self._masked_and_cut(outcome.error.message))
+            message, setup = outcome.error.message, self._sandbox.setup
+            # A stdio server is confined with us, and tells of a denial only in its own words.
+            if "command" in setup.spec.config and (hint := PathAdvice(setup).for_text(message)):
+                message += f"\n{hint}"
+            outcome.error = replace(outcome.error, message=self._masked_and_cut(message))
         return outcome
 
     def _headline(self, error: BaseException) -> str:
@@ -180,9 +185,8 @@ def confinement_advice(error: BaseException, setup: Setup) -> str | None:
     """What to add to the tool, if the error came from its confinement."""
     chain = list(causes(error))
     denials = [each for each in chain if isinstance(each, OSError) and each.errno == errno.EACCES]
-    for denial in denials:
-        if isinstance(denial.filename, str | bytes | os.PathLike):
-            return _path_advice(os.path.realpath(os.fsdecode(denial.filename2 or denial.filename)), setup)
+    if advice := PathAdvice(setup).for_errors(chain) or variable_advice(chain):
+        return advice
     if denials and (address := _address(chain)):
         return None if NetworkRules(setup.spec.network).allows(*address) else network_advice(*address)
     if denials or any(_mentions_denial(each) for each in chain):
@@ -191,37 +195,6 @@ def confinement_advice(error: BaseException, setup: Setup) -> str | None:
             'network: ["HOST:PORT"], paths: {read: [PATH], write: [PATH]}'
         )
     return None
-
-
-def _path_advice(path: str, setup: Setup) -> str:
-    if is_env_file(Path(path).name) or within(path, private_paths(setup)):
-        return f"{path} is closed to every tool. Name what the tool needs in `secrets`, and use ctx.secrets."
-    folder = str(Path(path).parent)
-    granted = (*setup.spec.read, *setup.spec.write)
-    if os.path.lexists(path) and within(path, map(os.path.realpath, granted)) and not _is_readable(path):
-        return (
-            f"{path} is in `paths`, so either this user may not read it, or it appeared or was replaced "
-            "after the sandbox started. For such a file, name a folder of its own in `paths`."
-        )
-    if within(path, map(os.path.realpath, setup.spec.write)):
-        return (
-            f"{folder} is in `paths`, but no file can be added to a folder that holds a .env file or Reach's "
-            "state. Write to a sub-folder, and name that in `paths`."
-        )
-    if not os.path.lexists(path):
-        return f"The tool may not write in {folder}. " + _ADD_PATH.format(access="write", path=f'"{folder}"')
-    if _is_readable(path):
-        return f"The tool may not change {path}. " + _ADD_PATH.format(access="write", path=f'"{path}"')
-    line = _ADD_PATH.format(access="read", path=f'"{path}"')
-    return f"The tool may not open {path}. {line} (or `write`, to change it)"
-
-
-def _is_readable(path: str) -> bool:
-    try:
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True
 
 
 def _address(chain: list[BaseException]) -> tuple[str, int] | None:
@@ -238,5 +211,5 @@ def _address(chain: list[BaseException]) -> tuple[str, int] | None:
 def _mentions_denial(error: BaseException) -> bool:
     """C libraries, such as database drivers, report a denial only in the text of their error."""
     words = [text for text in error.args if isinstance(text, str)]
-    phrases = ("failed: Permission denied", "[Errno 13]", "unable to open database file")
+    phrases = ("failed: Permission denied", "[Errno 13]")
     return any(phrase in text for text in words for phrase in phrases)

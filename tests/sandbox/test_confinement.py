@@ -32,9 +32,9 @@ def test_of_the_project_only_code_is_readable(root, python_tool):
     make(root, "app/code.py", "app/data.csv", ".env", "state/key.py")
     box = python_tool(EVALUATES, private=[root / "state"])
     assert box.data(code="importlib.import_module('app.code').TEXT") == 1
-    assert f'paths: {{read: ["{root}/app/data.csv"]}}' in refusal(box, "open('app/data.csv')")
-    assert f'paths: {{write: ["{root}/app"]}}' in refusal(box, "open('app/new.txt', 'w')")
-    assert f'paths: {{write: ["{root}/app/code.py"]}}' in refusal(box, "open('app/code.py', 'a')")
+    assert 'paths: {read: ["app/data.csv"]}' in refusal(box, "open('app/data.csv')")
+    assert 'paths: {write: ["app"]}' in refusal(box, "open('app/new.txt', 'w')")
+    assert 'paths: {write: ["app/code.py"]}' in refusal(box, "open('app/code.py', 'a')")
     for private in (".env", "state/key.py"):
         assert "closed to every tool" in refusal(box, f"open({private!r})")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from reach_workers.errors import ConfigError, ToolError
-from reach_workers.sandbox.confinement import is_env_file, within
+from reach_workers.sandbox.file_rules import is_env_file, within
 
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 

@@ -33,7 +33,7 @@ from reach_workers.connectors.files.folder import Folder
 from reach_workers.errors import ToolError
 from reach_workers.results.content import blob
 from reach_workers.results.shaping import Shaper
-from reach_workers.sandbox.confinement import private_paths
+from reach_workers.sandbox.file_rules import private_paths
 from reach_workers.sandbox.protocol import Job
 from reach_workers.sandbox.runtime import Failed, Runtime
 

@@ -29,7 +29,7 @@ from reach_workers.connectors.sql.database import (
     too_large,
 )
 from reach_workers.connectors.sql.spec import Database
-from reach_workers.sandbox.confinement import is_env_file
+from reach_workers.sandbox.file_rules import is_env_file
 from reach_workers.sandbox.runtime import Failed
 
 _STEPS_BETWEEN_TIME_CHECKS = 20_000
