@@ -37,6 +37,7 @@ class Prompt(NamedTuple):
     system: str
     turns: list[ChatMessage | RunStep]
     tools: list[ToolInfo]
+    max_output_tokens: int | None = None  # where a budget leaves room for less than the agent's
 
     @property
     def tokens(self) -> int:

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from reach_workers.agent.runs import AgentCall, ConversationTurn, Run
 from reach_workers.calls import Progress, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.client.transport import ToolInfo
 from reach_workers.events import Note
 
@@ -21,6 +22,9 @@ class Host(Protocol):
 
     async def call(self, action: AgentCall, step: int, seconds: float) -> Result:
         """Returns when the call has ended or needs approval. The same `action.key` is the same call."""
+
+    async def reserve(self, wanted: Reservation) -> Allowance:
+        """Takes room in the cost budgets for a request to the model. Its note then says what it did cost."""
 
     async def save(self, run: Run, notes: list[Note]) -> None:
         """Adds the notes to the trace, and keeps the checkpoint."""
@@ -48,6 +52,10 @@ class MakeCall(HostRequest):
     step: int
 
 
+class ReserveCost(HostRequest):
+    wanted: Reservation
+
+
 class SaveRun(HostRequest):
     checkpoint: Raw
     notes: list[Note]
@@ -64,4 +72,4 @@ class HostReply(Struct):
     problem: str | None = None
 
 
-AnyHostRequest = LoadRun | FindTools | MakeCall | SaveRun
+AnyHostRequest = LoadRun | FindTools | MakeCall | ReserveCost | SaveRun

@@ -8,14 +8,21 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from reach_workers.calls import Call, ErrorType, Executed, Result, Status
+from reach_workers.calls import Call, CallError, ErrorType, Executed, Result, Status
 from reach_workers.results.audit import SensitiveValues
 
 MIN_RESULT_CHARS = 240  # of a result, once its step is summarised
 FORMAT = 1  # of a checkpoint, which users store
 
 StopReason = Literal[
-    "max_steps", "max_tokens", "max_cost", "max_seconds", "max_output_tokens", "context_tokens", "repetition"
+    "max_steps",
+    "max_tokens",
+    "max_cost",
+    "max_seconds",
+    "max_output_tokens",
+    "context_tokens",
+    "repetition",
+    "budget",
 ]
 
 
@@ -95,6 +102,7 @@ class Run(Struct, kw_only=True):
     answer: str = ""
     approval_url: str | None = None
     stopped_by: StopReason | None = None
+    over_budget: CallError | None = None  # with "budget": which one, and when it has room
     error: str | None = None
     input_tokens: int = 0
     output_tokens: int = 0

@@ -10,6 +10,7 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.calls import MAX_NAME_CHARS, Call, CallError, OnProgress, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.client.transport import Undelivered
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Note
@@ -122,6 +123,15 @@ class LedgerClient:
                 raise Denied(objection)
         admission.withhold_request(agent or "", notes)
         await self.ledger.annotate(agent or "", notes)
+
+    async def reserve(
+        self, agent: str | None, wanted: Reservation, token_roles: tuple[str, ...] = ()
+    ) -> Allowance:
+        """For a model that runs outside the fleet. Raises like `annotate`."""
+        admission = await self.admission()
+        if objection := admission.objection(agent, wanted.user_id, token_roles):
+            raise Denied(objection)
+        return await retry_once(lambda: self.ledger.budgets.reserve(admission.catalog, agent or "", wanted))
 
     async def data(self, call_id: str) -> bytes | None:
         return await retry_once(lambda: self.bulk.data(call_id))

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from hashlib import sha256
@@ -14,6 +15,7 @@ from reach_workers.calls import Call, Result
 from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source, Tool
 from reach_workers.errors import ReachError, ToolError, Unavailable
 from reach_workers.events import Event, Note, Noted
+from reach_workers.ledger.budgets import BudgetLedger
 from reach_workers.ledger.celery_messages import probe_tool, signal_of
 from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, run_script
 from reach_workers.ledger.encoding import (
@@ -71,6 +73,7 @@ class Ledger:
         self._redis = RedisConnection(url)
         self._public_url = (public_url or DEFAULT_PUBLIC_URL).rstrip("/")
         self._catalog: Catalog | None = None
+        self.budgets = BudgetLedger(self._redis)
 
     async def close(self) -> None:
         await self._redis.close()
@@ -297,9 +300,11 @@ class Ledger:
         fields = _json({"actor": event.actor, "detail": event.detail})
         await self.operate("record", event=event.event, fields=f",{fields[1:-1]}{_team_field(event.team)}")
 
-    async def annotate(self, agent: str, notes: list[Note], parent_id: str | None = None) -> None:
-        """When memory is short, only a call that was accepted may still add to its trace."""
-        catalog = await self.catalog()
+    async def annotate(self, agent: str, notes: list[Note], run: Call | None = None) -> None:
+        """When memory is short, only a `run` in the fleet, which was accepted, may still add to its trace."""
+        catalog, parent_id = await self.catalog(), run.call_id if run else None
+        if catalog:
+            await self.budgets.settle(catalog, agent, notes, run)
         team = _team_field(catalog.team_of_agent(agent) if catalog else "")
         entries = [(note.event, f',"noted":{_json(Noted(note, agent, parent_id))}{team}') for note in notes]
         # A run that ended in an error can be resumed.
@@ -316,9 +321,9 @@ class Ledger:
         texts = {key.decode(): [each.decode() for each in flat] for key, flat in reply}
         return {key: dict(zip(flat[::2], flat[1::2], strict=True)) for key, flat in texts.items() if flat}
 
-    async def restore(self, saved: dict[str, dict[str, str]] | None) -> None:
+    async def restore(self, saved: dict[str, dict[str, str]] | None, budgets: Sequence[object] = ()) -> None:
         """Puts a backup into an emptied Redis, once. None says that there is nothing to put back."""
-        await self.operate("restore", saved=saved)
+        await self.operate("restore", saved=saved, budgets=budgets)
 
     async def status(self, only: str | None = None) -> FleetStatus:
         """Of every tool, or only the one with this name."""

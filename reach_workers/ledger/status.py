@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from reach_workers.catalog.definitions import Catalog, Limits, Rate, Tool
+from reach_workers.ledger.budgets import BudgetLedger, BudgetStatus
 from reach_workers.ledger.connection import RedisConnection, run_script
 from reach_workers.ledger.encoding import read_limits
 from reach_workers.ledger.replicas import HAD_REPLICA, read_replication
@@ -111,6 +112,7 @@ class FleetStatus(Struct, kw_only=True):
     emptied: bool = False  # Redis lost its data, less than an hour ago
     restoring: bool = False  # and no call starts until a keeper has restored the overrides
     memory: list[MemoryHolder] = []  # the largest first
+    budgets: list[BudgetStatus] = []
 
     def redis_warnings(self) -> list[str]:
         notes = []
@@ -118,7 +120,7 @@ class FleetStatus(Struct, kw_only=True):
             notes.append("Redis is unprotected: it has no replica left, so a failover could lose calls.")
         if self.restoring:
             notes.append(
-                "Redis was emptied. No call starts until `reach keeper` has restored pauses and limits."
+                "Redis was emptied. No call starts until `reach keeper` has restored limits and budgets."
             )
         elif self.emptied:
             notes.append("Redis was emptied in the last hour. See `reach audit list --event redis_emptied`.")
@@ -168,6 +170,7 @@ async def read_status(redis: RedisConnection, catalog: Catalog | None) -> FleetS
         emptied=restoring or bool(await redis.execute("EXISTS", "reach:emptied")),
         restoring=restoring,
         memory=await _read_memory(redis),
+        budgets=await BudgetLedger(redis).status(catalog) if catalog else [],
     )
 
 

@@ -74,7 +74,7 @@ class WorkerSession:
         self._offers_end: float | None = None
         self._id = worker_id
         self._epoch = 0
-        self._had_state = False
+        self.had_state = False  # Redis has had something that the keeper would restore
         self._writes: WriteCount | None = None  # the latest that every replica in touch has too
         self._writes_grew = False  # a tick has shown a count that they may not have yet
         self._number = 1  # of the next step; it moves on only with a reply
@@ -83,6 +83,10 @@ class WorkerSession:
     def offering(self) -> bool:
         """Whether calls may have been started on an offer, and have not arrived yet."""
         return self._offers_end is not None
+
+    async def awaits_keeper(self) -> bool:
+        """Whether it is about to join for the first time, on a Redis that no keeper has worked on."""
+        return self._epoch == 0 and not await self._redis.execute("EXISTS", "reach:restored")
 
     async def is_forgotten(self) -> bool:
         """Whether it had joined, and its lease has run out or Redis has been emptied since."""
@@ -104,7 +108,7 @@ class WorkerSession:
             "lease": LEASE_SECONDS * 1000,
             "description": msgspec.json.encode(description).decode(),
             "sources": sources,
-            "had_state": self._had_state,
+            "had_state": self.had_state,
             "writes": self._writes,
             "knows": list(knows),
             "unanswered": self._number,
@@ -139,7 +143,7 @@ class WorkerSession:
             return None
         answer = StepReply(*reply)
         if step.tick:
-            self._had_state = bool(answer.has_state)
+            self.had_state = bool(answer.has_state)
         if answer.writes:
             if matters:
                 self._writes = answer.writes

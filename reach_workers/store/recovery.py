@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import exists, literal_column, select
 
+from reach_workers.store.budgets import BudgetStore
 from reach_workers.store.database import StoreDatabase, run
 from reach_workers.store.tables import AuditRow, events, now_ms
 
@@ -18,6 +19,7 @@ _OF_THAT_EVENT = ("seq", "at", "event", "detail", "preview", "sealed", "cost", "
 class RecoveryStore:
     def __init__(self, database: StoreDatabase) -> None:
         self._database = database
+        self.budgets = BudgetStore(database)
 
     def is_replacement(self, epoch: str) -> bool:
         """Whether this stream is new here, and another came before it."""

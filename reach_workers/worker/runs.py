@@ -12,6 +12,7 @@ from reach_workers.agent.host import (
     LoadedRun,
     LoadRun,
     MakeCall,
+    ReserveCost,
     SaveRun,
 )
 from reach_workers.agent.runs import ConversationTurn
@@ -61,6 +62,10 @@ class RunHost:
                 return await search_tools(admission, *caller, chain=self._chain, query=query, k=k)
             case MakeCall():
                 return await self._submit(self._attempt, *self._child(request))
+            case ReserveCost(wanted):
+                wanted.user_id = call.user_id
+                catalog = (await self._session.admission()).catalog
+                return await self._session.ledger.budgets.reserve(catalog, self._agent, wanted, call)
             case SaveRun(checkpoint, notes, exchange):
                 for note in notes:
                     note.trace_id, note.user_id = call.trace_id or call.call_id, call.user_id
@@ -70,9 +75,7 @@ class RunHost:
                 )
                 (await self._session.admission()).withhold_request(self._agent, notes)
                 await self._runs.save(bytes(checkpoint), turn)
-                return (
-                    await self._session.ledger.annotate(self._agent, notes, call.call_id) if notes else None
-                )
+                return await self._session.ledger.annotate(self._agent, notes, call) if notes else None
 
     def _child(self, act: MakeCall) -> tuple[Call, CallError | None]:
         """The agent's own call, which every agent above it must be allowed too. It inherits no approval."""

@@ -17,6 +17,8 @@ OnText = Callable[[str], None]
 class ModelFailed(ReachError):
     """The model's server refused, broke off or was away, also after retries."""
 
+    may_be_billed = False
+
 
 class Usage(NamedTuple):
     read: int

@@ -43,6 +43,8 @@ _CORRECTIONS = {
 class _StreamBroke(ModelFailed):
     """The server accepted the request and then failed, which the SDKs do not retry."""
 
+    may_be_billed = True
+
 
 class Model:
     """Belongs to the event loop that first uses it."""
@@ -102,7 +104,9 @@ class Model:
         return ModelReply(step_of(response), usage if usage.read else None, self._ending(response))
 
     async def _stream(self, prompt: Prompt, on_text: OnText, schema: dict[str, Any] | None) -> ModelResponse:
-        parameters = parameters_of(prompt, self._provider)
+        parameters, settings = parameters_of(prompt, self._provider), providers.request_settings(self.config)
+        if prompt.max_output_tokens:
+            settings["max_tokens"] = prompt.max_output_tokens
         if self._corrections.get("wants_reply_after_results"):
             prompt = with_reply_after_results(prompt)
         if schema:
@@ -110,7 +114,7 @@ class Model:
         async with model_request_stream(
             self._model,
             messages_of(prompt, self._provider, self._model.system),
-            model_settings=providers.request_settings(self.config),
+            model_settings=settings,
             model_request_parameters=parameters,
             instrument=False,  # its spans would hold prompts and results, unmasked
         ) as stream:

@@ -38,7 +38,9 @@ async def ask_in_json(model: "Model", prompt: Prompt, on_text: OnText) -> ModelR
     tools = "\n".join(map(_described, prompt.tools)) or "none"
     system = f"{prompt.system}\n\nYour tools:\n{tools}\n\n{_JSON_FORMAT}"
     schema = _schema(prompt.tools, model.config.max_parallel)
-    decision = await model.complete(Prompt(system, _alternating(prompt), []), lambda _: None, schema)
+    decision = await model.complete(
+        Prompt(system, _alternating(prompt), [], prompt.max_output_tokens), lambda _: None, schema
+    )
     if decision.failed:
         return decision
     step = _read(decision.step.text)

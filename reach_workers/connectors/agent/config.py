@@ -7,6 +7,7 @@ import msgspec
 from pydantic import model_validator
 
 from reach_workers.calls import MAX_NAME_CHARS
+from reach_workers.catalog.budgets import COST
 from reach_workers.catalog.definitions import (
     AGENT_PREFIX,
     MAX_MESSAGE_CHARS,
@@ -122,6 +123,12 @@ class AgentConnector(Connector):
             update=entry.stated(*ListingFields.model_fields) | at_once
         )
         part.add(_binding(name, entry, as_tool, project), as_tool)
+        has_prices = entry.stated("input_price", "output_price")
+        if not has_prices and any(each.of == COST and not each.tools for each in entry.budgets):
+            part.warnings.append(
+                f"{entry.place_of('budgets')}: the cost budget of {name} does not count its model. "
+                "Give its `input_price` and `output_price`, or 0 if it is free."
+            )
         return part
 
 

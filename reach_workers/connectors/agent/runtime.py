@@ -11,12 +11,14 @@ from reach_workers.agent.host import (
     LoadedRun,
     LoadRun,
     MakeCall,
+    ReserveCost,
     SaveRun,
 )
 from reach_workers.agent.loop import AgentLoop
 from reach_workers.agent.models import model_class
 from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import Executed, Outcome, Progress, Result, failure
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import AgentConfig, Operation
 from reach_workers.client.transport import ToolInfo
 from reach_workers.connectors.http.network import client_certificate, httpx_options
@@ -52,6 +54,9 @@ class PipeHost:
 
     async def call(self, action: AgentCall, step: int, seconds: float) -> Result:
         return await self._ask(MakeCall(action.key, action.name, action.arguments, step), Result)
+
+    async def reserve(self, wanted: Reservation) -> Allowance:
+        return await self._ask(ReserveCost(wanted), Allowance)
 
     async def save(self, run: Run, notes: list[Note]) -> None:
         exchange = None if run.status in ("running", "need_approval") else run.exchange
@@ -111,6 +116,8 @@ def _unfinished(run: Run) -> Outcome:
     # Not marked as the upstream's fault: an open breaker would also end the runs that wake from a pause.
     if run.error:
         return failure("UpstreamError", f"{run.without_sensitive(run.error)} {run.progress}", executed)
+    if run.over_budget:
+        return Outcome(error=msgspec.structs.replace(run.over_budget, message=run.answer), executed=executed)
     return failure("ToolError", run.without_sensitive(run.answer), executed)
 
 

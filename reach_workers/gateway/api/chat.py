@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from starlette.responses import StreamingResponse
 
 from reach_workers.calls import Name, Progress, Request, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import AGENT_PREFIX, MAX_MESSAGE_CHARS
 from reach_workers.client import requests
 from reach_workers.client.transport import EVENT_STREAM, POLL_SECONDS, Notes
@@ -150,13 +151,28 @@ async def add_notes(request: ApiRequest) -> Accepted:
     return await _annotate(request, request.body.notes)
 
 
+async def reserve(request: ApiRequest) -> Allowance:
+    """Reserve room in the cost budgets for a request to a model
+
+    For a loop that runs outside the fleet. Afterwards, add a note with the request's `cost`, and with this
+    `id` as `reservation` in its `detail`.
+    """
+    identity, wanted = request.identity, request.body
+    wanted.user_id = _user_of(request, wanted.user_id)
+    return await request.services.session.reserve(identity.owner.agent, wanted, identity.roles)
+
+
+def _user_of(request: ApiRequest, stated: str | None) -> str | None:
+    user = named_user(request.headers, stated)
+    if mismatch := request.identity.mismatch(None, user):
+        raise Denied(mismatch)
+    return request.identity.user or user
+
+
 async def _annotate(request: ApiRequest, notes: list[Note]) -> Accepted:
     identity = request.identity
     for note in notes:
-        note.user_id = named_user(request.headers, note.user_id)
-        if mismatch := identity.mismatch(None, note.user_id):
-            raise Denied(mismatch)
-        note.user_id = identity.user or note.user_id
+        note.user_id = _user_of(request, note.user_id)
     await request.services.session.annotate(identity.owner.agent, notes, identity.roles)
     return Accepted(len(notes))
 
@@ -174,4 +190,5 @@ ROUTES = [
     ),
     ApiRoute("POST", "/v1/feedback", give_feedback, Accepted, body=Feedback, errors=(403,)),
     ApiRoute("POST", "/v1/notes", add_notes, Accepted, body=Notes, errors=(403,)),
+    ApiRoute("POST", "/v1/reservations", reserve, Allowance, body=Reservation, errors=(403,)),
 ]
