@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fleet import Fleet, eventually
+from tests.support.processes import sandboxes_of
 from tests.support.proxy import Proxy
 from tests.support.upstream import Upstream
 
@@ -70,13 +71,8 @@ def call_all(fleet, calls, **options):
     return asyncio.run(run())
 
 
-def sandboxes_of(worker):
-    tasks = Path(f"/proc/{worker.pid}/task").iterdir()
-    pids = []
-    for task in tasks:
-        with suppress(OSError):
-            pids += map(int, (task / "children").read_text().split())
-    return pids
+def sandbox_pids(worker):
+    return [each.pid for each in sandboxes_of(worker)]
 
 
 def is_alive(pid):

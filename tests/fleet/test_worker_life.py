@@ -16,7 +16,7 @@ from tests.fleet.support import (
     pointed_at,
     read,
     registry,
-    sandboxes_of,
+    sandbox_pids,
     upstream,
     write,
 )
@@ -58,7 +58,7 @@ def test_sigterm_finishes_running_calls_and_takes_no_new_ones(own_fleet, api):
     worker, bot = own_fleet.worker(), own_fleet.client()
     running = bot.submit("shop.pay", {"hold": True})
     api.wait_for()
-    sandboxes = sandboxes_of(worker)
+    sandboxes = sandbox_pids(worker)
     begin_draining(worker)
     later = bot.submit("shop.pay", max_wait=PATIENCE)
     api.release()

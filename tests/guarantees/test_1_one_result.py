@@ -4,7 +4,7 @@ import os
 import signal
 from collections import Counter
 
-from tests.fleet.support import PATIENCE, is_alive, outcome, read, registry, sandboxes_of, write
+from tests.fleet.support import PATIENCE, is_alive, outcome, read, registry, sandbox_pids, write
 from tests.support.fleet import eventually, freeze
 
 REGISTRY = registry(read("look", concurrency=6, retry_policy={"max_retries": 5}), write("pay", concurrency=6))
@@ -16,7 +16,7 @@ def test_every_call_has_one_result_while_each_kind_of_process_is_killed(own_flee
     eventually(lambda: fleet.redis.xlen("reach:events") == 0, 60)
 
     def kill_sandboxes():
-        for pid in sandboxes_of(first) + sandboxes_of(second):
+        for pid in sandbox_pids(first) + sandbox_pids(second):
             os.kill(pid, signal.SIGKILL)
 
     def restart_redis():
@@ -49,7 +49,7 @@ def test_the_calls_of_a_killed_worker_are_settled_and_its_sandboxes_die(own_flee
     look = bot.submit("look", {"tag": "look", "hold": True}, max_wait=PATIENCE)
     pay = bot.submit("pay", {"tag": "pay", "hold": True}, max_wait=PATIENCE)
     api.wait_for(count=2)
-    sandboxes = sandboxes_of(worker)
+    sandboxes = sandbox_pids(worker)
     worker.kill()
 
     # No worker and no keeper is left: the waiting caller alone moves time on.

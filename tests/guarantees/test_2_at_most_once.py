@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reach_workers import Reach
-from tests.fleet.support import PATIENCE, call_all, outcome, pointed_at, registry, sandboxes_of, write
+from tests.fleet.support import PATIENCE, call_all, outcome, pointed_at, registry, sandbox_pids, write
 from tests.support.fleet import eventually
 from tests.support.proxy import Proxy
 from tests.support.upstream import HANG_UP, Upstream
@@ -36,7 +36,7 @@ def test_a_write_that_timed_out_is_not_retried_even_if_the_policy_asks(bot, api)
 def test_a_write_whose_sandbox_is_killed_is_not_retried(fleet, bot, api):
     call_id = bot.submit("pay", {"hold": True})
     api.wait_for()
-    for pid in sandboxes_of(fleet.processes[0]):
+    for pid in sandbox_pids(fleet.processes[0]):
         os.kill(pid, signal.SIGKILL)
     assert outcome(bot.wait(call_id, PATIENCE)) == ("WorkerLost", "unknown")
     assert bot.call("pay").status == "success"

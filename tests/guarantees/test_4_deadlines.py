@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.fleet.support import PATIENCE, let_time_pass, outcome, read, registry, sandboxes_of, write
+from tests.fleet.support import PATIENCE, let_time_pass, outcome, read, registry, sandbox_pids, write
 from tests.support.fleet import eventually, freeze
 
 REGISTRY = registry(
@@ -54,7 +54,7 @@ def test_a_call_expires_on_its_way_to_a_worker(fleet, bot, api):
 
 def test_a_call_expires_on_its_way_into_a_sandbox(fleet, bot, api):
     assert bot.call("pay").status == "success"
-    sandboxes = sandboxes_of(fleet.processes[0])
+    sandboxes = sandbox_pids(fleet.processes[0])
     for pid in sandboxes:
         freeze(pid)
     call_id = bot.submit("pay", {"tag": "never"}, max_wait=0.3)
