@@ -12,6 +12,7 @@ from reach_workers.agent.loop import AgentLoop
 from reach_workers.agent.models import model_class
 from reach_workers.agent.runs import AgentCall, Run, read_checkpoint
 from reach_workers.calls import DEFAULT_MAX_WAIT, CallError, OnProgress, Progress, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import AgentConfig, agent_defaults
 from reach_workers.client import AsyncReach, Reach, ToolInfo
 from reach_workers.client.requests import new_call_id
@@ -203,6 +204,9 @@ class _ClientHost:
             return False
         results = await asyncio.gather(*(self._reach.wait(each.call_id or "", seconds) for each in parked))
         return all(result.status != "need_approval" for result in results)
+
+    async def reserve(self, wanted: Reservation) -> Allowance:
+        return await self._reach.reserve(wanted.id, wanted.most, least=wanted.least, user=wanted.user_id)
 
     async def save(self, run: Run, notes: list[Note]) -> None:
         if self._on_checkpoint and asyncio.iscoroutine(

@@ -5,12 +5,14 @@ import re
 import time
 from typing import TYPE_CHECKING, Any
 
+from reach_workers.agent.budgets import ModelBudget, NoRoom
 from reach_workers.agent.context import ChatMessage, Prompt, PromptBuilder, excerpt, tokens_in
 from reach_workers.agent.host import Host
 from reach_workers.agent.models import ModelFailed, ModelReply, OnText, Usage
 from reach_workers.agent.runs import AgentCall, Run, StopReason
 from reach_workers.agent.tools import MAX_CALLS_PER_STEP, ToolSelection, ToolSelector, is_stuck, refuse_repeat
 from reach_workers.calls import Progress, ProgressKind, Result
+from reach_workers.catalog.budgets import RESERVATION
 from reach_workers.catalog.definitions import AgentConfig
 from reach_workers.catalog.memory import MAX_QUERY_CHARS, SEARCH
 from reach_workers.events import Note, NoteKind, RunFacts
@@ -38,6 +40,7 @@ class AgentLoop:
         self._run = run
         self._prompts = PromptBuilder(config, run)
         self._selector = ToolSelector(host)
+        self._budget = ModelBudget(config, host, run.user)
         self._notes: list[Note] = []
         self._started = time.monotonic() - run.seconds
 
@@ -54,9 +57,13 @@ class AgentLoop:
             self._stop("max_seconds")
         except _LimitReached as stop:
             self._stop(stop.limit)
+        except NoRoom as stop:
+            run.status, run.over_budget = "need_approval", stop.error
+            if stop.error:
+                self._stop("budget")
         except ModelFailed as error:
             run.status, run.error = "error", str(error)
-        if not run.approval_url:
+        if run.status != "need_approval":
             await self._note_end()
         await self._save()
         return run
@@ -117,9 +124,14 @@ class AgentLoop:
             await self._save()
 
     async def _ask(self, model: "Model", prompt: Prompt, on_text: OnText, purpose: str = "") -> ModelReply:
-        self._check_budgets(prompt.tokens)
-        reply = await model.decide(prompt, on_text)
-        self._count_usage(prompt, reply, purpose)
+        for may_shorten in (True, False):
+            self._check_budgets(prompt.tokens)
+            async with self._budget.reserved(prompt, may_shorten) as (reservation, allowed):
+                reply = await model.decide(allowed, on_text)
+            self._count_usage(prompt, reply, purpose, reservation)
+            if not (reply.cut_off and allowed.max_output_tokens):
+                break
+            await self._save()  # the budget has cut it off, and will refuse it in full unless room has come
         if reply.failed:  # only now, since a refused reply is paid for too
             said = excerpt(reply.step.text, _QUOTED_BYTES)
             raise ModelFailed(
@@ -148,7 +160,7 @@ class AgentLoop:
             self._note("compressed", tokens_before=before, tokens_after=prompt.tokens)
         return prompt
 
-    def _count_usage(self, prompt: Prompt, reply: ModelReply, purpose: str) -> None:
+    def _count_usage(self, prompt: Prompt, reply: ModelReply, purpose: str, reservation: str) -> None:
         run, config, step = self._run, self._config, reply.step
         # A server that reports no usage must not lift the budgets.
         usage = reply.usage or Usage(prompt.tokens, tokens_in(step.response or step))
@@ -168,6 +180,7 @@ class AgentLoop:
             calls=calls,
             input_tokens=read,
             output_tokens=written,
+            **({RESERVATION: reservation} if reservation else {}),
         )
 
     def _add_step(self, reply: ModelReply, selection: ToolSelection) -> None:
@@ -227,6 +240,8 @@ class AgentLoop:
         cause = (
             "the model kept repeating its calls" if value is None else f"it reached {limit} ({value:,.10g})"
         )
+        if run.over_budget:
+            cause = run.over_budget.message.removesuffix(".")
         # First, so that no preview or excerpt shows only the words of a reply that was cut off.
         note = f"The run stopped before it was finished: {cause}. {run.progress}"
         run.status, run.stopped_by, run.answer = "stopped", limit, f"{note}\n\n{run.answer}".rstrip()

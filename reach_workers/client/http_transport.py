@@ -14,6 +14,7 @@ from yarl import URL
 from reach_workers.admission.errors import Refusal
 from reach_workers.admission.plain import plain_arguments
 from reach_workers.calls import Call, CallError, OnProgress, Progress, Request, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.client.requests import new_call_id, read_request
 from reach_workers.client.transport import (
     EVENT_STREAM,
@@ -243,6 +244,15 @@ class HttpTransport:
         response = await self._http.send("POST", "/v1/notes", _encode(Notes(notes)), kind=dict)
         if response.status != 200:
             raise response.exception()
+
+    async def reserve(self, wanted: Reservation) -> Allowance:
+        response = await self._http.send("POST", "/v1/reservations", _encode(wanted), kind=Allowance)
+        if response.status == 404:  # a gateway of a release without budgets
+            return Allowance(wanted.most)
+        if response.status != 200:
+            raise response.exception()
+        allowance: Allowance = response.value
+        return allowance
 
     async def send_event(self, event: NewEvent) -> Receipt:
         response = await self._http.send("POST", "/v1/events", _encode(event), kind=Receipt)

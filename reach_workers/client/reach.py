@@ -17,6 +17,7 @@ import msgspec
 import uvloop
 
 from reach_workers.calls import DEFAULT_MAX_WAIT, OnProgress, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.client.files import Destination, save
 from reach_workers.client.formats import read_tool_calls
 from reach_workers.client.requests import new_call_id, new_event
@@ -163,6 +164,13 @@ class AsyncReach:
         # Checked here, since the keeper could only file a malformed note as unreadable.
         await self._transport().annotate(msgspec.json.decode(msgspec.json.encode(notes), type=list[Note]))
 
+    async def reserve(
+        self, id: str, most: float, *, least: float | None = None, user: str | None = None
+    ) -> Allowance:
+        """Takes room in the cost budgets for a request to a model. Raises like `feedback`."""
+        given = {"id": id, "least": most if least is None else least, "most": most, "user_id": user}
+        return await self._transport().reserve(msgspec.convert(given, Reservation))
+
     async def send_event(
         self, type: str, data: Mapping[str, Any] | None = None, *, id: str | None = None
     ) -> Receipt:
@@ -298,6 +306,7 @@ class Reach:
     run_tool_calls = _blocking(AsyncReach.run_tool_calls)
     feedback = _blocking(AsyncReach.feedback)
     annotate = _blocking(AsyncReach.annotate)
+    reserve = _blocking(AsyncReach.reserve)
     send_event = _blocking(AsyncReach.send_event)
     upload = _blocking(AsyncReach.upload)
     download = _blocking(AsyncReach.download)

@@ -8,6 +8,7 @@ from typing import Any
 from reach_workers.admission import Admission
 from reach_workers.admission.errors import quoted
 from reach_workers.calls import OnProgress, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import AgentPolicy
 from reach_workers.catalog.names import matches
 from reach_workers.client.requests import read_request
@@ -54,6 +55,9 @@ class RedisTransport:
 
     async def annotate(self, notes: list[Note]) -> None:
         await self._session.annotate(self._owner.agent, notes)
+
+    async def reserve(self, wanted: Reservation) -> Allowance:
+        return await self._session.reserve(self._owner.agent, wanted)
 
     async def send_event(self, event: NewEvent) -> Receipt:
         return await self._events.send(self._owner.agent, event)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from reach_workers.calls import Call, CallError, Executed, OnProgress, Result
+from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import Level
 from reach_workers.errors import Unavailable
 from reach_workers.events import Note
@@ -83,6 +84,8 @@ class Transport(Protocol):
     ) -> list[ToolInfo]: ...
 
     async def annotate(self, notes: list[Note]) -> None: ...
+
+    async def reserve(self, wanted: Reservation) -> Allowance: ...
 
     async def send_event(self, event: NewEvent) -> Receipt: ...
 

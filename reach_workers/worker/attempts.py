@@ -11,7 +11,7 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.admission.guards import Guards
-from reach_workers.calls import Approval, Call, CallError, Executed, Outcome, Progress, Result
+from reach_workers.calls import Approval, Call, CallError, Charge, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
 from reach_workers.file_store import FileStore
@@ -57,7 +57,7 @@ class Attempt:
     def admit(self, admission: Admission) -> AttemptReport | None:
         """Repeats admission from the worker's own files. A report means that the call must not run."""
         call = self.call
-        asked, team = (call.digest, call.approval), call.team
+        asked, team, charged = (call.digest, call.approval), call.team, call.charges
         decision = admission.admit(call)
         if call.reasons:  # policy did not ask for this approval, so admission has dropped it
             call.approval = call.approval or asked[1]
@@ -73,12 +73,22 @@ class Attempt:
         if self.approved and (call.digest != asked[0] or call.approval not in (None, asked[1])):
             message = "The tool's definition changed after the call was approved. Make the call again."
             return self.refusal(CallError("Conflict", message, False))
+        if call.charges != charged and (uncharged := self._uncharged(charged)):
+            return uncharged
         if call.approval and not self.approved:
             return self.ask(call.approval)
         self.tool = decision
         if admission.has_guards:
             self.guards = admission.guards(call, decision)
         return None
+
+    def _uncharged(self, charged: tuple[Charge, ...]) -> AttemptReport | None:
+        """A call from an older release, or from before a budget was added, goes back to be charged."""
+        known = {each.sum for each in charged}
+        if not (missing := tuple(each for each in self.call.charges if each.sum not in known)):
+            return None
+        request = _json(msgspec.structs.replace(_read_call(self.request), charges=charged + missing)).decode()
+        return AttemptReport(self.call.call_id, self.fence, "not_begun", request=request, charges=missing)
 
     def ask(self, approver: Approval, *reasons: str) -> AttemptReport:
         """The call must wait for a person, who is shown the reasons. Once approved, it begins anew."""
