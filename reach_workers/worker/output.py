@@ -92,12 +92,12 @@ class _Stream:
 class OutputLog:
     """Reads one sandbox's output, and passes it on without secrets or sensitive arguments."""
 
-    def __init__(self, sandbox: str, scrubber: Scrubber, terminal: Terminal | None = None) -> None:
+    def __init__(self, sandbox: str, scrubber: Scrubber) -> None:
         self.running: Mapping[int, Attempt] = {}  # by id; whoever runs attempts here sets this
+        self.terminal: Terminal | None = None
         self.sensitive = SensitiveValues()
         self._sandbox = sandbox
         self._scrubber = scrubber
-        self._terminal = terminal
         self._descriptor: int | None = None
         self._readable = select.poll()
         self._unlabelled, self._late = _Stream(), _Stream()
@@ -151,7 +151,7 @@ class OutputLog:
         self._tokens[token] = max(until + _LINGER_SECONDS, self._tokens.get(token, 0))
 
     def forget_tokens(self, now: float) -> None:
-        if not (self._terminal or self._unlabelled.partial or self._late.partial):
+        if not (self.terminal or self._unlabelled.partial or self._late.partial):
             self._tokens = {token: until for token, until in self._tokens.items() if until > now}
 
     def release(self, forms: Spellings) -> None:
@@ -229,9 +229,9 @@ class OutputLog:
         return self._scrubber.unfinished(self._token_scrubber.unfinished(text)).encode()
 
     def _ask(self) -> None:
-        if self._terminal:
+        if self.terminal:
             prompt = b"".join(map(self._take_partial, (self._unlabelled, *self._labelled.values())))
-            self._terminal.ask(self._masked(prompt))
+            self.terminal.ask(self._masked(prompt))
 
     # Where lines go
 
@@ -263,8 +263,8 @@ class OutputLog:
 
     def _show(self, line: bytes, call_ids: list[str]) -> bool:
         """False while the tool prints so much that logging it would starve the worker's other calls."""
-        if self._terminal:
-            self._terminal.show(self._masked(line))
+        if self.terminal:
+            self.terminal.show(self._masked(line))
             return True
         if (second := int(time.monotonic())) != self._second:
             self._second, self._count = second, 0

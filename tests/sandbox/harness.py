@@ -13,6 +13,7 @@ import msgspec
 
 from reach_workers.catalog.definitions import Code, Operation, SandboxSpec, Shaping, Tool
 from reach_workers.sandbox import protocol
+from reach_workers.sandbox.output import FRAME_HEADER, FRAME_MARK
 
 PRELUDE = "import asyncio, os, sys, time; from reach_workers import Context, ToolError, tool\n"
 
@@ -43,7 +44,10 @@ class Box:
 
     @property
     def output(self):
-        return self._log.read_text()
+        """Without the labels that say which job printed what."""
+        first, *frames = self._log.read_bytes().split(FRAME_MARK)
+        texts = (each[FRAME_HEADER.size + FRAME_HEADER.unpack_from(each)[1] :] for each in frames)
+        return b"".join([first, *texts]).decode()
 
     def send(self, *messages):
         frames = map(msgspec.msgpack.encode, messages)

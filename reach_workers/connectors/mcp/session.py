@@ -20,6 +20,7 @@ from reach_workers.calls import MAX_RESULT_BYTES, ErrorType, Executed, failure
 from reach_workers.catalog.definitions import MAX_TOOLS
 from reach_workers.errors import ConfigError
 from reach_workers.sandbox.failures import causes
+from reach_workers.sandbox.output import current_job
 from reach_workers.sandbox.runtime import Failed
 
 ReportProgress = Callable[[float, float | None, str | None], None]
@@ -201,6 +202,7 @@ class McpSession:
 
     async def _run(self) -> None:
         """Tries the next way to agree on a revision only if the server refused this one."""
+        current_job.set(None)  # the session, and its server's output, outlast the call that opened it
         try:
             for mode in self._transport.modes:
                 try:
