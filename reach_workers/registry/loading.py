@@ -61,7 +61,7 @@ from reach_workers.registry.fields import (
 from reach_workers.registry.guards import guard_problems
 from reach_workers.registry.sections import SECTIONS, Sections
 from reach_workers.registry.tools import Part, Project, is_helper, without_arguments
-from reach_workers.secret_stores import secret_source, secret_variables, store_names
+from reach_workers.secret_stores import secret_files, secret_source, secret_variables, store_names
 
 T = TypeVar("T")
 
@@ -72,8 +72,11 @@ _FLEET_CREDENTIALS = {"REACH_REDIS_URL", "REACH_DATABASE_URL", "REACH_SECRET_KEY
 _IF_IT_IS_DATA = "this file is read as part of the registry; if it is data, start its name with '_'"
 
 
-def read_registry(folder: Path, env: Mapping[str, str]) -> "Registry":
-    """Raises `RegistryError`, with every problem that can be seen without running tool code."""
+def read_registry(folder: Path, env: Mapping[str, str], root: Path | None = None) -> "Registry":
+    """Raises `RegistryError`, with every problem that can be seen without running tool code.
+
+    `root` is the project folder, if that is not the one that holds the registry.
+    """
     problems = Problems()
     documents, code = _read_files(Path(os.path.abspath(folder)), problems)  # noqa: PTH100
     project, sections = Project(dict(env), code), Sections(problems)
@@ -83,7 +86,7 @@ def read_registry(folder: Path, env: Mapping[str, str]) -> "Registry":
         readable = [sections.add_file(content, file, reader) for file, content in documents.items()]
         if not all(readable):
             problems.raise_any()
-        registry = Registry(project, sections, problems)
+        registry = Registry(project, sections, problems, root or Path(code.folder).parent)
         problems.raise_any()
     except RegistryError as error:
         blamed = {each.partition(":")[0] for each in error.problems} & documents.keys()
@@ -95,11 +98,14 @@ def read_registry(folder: Path, env: Mapping[str, str]) -> "Registry":
 class Registry:
     """The validated entries of a folder. Its `parts` still have to be resolved, and then `check`ed."""
 
-    def __init__(self, project: Project, sections: Sections, problems: Problems) -> None:
+    def __init__(self, project: Project, sections: Sections, problems: Problems, root: Path) -> None:
         self._project, self._sections, self._problems = project, sections, problems
         self.parts: dict[str, Part] = defaultdict(Part)  # by a name that is the same on every machine
         self.team = sections.team
         self.providers: dict[str, AccountProvider] = {}  # by upstream, for those whose `auth` is per user
+        self.secrets = self._read("secrets", self._secret)
+        project.follow_imports(root, secret_files(self.secrets.values()))
+        self.imports = project.imports
         project.upstream_names = tuple(sections.named["upstreams"])
         self.access = Source(  # all but the tools
             upstreams=self._read("upstreams", self._upstream),
@@ -109,7 +115,6 @@ class Registry:
             schedules=self._read_as("schedules", models.ScheduleEntry, models.ScheduleEntry.schedule),
             triggers=self._read_as("triggers", models.TriggerEntry, models.TriggerEntry.trigger),
         )
-        self.secrets = self._read("secrets", self._secret)
         if sections.tools or project.code.files:  # reading them imports every connector
             self._read_tools()
         self.parts = dict(self.parts)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +19,7 @@ from reach_workers.catalog.definitions import Binding, Code, Operation, SandboxS
 from reach_workers.catalog.names import matches
 from reach_workers.registry.documents import Place, Problems, advice, near_miss
 from reach_workers.registry.fields import Entry, read_entry
+from reach_workers.registry.imports import ImportGraph
 from reach_workers.registry.input_schema import no_arguments
 from reach_workers.registry.models import EntryContext, ImportingUpstream, ToolFields, UpstreamEntry
 from reach_workers.registry.servers import SandboxFields
@@ -78,6 +79,17 @@ class Project:
     upstream_names: tuple[str, ...] = ()  # faulty ones too, so that their tools are not blamed as well
     upstreams: dict[str, UpstreamEntry] = field(default_factory=dict)  # the valid ones
     variables: dict[str, Place] = field(default_factory=dict)  # those that `${...}` has read
+    imports: ImportGraph = field(init=False)
+
+    def follow_imports(self, root: Path, private: Collection[str]) -> None:
+        """Adds to `code` the modules that it imports from the project folder."""
+        self.imports = ImportGraph(self.code, str(root), private)
+        self.code = replace(self.code, modules=self.imports.modules)
+
+    def code_for(self, *files: str) -> Code:
+        """With just the project's modules that these files import, so that an edit restarts no other tool."""
+        imported = self.imports.imported_by(*files) & self.code.modules.keys()
+        return replace(self.code, modules={path: self.code.modules[path] for path in imported})
 
     def read(self, model: type[E], value: Any, place: Place) -> E:
         """Raises `RegistryError`."""
@@ -94,13 +106,22 @@ class Project:
         # A relative path is the project's, even if the project lies in the home folder.
         outside = [Path(self.absolute(path)) for each in stated.values() for path in each if path[:1] in "~/"]
         in_home = tuple(str(path.relative_to(home)) for path in outside if path.is_relative_to(home))
-        return (
-            paths | entry.stated("memory_mb") | {"base": self.absolute("."), "home": home, "in_home": in_home}
-        )
+        folders = {"base": self.absolute("."), "home": home, "in_home": in_home}
+        return paths | folders | entry.stated("memory_mb")
 
     def code_digest(self, *files: str) -> list[str]:
-        """Covers these Python files and the helper files that they may import."""
+        """Covers these Python files and all helper files."""
         return [self._file_digests[file] for file in files] + [self._helpers_digest] if files else []
+
+    def code_revision(self, *files: str) -> list[str]:
+        """Covers these Python files and all that they import. With no import or helper, it is the digest."""
+        if not files:
+            return []
+        texts = {
+            self.imports.name(path): self.imports.text(path) for path in self.imports.imported_by(*files)
+        }
+        others = (_sha256(f"{name}\0{texts[name]}") for name in sorted(texts.keys() - set(files)))
+        return [*(self._file_digests[file] for file in files), _sha256("".join(others))]
 
     @cached_property
     def _file_digests(self) -> dict[str, str]:
@@ -163,7 +184,7 @@ def without_arguments(schema: schemas.Schema, names: Mapping[str, str]) -> schem
 def make_binding(
     operation: Operation, sandbox: SandboxSpec, project: Project, *also: Any, files: Sequence[str] = ()
 ) -> Binding:
-    """Gives the tool its digest, to which approvals are tied.
+    """Gives the tool its version, to which approvals are tied.
 
     `files` are its own Python files, and `also` is whatever else decides what a call does. Neither may hold
     an absolute path or anything that belongs to a neighbouring tool.
@@ -174,8 +195,12 @@ def make_binding(
     unhashed = dict.fromkeys(("upstream_defaults", "writes", "null_clears"), False)
     tool = replace(operation.tool, share=None, auto_approve_from=None, **unhashed)
     hashed = replace(operation, tool=replace(tool, needs_ids=(), supplies_ids=()))
-    facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets, project.code_digest(*files), also)
-    tool = replace(operation.tool, digest=json_digest(facts)[:16])
+    facts = (hashed, sandbox.kind, sandbox.config, sandbox.secrets)
+    tool = replace(
+        operation.tool, digest=json_digest((*facts, code := project.code_digest(*files), also))[:16]
+    )
+    if (imported := project.code_revision(*files)) != code:
+        tool = replace(tool, revision=json_digest((*facts, imported, also))[:16])
     return Binding(
         operation=replace(operation, tool=tool), sandbox=with_masks(sandbox, project, operation.config)
     )

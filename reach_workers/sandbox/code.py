@@ -1,17 +1,19 @@
 """Importing the registry's Python files inside a sandbox.
 
 They are imported from the texts that passed the registry's checks, not from disk, so a half-saved edit breaks
-nothing. To the code itself it looks like an ordinary import from the registry folder.
+nothing. To the code itself it looks like an ordinary import from the registry folder. The same goes for the
+modules that they import from the project folder, so that a call runs the code that was approved.
 """
 
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec
+from os.path import realpath
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from reach_workers.catalog.definitions import Code
@@ -34,6 +36,8 @@ class RegistryModules(Loader):
             sys.path_importer_cache.pop(str(folder), None)
         # Last, so that the standard library and installed packages keep their names.
         sys.path += [code.folder, root]
+        if code.modules:
+            sys.meta_path.insert(0, _ProjectFinder(code.modules))
 
     def load(self, file: str) -> ModuleType:
         path = self._folder / file
@@ -61,10 +65,7 @@ class RegistryModules(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         file = str(module.__file__)
-        text = self._texts[Path(file)]
-        # With no modification time, the entry is never replaced by what is on disk.
-        linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
-        exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+        exec(_compiled(self._texts[Path(file)], file), vars(module))
 
     def _load(self, path: Path) -> ModuleType:
         parts = path.relative_to(self._folder).parts
@@ -105,3 +106,38 @@ class _FolderFinder:
 
     def find_spec(self, fullname: str, target: ModuleType | None = None) -> ModuleSpec | None:
         return self._modules.spec_for(fullname, self._folder / fullname.rpartition(".")[2])
+
+
+class _ProjectFinder:
+    """Lets Python find a module as usual, and then loads it from its text if the registry has that."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        others = (
+            each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
+        )
+        spec = next(filter(None, (each.find_spec(fullname, path, target) for each in others)), None)
+        if spec and spec.origin and (text := self._texts.get(realpath(spec.origin))) is not None:
+            spec.loader = _TextLoader(fullname, spec.origin, text)
+        return spec
+
+
+class _TextLoader(SourceFileLoader):
+    """A loader of files in all else, so that `importlib.resources` finds a package's data."""
+
+    def __init__(self, name: str, path: str, text: str) -> None:
+        super().__init__(name, path)
+        self._text = text
+
+    def get_code(self, fullname: str) -> CodeType:
+        return _compiled(self._text, self.path)
+
+
+def _compiled(text: str, file: str) -> CodeType:
+    # With no modification time, the entry is never replaced by what is on disk.
+    linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
+    return compile(text, file, "exec", dont_inherit=True)

@@ -11,11 +11,13 @@ from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec, T
 from reach_workers.connectors.base import Connector
 from reach_workers.connectors.http.spec import Server
 from reach_workers.registry import servers
+from reach_workers.registry.data_files import reserved_by_upstreams
 from reach_workers.registry.documents import Place, Problems, ScalarReader, advice, as_written
 from reach_workers.registry.fields import SecretAliases, field
 from reach_workers.registry.input_schema import schema_fault
 from reach_workers.registry.models import ToolEntry, function_reference
 from reach_workers.registry.tools import Part, Project, define_tool, is_helper, make_binding
+from reach_workers.registry.variables import Variables, for_first_import
 
 _PLAIN_DEF_PER_WORKER = 4
 
@@ -25,7 +27,8 @@ Handler = Annotated[tuple[str, str], PlainValidator(function_reference, json_sch
 class FunctionTool(ToolEntry, servers.SandboxFields):
     """The keywords of `@tool`."""
 
-    secrets: SecretAliases = field((), "The secrets in ctx.secrets.")
+    secrets: SecretAliases = field((), "The secrets in ctx.secrets and in its environment.")
+    env: Variables = field({}, "Environment variables that are no secrets.")
 
 
 class HandlerTool(FunctionTool):
@@ -46,7 +49,8 @@ class PythonConnector(Connector):
         }
         for entry in entries:
             handled.setdefault(entry.handler[0], []).append(entry)
-        parts.update({file: PythonFile(file, tools, project) for file, tools in handled.items()})
+        reserved = reserved_by_upstreams(parts.values())
+        parts.update({file: PythonFile(file, tools, project, reserved) for file, tools in handled.items()})
 
 
 class _Function(Struct):
@@ -64,11 +68,21 @@ class _Function(Struct):
 class PythonFile(Part):
     """A file's `@tool` functions, and the YAML tools whose `handler` is in it."""
 
-    def __init__(self, file: str, handled: list[HandlerTool], project: Project) -> None:
+    def __init__(
+        self, file: str, handled: list[HandlerTool], project: Project, reserved: tuple[str, ...]
+    ) -> None:
         super().__init__()
         self._file, self._handled, self._project = file, handled, project
         config = {"file": file, "functions": sorted({entry.handler[1] for entry in handled})}
-        self.probe = SandboxSpec(name=file, kind="python", config=config, code=project.code)
+        self._reserved = reserved
+        self.probe = SandboxSpec(
+            name=file,
+            kind="python",
+            config=config,
+            code=project.code_for(file),
+            reserved=reserved,
+            env=for_first_import(file, project, [(entry.secrets, entry.env) for entry in handled]),
+        )
 
     def resolve(self, described: Any = None) -> list[Binding]:
         try:
@@ -112,7 +126,7 @@ class PythonFile(Part):
             per_worker=None if function.is_async else _PLAIN_DEF_PER_WORKER,
         )
         sandbox = self._sandbox(function, entry, tool)
-        reach = (sandbox.network, entry.stated_paths, sandbox.memory_mb)
+        reach = (sandbox.network, entry.stated_paths, sandbox.memory_mb, *filter(None, [entry.env]))
         operation = Operation(tool=tool, shaping=shaping)
         return make_binding(operation, sandbox, self._project, reach, files=[self._file])
 
@@ -121,11 +135,14 @@ class PythonFile(Part):
         server = self._project.upstreams[tool.upstream].build(Server) if tool.upstream else Server()
         if tool.upstream:
             config["server"] = msgspec.to_builtins(server)
+        summary = entry.summary.get("summary_function", self._file).partition(":")[0]
         return SandboxSpec(
             name=tool.name,
             kind="python",
             config=config,
-            code=self._project.code,
+            code=self._project.code_for(self._file, summary),
+            reserved=self._reserved,
+            env=entry.env,
             exclusive=not function.is_async,
             secrets=tuple(sorted({*entry.secrets, *servers.secrets_of(server)})),
             network=tuple(sorted({*entry.network, *servers.addresses_of(server)})),
