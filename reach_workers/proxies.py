@@ -31,7 +31,7 @@ class Proxies:
 
     def needed_for(self, addresses: Iterable[str]) -> bool:
         """Whether a request to any `host:port` among them could go through a proxy."""
-        split = (each.rpartition(":") for each in addresses)
+        split = (each.rpartition(":") for each in addresses if not each.startswith("/"))
         return bool(self._urls) and not all(self._is_direct(host, port) for host, _, port in split)
 
     def variables(self) -> dict[str, str]:
@@ -39,6 +39,18 @@ class Proxies:
         named = {f"{scheme}_proxy": url for scheme, url in self._urls.items()}
         named |= {"no_proxy": ",".join(self._direct)} if named else {}
         return named | {name.upper(): value for name, value in named.items()}
+
+    def urls(self) -> set[str]:
+        return set(self._urls.values())
+
+    def without_tls(self) -> dict[str, str]:
+        """The variables that name an `https://` proxy, changed to plain HTTP on the same port."""
+        changed = {}
+        for name, url in self.variables().items():
+            if url.lower().startswith("https://"):
+                parts = urlsplit(url)
+                changed[name] = f"http://{parts.netloc}{'' if parts.port else ':443'}"
+        return changed
 
     def ports(self) -> set[int]:
         """Raises `ConfigError` for a proxy that cannot be used."""

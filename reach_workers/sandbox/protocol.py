@@ -31,6 +31,7 @@ class Setup(SandboxMessage):
     temp: str  # the one folder that it may always write; the worker removes it
     unconfined: bool = False  # tool code may run even if the kernel cannot confine it
     env: dict[str, str] = {}  # added to the template's variables, which every sandbox shares
+    supervisor: str | None = None  # the address of its network's supervisor
 
 
 class RotateSecrets(SandboxMessage):

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from reach_workers.catalog.definitions import SandboxSpec
@@ -18,6 +19,7 @@ from reach_workers.logs import log, warn
 from reach_workers.proxies import Proxies
 from reach_workers.results.audit import SensitiveValues, Spellings
 from reach_workers.results.masking import Scrubber, mask_tokens
+from reach_workers.sandbox.network.supervisor import Supervisor, supervisor_for
 from reach_workers.sandbox.protocol import (
     Described,
     MessagePipe,
@@ -31,6 +33,7 @@ from reach_workers.sandbox.protocol import (
 from reach_workers.sandbox.warden import BUSY, BUSY_SECONDS, CANCELLED, Limits
 from reach_workers.settings import Settings
 from reach_workers.tls import certificate_variables
+from reach_workers.worker.refusals import explained, with_latest
 from reach_workers.worker.templates import Lifeline, fork_sandbox
 
 ANSWER_SECONDS = 60
@@ -61,6 +64,7 @@ class SandboxProcess:
         on_message: Callable[[SandboxMessage], None] = lambda _: None,
         on_exit: Callable[[str], None] = lambda _: None,
         on_replace: Callable[[], None] = lambda: None,
+        on_refusal: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`on_exit` is told how the process ended, once it and its descendants are certainly dead."""
         self._spec = spec
@@ -70,6 +74,9 @@ class SandboxProcess:
         self._on_message = on_message
         self._on_exit = on_exit
         self._on_replace = on_replace
+        self._on_refusal = on_refusal  # called in another thread
+        self._refusals: list[str] = []
+        self._supervisor: Supervisor | None = None
         self.dying = False
         self.exceeded: str | None = None  # if it was killed for passing a limit, the tool's error
         self._answer: asyncio.Future[SandboxMessage] | None = None
@@ -89,6 +96,9 @@ class SandboxProcess:
         try:
             self._temp = TempFolder()
             await self._spawn(self._temp, certificate_variables(settings.env, settings.root), stdin)
+            if not self.dying:
+                refused = partial(self._refused, asyncio.get_running_loop())
+                self._supervisor = supervisor_for(self._spec, refused)
         except OSError as error:
             raise SandboxFailed(f"No process could be started: {error}") from error
         finally:
@@ -96,9 +106,9 @@ class SandboxProcess:
                 self._temp.remove()
         temp = self._temp.path
         env |= {"HOME": temp, "TMPDIR": temp}
-        answer = await self.ask(
-            Setup(self._spec, secrets, str(settings.root), private, temp, settings.unconfined, env=env)
-        )
+        setup = Setup(self._spec, secrets, str(settings.root), private, temp, settings.unconfined, env=env)
+        setup.supervisor = self._supervisor and self._supervisor.address
+        answer = await self.ask(setup)
         return answer if isinstance(answer, Ready) else Ready()
 
     async def ask(self, question: SandboxMessage) -> SandboxMessage:
@@ -111,10 +121,10 @@ class SandboxProcess:
         try:
             answer = await asyncio.wait_for(self._answer, ANSWER_SECONDS)
         except TimeoutError:
-            raise SandboxFailed(f"It did not answer within {ANSWER_SECONDS} s.") from None
+            raise SandboxFailed(self._explained(f"It did not answer within {ANSWER_SECONDS} s.")) from None
         if isinstance(answer, SetupFailed):
             kind = ConfinementMissing if answer.not_confined else SandboxFailed
-            raise kind(self._scrubber.text(answer.message)[:2000])
+            raise kind(self._explained(self._scrubber.text(answer.message)[:2000]))
         return answer
 
     def note_busy(self, now: float) -> None:
@@ -137,6 +147,14 @@ class SandboxProcess:
         self.kill()
         if self._reaper:
             await asyncio.shield(self._reaper)
+
+    def _refused(self, loop: asyncio.AbstractEventLoop, text: str) -> None:
+        self._refusals = with_latest(self._refusals, text)
+        self._on_refusal(text)
+        loop.call_soon_threadsafe(self.output.data_received, f"{text}\n".encode())
+
+    def _explained(self, message: str) -> str:
+        return explained(message, map(self._scrubber.text, self._refusals))
 
     def _proxy_variables(self, settings: Settings) -> dict[str, str]:
         """A sandbox that has no use for the proxy gets neither its password nor a way to it."""
@@ -182,6 +200,8 @@ class SandboxProcess:
     async def _reap(self, lifeline: Lifeline, temp: "TempFolder") -> None:
         ended = await lifeline.ended
         self.dying, self.exceeded = True, ended.exceeded if ended else None
+        if self._supervisor:
+            self._supervisor.close()
         # Before any call's result, which may have to be stored on the disk that these files have filled.
         await asyncio.to_thread(temp.remove)
         with suppress(AttributeError):  # it was killed before the pipe was connected

@@ -21,6 +21,7 @@ from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, Listener, lost
 from reach_workers.worker.process import SandboxFailed, SandboxProcess
+from reach_workers.worker.refusals import Refusals
 from reach_workers.worker.secrets import MissingSecret, SecretReader
 
 IDLE_SECONDS = 300
@@ -39,7 +40,10 @@ class PooledSandbox:
     """One sandbox of a pool, with the attempts that it is running."""
 
     def __init__(self, spec: SandboxSpec, scrubber: Scrubber, listener: Listener) -> None:
-        self.process = SandboxProcess(spec, scrubber, self._receive, self._on_exit, self.retire)
+        self.process = SandboxProcess(
+            spec, scrubber, self._receive, self._on_exit, self.retire, self._refused
+        )
+        self._refusals = Refusals(scrubber)
         self.attempts: dict[int, Attempt] = {}
         self.ready = False
         self.retired = False  # takes no new attempts, and ends with its last one
@@ -92,6 +96,9 @@ class PooledSandbox:
         if not self.attempts:
             self.process.kill()
 
+    def _refused(self, text: str) -> None:
+        self._refusals.add(text, list(self.attempts.values()))
+
     def _stop(self, attempt: Attempt) -> None:
         if self._spec.exclusive:
             self.retired = True
@@ -125,7 +132,10 @@ class PooledSandbox:
                 self.process.kill_orphans()
             # Work that ended in success just before it could be stopped is a success.
             stopped = message.outcome.error and attempt.interruption
-            self._listener.finished(attempt, stopped or self._checked(message.outcome, attempt))
+            outcome = stopped or self._checked(message.outcome, attempt)
+            self._listener.finished(
+                attempt, self._refusals.explain(attempt, outcome) if outcome.error else outcome
+            )
         elif isinstance(message, protocol.Declined):
             self.retired |= message.outgrown
             self._forget(attempt)
@@ -193,7 +203,8 @@ class PooledSandbox:
         self.retired = True
         attempts, self.attempts = self.attempts, {}
         for attempt in attempts.values():
-            self._listener.finished(attempt, attempt.interruption or self._cause_of_death(how))
+            outcome = attempt.interruption or self._cause_of_death(how)
+            self._listener.finished(attempt, self._refusals.explain(attempt, outcome))
         for task in self._requests:
             task.cancel()
         self._listener.room_changed()

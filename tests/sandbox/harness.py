@@ -13,13 +13,16 @@ import msgspec
 
 from reach_workers.catalog.definitions import Code, Operation, SandboxSpec, Shaping, Tool
 from reach_workers.sandbox import protocol
+from reach_workers.sandbox.network.supervisor import supervisor_for
 from reach_workers.sandbox.output import FRAME_HEADER, FRAME_MARK
 
 PRELUDE = "import asyncio, os, sys, time; from reach_workers import Context, ToolError, tool\n"
 
 
 class Box:
-    def __init__(self, root, spec, secrets=None, private=(), python=sys.executable, env=None):
+    def __init__(
+        self, root, spec, secrets=None, private=(), python=sys.executable, env=None, supervised=True
+    ):
         self.root, self._ids = root, itertools.count(1)
         self.temp = root.parent / f"{root.name}-temp-{time.monotonic_ns()}"
         self.temp.mkdir()
@@ -38,7 +41,12 @@ class Box:
                 start_new_session=True,
             )
         closed = [str(path) for path in private]
-        self.send(protocol.Setup(spec, secrets or {}, str(root), closed, str(self.temp), unconfined=True))
+        self.refusals = []
+        self.supervisor = supervisor_for(spec, self.refusals.append) if supervised else None
+        address = self.supervisor and self.supervisor.address
+        setup = protocol.Setup(spec, secrets or {}, str(root), closed, str(self.temp), supervisor=address)
+        setup.unconfined = supervised  # so that tests run on any kernel
+        self.send(setup)
         self.learned = []
         self.greeting = self.receive()
 
@@ -103,6 +111,8 @@ class Box:
         self.hang_up()
         self.process.kill()
         self.process.wait()
+        if self.supervisor:
+            self.supervisor.close()
 
 
 def eventually(condition):

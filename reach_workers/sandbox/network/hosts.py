@@ -1,0 +1,131 @@
+"""From names to addresses: a sandbox's DNS server, and which addresses its declared names stand for.
+
+Whatever DNS server a sandbox asks, it is answered from here. A name that it has not declared is never looked
+up, so a query cannot carry data away.
+"""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reach_workers.sandbox.network.rules import NetworkRules, canonical, lookup_advice, network_advice
+
+if TYPE_CHECKING:
+    import dns.message
+
+DNS_PORT = 53
+_MOST_ADDRESSES = 20_000
+_TTL_SECONDS = 5  # getaddrinfo does not tell the real one
+
+
+class Hosts:
+    def __init__(self, rules: NetworkRules, proxies: Iterable[str], refuse: Callable[[str], None]) -> None:
+        self.rules = rules
+        self._proxies = set(proxies)
+        self._refuse = refuse
+        self._names: dict[str, set[str]] = {}  # by address, the most recent last
+
+    def names_of(self, address: str) -> list[str]:
+        """The names by which the sandbox may have found this address, and then the address itself."""
+        names = sorted(self._names.get(address, ()))
+        if address in ("127.0.0.1", "::1"):
+            names.append("localhost")  # curl and browsers know it without asking
+        for first, *others in _lines("/etc/hosts"):
+            if canonical(first) == address:
+                names += map(canonical, others)
+        return [*names, address]
+
+    def check(self, address: str, port: int) -> bool:
+        """Reports a refusal."""
+        known = (address, *self._names.get(address, ()))
+        if any(self.rules.allows(each, port) for each in known):
+            return True
+        if any(self.rules.allows(each, port) for each in self.names_of(address)):
+            return True
+        self._refuse(network_advice(min(known[1:], default=address), port))
+        return False
+
+    async def answer(self, wire: bytes) -> bytes | None:
+        """None for what is no DNS query."""
+        import dns.message  # slow to import, and many workers never need it
+
+        try:
+            query = dns.message.from_wire(wire)
+            response = dns.message.make_response(query, recursion_available=True)
+            [question] = query.question
+        except (dns.exception.DNSException, ValueError):
+            return None
+        name = question.name.to_text(omit_final_dot=True)  # in its own case, so that a secret in it is masked
+        try:
+            if not self._may_look_up(name):
+                self._refuse_name(name)
+                response.set_rcode(dns.rcode.NXDOMAIN)
+            elif question.rdtype in (dns.rdatatype.A, dns.rdatatype.AAAA):
+                await self._add_addresses(response, canonical(name))
+            else:
+                await self._add_records(response)
+        except (OSError, UnicodeError, dns.exception.DNSException) as error:
+            missing = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
+            response.set_rcode(dns.rcode.NXDOMAIN if missing else dns.rcode.SERVFAIL)
+        return response.to_wire(max_size=0xFFFF, want_shuffle=False)
+
+    async def serve_stream(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """DNS over TCP."""
+        while reply := await self.answer(
+            await reader.readexactly(int.from_bytes(await reader.readexactly(2)))
+        ):
+            writer.write(len(reply).to_bytes(2) + reply)
+            await writer.drain()
+
+    def _may_look_up(self, name: str) -> bool:
+        return canonical(name) in self._proxies or self.rules.allows(name)
+
+    def _refuse_name(self, name: str) -> None:
+        # A resolver also tries a name with each search domain after it, and asks for the names of addresses.
+        domains = [
+            each for key, *rest in _lines("/etc/resolv.conf") if key in ("search", "domain") for each in rest
+        ]
+        wanted = min((name.removesuffix(f".{canonical(each)}") for each in domains), key=len, default=name)
+        if not (self._may_look_up(wanted) or name.endswith(".arpa")):
+            self._refuse(lookup_advice(wanted if "." in wanted else name))
+
+    async def _add_addresses(self, response: "dns.message.Message", name: str) -> None:
+        import dns.rrset
+
+        [question] = response.question
+        # Both families, since only that tells a name without IPv6 from a name that does not exist.
+        found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        family = socket.AF_INET if question.rdtype == dns.rdatatype.A else socket.AF_INET6
+        addresses = [str(address[0]).partition("%")[0] for each, *_, address in found if each == family]
+        for address in map(canonical, addresses):
+            self._names[address] = self._names.pop(address, set()) | {name}
+            if len(self._names[address]) > 100:  # a wildcard allows any number of names for one address
+                self._names[address].remove(min(self._names[address] - {name}))
+        while len(self._names) > _MOST_ADDRESSES:
+            del self._names[next(iter(self._names))]
+        if addresses:
+            records = dns.rrset.from_text_list(question.name, _TTL_SECONDS, "IN", question.rdtype, addresses)
+            response.answer.append(records)
+
+    async def _add_records(self, response: "dns.message.Message") -> None:
+        """Such as the SRV and TXT records of a `mongodb+srv` address."""
+        import dns.asyncresolver
+        import dns.resolver
+
+        [question] = response.question
+        try:
+            found = await dns.asyncresolver.resolve(question.name, question.rdtype, raise_on_no_answer=False)
+        except dns.resolver.NXDOMAIN:
+            response.set_rcode(dns.rcode.NXDOMAIN)
+        else:
+            response.answer += found.response.answer
+
+
+def _lines(path: str) -> list[list[str]]:
+    with suppress(OSError):
+        lines = Path(path).read_text(errors="replace").splitlines()
+        return [words for line in lines if (words := line.partition("#")[0].split())]
+    return []
