@@ -110,7 +110,7 @@ def account_provider(upstream: str, auth: Auth, address: str, **facts: Any) -> A
     )
 
 
-def _network_address(value: Any) -> str:
+def network_address(value: Any) -> str:
     """`host:port` or `host:*`. A bare host means port 443, and a URL means its own host and port."""
     written = text(value).removesuffix(":*")
     parts = _split(written if "://" in written else f"https://{written}")
@@ -148,9 +148,7 @@ def _header_names(headers: Any) -> Any:
 Url = Annotated[str, BeforeValidator(checked_url)]
 HeaderValue = Annotated[str, matching(r"[\x20-\x7e]*", "one line of ASCII text")]
 HeaderValues = Annotated[dict[str, HeaderValue], BeforeValidator(_header_names)]
-Network = Annotated[
-    tuple[Annotated[str, BeforeValidator(_network_address)], ...], BeforeValidator(comma_list)
-]
+Network = Annotated[tuple[Annotated[str, BeforeValidator(network_address)], ...], BeforeValidator(comma_list)]
 AuthType = Annotated[
     Literal["bearer", "header", "query", "basic", "oauth2", "user_oauth", "token_exchange"],
     any_case(service_account="bearer"),

@@ -158,7 +158,14 @@ class Discovery:
         return (included and not excluded) or any(map(self._worker.serves, part.renamed))
 
     async def ask(self, registry: Registry, name: str) -> RemoteListing:
-        spec = registry.parts[name].probe
+        from reach_workers.worker.packages import provide_package  # few registries have such a system
+
+        part = registry.parts[name]
+        try:
+            await provide_package(part, self._settings, self._secrets(registry).files)
+        except ReachError as error:
+            return RemoteListing(part.probe, None, str(error), isinstance(error, ConfinementMissing))
+        spec = part.probe
         provider = registry.providers.get(spec.name) if spec else None
         try:
             secrets = self._secrets(registry)

@@ -15,7 +15,9 @@ from reach_workers.connectors.base import Connector
 from reach_workers.connectors.http.spec import Auth, Server
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.schemas import usable_schema, visible_text
-from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
+from reach_workers.connectors.mcp.spec import InstalledPackage, RemoteServer, StdioServer
+from reach_workers.connectors.packages.commands import PackageCommand, read_command
+from reach_workers.connectors.packages.lock import LockedPackage, read_lock
 from reach_workers.errors import RegistryError
 from reach_workers.registry import servers
 from reach_workers.registry.fields import (
@@ -143,21 +145,45 @@ class McpConnector(Connector):
 class McpTools(Part):
     probe: SandboxSpec
     remote = True
+    package: PackageCommand | None = None  # what has to be installed before the server can start
 
     def __init__(self, name: str, entry: McpUpstream, project: Project) -> None:
         super().__init__()
         self._name, self._entry, self._project = name, entry, project
         self.refresh_seconds = entry.mcp.refresh_seconds
         self.renamed = [each.name for each in entry.overrides.values() if each.name]
-        spec = self._over_http(entry.mcp.url) if entry.mcp.url else self._over_stdio()
-        self.probe = with_masks(
-            SandboxSpec(name=name, kind="mcp", **spec, **project.resources(entry.mcp)), project
-        )
+        if entry.mcp.url:
+            self._set_probe(self._over_http(entry.mcp.url))
+            return
+        command, folder = entry.mcp.command + entry.mcp.args, Path(project.code.folder)
+        try:
+            self.package = read_command(command, folder.parent)
+        except ValueError as error:
+            raise entry.mcp.problem("command", str(error)) from None
+        if self.package and (locked := read_lock(folder).get(self.package.key)):
+            self.use_package(locked)
+        else:
+            self._set_probe(self._over_stdio(command))
 
-    def _over_stdio(self) -> dict[str, Any]:
+    def use_package(self, locked: LockedPackage) -> None:
+        """The installed program runs in place of `npx` or `uvx`."""
+        assert self.package
+        program = f"{locked.programs}/{self.package.program or locked.usual_program()}"
+        where = InstalledPackage(
+            folder=locked.folder, programs=locked.programs, interpreter=locked.interpreter
+        )
+        self._set_probe(self._over_stdio((program, *self.package.arguments), where))
+
+    def _set_probe(self, reach: dict[str, Any]) -> None:
+        spec = SandboxSpec(name=self._name, kind="mcp", **reach, **self._project.resources(self._entry.mcp))
+        self.probe = with_masks(spec, self._project)
+
+    def _over_stdio(
+        self, command: tuple[str, ...], package: InstalledPackage | None = None
+    ) -> dict[str, Any]:
         mcp = self._entry.mcp
         server = StdioServer(
-            command=mcp.command + mcp.args, env=mcp.env, secrets=mcp.secrets, token_env=mcp.token_env
+            command=command, env=mcp.env, secrets=mcp.secrets, token_env=mcp.token_env, package=package
         )
         return {
             "config": msgspec.to_builtins(server),

@@ -9,15 +9,18 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from reach_workers.connectors.mcp.spec import InstalledPackage
+
 _CODE = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _MAX_NEIGHBOURS = 5000  # a script may lie in someone's home folder
 _MAX_INTERPRETERS = 4
 
 
 class Program:
-    def __init__(self, command: Sequence[str], root: str) -> None:
-        self._command, self._root = command, Path(root)
+    def __init__(self, command: Sequence[str], root: str, package: InstalledPackage | None = None) -> None:
+        self._command, self._root, self._package = command, Path(root), package
         own = [self._root / "node_modules/.bin", self._root / ".venv/bin", Path(sys.executable).parent]
+        own[:0] = [self._root / package.programs] if package else []
         self.search_path = os.pathsep.join([*map(str, own), os.environ.get("PATH", os.defpath)])
 
     def find(self, name: str) -> str | None:
@@ -33,6 +36,10 @@ class Program:
 
     def needs(self) -> set[str]:
         """Real paths, to be read and executed."""
+        if self._package:
+            # Its links and `#!` lines are not followed: an install script could point one at any file.
+            outside = Program([self._package.interpreter, *self._command[1:]], str(self._root))
+            return outside.needs() | {str((self._root / self._package.folder).resolve())}
         paths = [*_packages(self._root)]
         for file in self.files():
             for each in islice(self._interpreters(file), _MAX_INTERPRETERS):

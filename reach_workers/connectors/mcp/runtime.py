@@ -11,7 +11,7 @@ from reach_workers.catalog.definitions import Operation, Shaping
 from reach_workers.connectors.http.responses import masked_field_in
 from reach_workers.connectors.mcp.program import Program
 from reach_workers.connectors.mcp.session import McpSession, McpTransport, NotDelivered
-from reach_workers.connectors.mcp.spec import RemoteServer
+from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
 from reach_workers.connectors.mcp.transports import RemoteTransport, StdioTransport
 from reach_workers.results import fields
 from reach_workers.results.encoding import decode_json
@@ -33,8 +33,10 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 class McpRuntime(Runtime["McpTool"]):
     @staticmethod
     def program_paths(setup: Setup) -> set[str]:
-        command = setup.spec.config.get("command")
-        return Program(command, setup.root).needs() if command else set()
+        if "command" not in setup.spec.config:
+            return set()
+        server = msgspec.convert(setup.spec.config, StdioServer)
+        return Program(server.command, setup.root, server.package).needs()
 
     async def start(self) -> None:
         """A server that is down does not fail the start: each call then reports it, and tries again."""

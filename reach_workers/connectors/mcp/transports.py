@@ -52,6 +52,7 @@ _ENDED = (
 _TIMEOUT = httpx2.Timeout(None, connect=CONNECT_SECONDS)  # the tool's own timeout bounds the rest
 _LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_SECONDS)
 _UNREACHABLE = httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")  # some programs expand ${NAME} themselves
 _SCOPE = re.compile(r'(?<![\w-])scope=(?:"([ -!#-~]{1,1000})"|([^\s,"]{1,1000}))')
 _UNKNOWN_SESSION = re.compile(rb"session.?id|session not found|not initiali[sz]ed", re.IGNORECASE)
 
@@ -77,7 +78,7 @@ class StdioTransport:
         require_confinement(sandbox.setup)
         self._sandbox = sandbox
         self._settings = msgspec.convert(sandbox.spec.config, StdioServer)
-        self._program = Program(self._settings.command, sandbox.setup.root)
+        self._program = Program(self._settings.command, sandbox.setup.root, self._settings.package)
         self._overflowed = False
         self._token: str | None = None
 
@@ -117,17 +118,21 @@ class StdioTransport:
     async def _spawn(self, stdin: socket.socket) -> asyncio.subprocess.Process:
         name, *arguments = self._settings.command
         if not (path := self._program.find(name)):
-            raise outage(f"There is no program {name!r} on PATH, in .venv or in node_modules/.bin.", "no")
+            where = "" if "/" in name else " on PATH, in .venv or in node_modules/.bin"
+            raise outage(f"There is no program {name!r}{where}.", "no")
         secrets = {
             variable: self._sandbox.secrets[alias] for variable, alias in self._settings.secrets.items()
         }
         if self._settings.token_env and self._token:
             secrets[self._settings.token_env] = self._token
+        values = {"project": self._sandbox.setup.root} | secrets
+        filled = partial(_PLACEHOLDER.sub, lambda found: values.get(found[1], found[0]))
+        env = {variable: filled(value) for variable, value in self._settings.env.items()}
         try:
             return await asyncio.create_subprocess_exec(
                 path,
-                *arguments,
-                env={**os.environ, "PATH": self._program.search_path, **self._settings.env, **secrets},
+                *map(filled, arguments),
+                env={**os.environ, "PATH": self._program.search_path, **env, **secrets},
                 stdin=stdin.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 limit=LARGEST_MESSAGE,

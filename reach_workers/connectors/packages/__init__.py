@@ -1,0 +1,1 @@
+"""The npm and Python packages that `npx` and `uvx` commands name."""
