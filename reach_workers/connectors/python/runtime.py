@@ -17,11 +17,13 @@ import msgspec
 
 from reach_workers.calls import MAX_ARGUMENT_BYTES, Outcome, Result
 from reach_workers.catalog.definitions import Operation
+from reach_workers.connectors.python.process_pools import enable_process_pools
 from reach_workers.connectors.python.signature import Signature, describe
 from reach_workers.errors import ToolError
 from reach_workers.file import NOT_A_HANDLE, File, FileError, id_in, received
 from reach_workers.results.encoding import UnstoredFiles, encode
 from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.confinement import confines_files
 from reach_workers.sandbox.files import JobFiles
 from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
@@ -42,6 +44,8 @@ class PythonRuntime(Runtime[None]):
         self._file = sandbox.spec.config["file"]
         # httpx would import its command line, and rich and click with it: half of its time to load.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+        if sandbox.spec.code and confines_files():
+            enable_process_pools(sandbox.spec.code, sandbox.setup.root, self._file)
         sandbox.modules.load(self._file)
         self._signature: Signature | None = None
         if name := sandbox.spec.config.get("function"):
