@@ -57,9 +57,7 @@ def main():
             result = reach.call(f"add{number}", {"x": 1})
             times.append((time.perf_counter() - began) * 1000)
             assert result.data == 1 + number, result
-        print(
-            f"right after the last call: {len(sandboxes_of(worker))} sandboxes, {megabytes(worker):,.0f} MB"
-        )
+        print(f"after the last call: {len(sandboxes_of(worker))} sandboxes, {megabytes(worker):,.0f} MB")
         time.sleep(SETTLE_SECONDS)
         print(f"{SETTLE_SECONDS} s later: {len(sandboxes_of(worker))} sandboxes, {megabytes(worker):,.0f} MB")
     median, high = statistics.median(times), statistics.quantiles(times, n=20)[-1]

@@ -88,7 +88,8 @@ class TemplateProcess:
             )
 
     def is_current(self, env: dict[str, str]) -> bool:
-        return self._process.poll() is None and self._made_with == (env, _installed_at())
+        serves = self._requests.fileno() != -1 and self._process.poll() is None
+        return serves and self._made_with == (env, _installed_at())
 
     async def request(self, descriptors: list[int]) -> None:
         self.used_at = time.monotonic()
@@ -107,9 +108,7 @@ class TemplateProcess:
         threading.Thread(target=self._process.wait, daemon=True).start()
 
     def kill(self) -> None:
-        self._requests.close()
         self._process.kill()
-        self._process.wait()
 
 
 _templates: dict[str, TemplateProcess] = {}
@@ -136,14 +135,16 @@ async def fork_sandbox(
                     await template.request([lifeline.theirs.fileno(), *descriptors])
                 if await asyncio.shield(lifeline.started):
                     return lifeline
-        except OSError:  # it is dead, or does not answer
+        except TimeoutError:
+            template.kill()
+        except OSError:  # it is dead
             pass
         except BaseException:
             lifeline.cut()
             raise
         lifeline.cut()
-        template.kill()
-    raise OSError("its template process keeps ending; the worker's log has any output.")
+        template.retire()
+    raise OSError("its template could not fork one; the worker's log has any output.")
 
 
 def _template_for(kind: str, env: dict[str, str]) -> TemplateProcess:
