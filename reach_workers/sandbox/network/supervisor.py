@@ -20,7 +20,8 @@ import msgspec
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.logs import log_bug
 from reach_workers.proxies import Proxies
-from reach_workers.sandbox.confinement import confines_files, within
+from reach_workers.sandbox.confinement import confines_files
+from reach_workers.sandbox.file_rules import within
 from reach_workers.sandbox.network.datagrams import DatagramSocket, free_number, timeout_of
 from reach_workers.sandbox.network.hosts import DNS_PORT, Hosts
 from reach_workers.sandbox.network.proxy import ProxyRelay
