@@ -29,7 +29,7 @@ def chart(groups):
 
 if __name__ == "__main__":
     groups = {
-        "Calls per second: an echo tool": spine.compare(),
+        "Calls per second on three workers": spine.compare(),
         "Calls per second: a tool that GETs an API": gateway.compare(),
     }
     (REPOSITORY / "docs" / "images" / "performance.svg").write_text(chart(groups))

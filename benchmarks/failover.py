@@ -7,13 +7,11 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
-from urllib.parse import urlsplit
 
 import uvloop
 
 from benchmarks.measure import measure_load
-from benchmarks.spine import IN_FLIGHT, REGISTRY, async_caller
-from reach_workers.devstack.redis_server import LocalRedis
+from benchmarks.spine import IN_FLIGHT, async_caller, running_fleet
 from reach_workers.ledger import replicas
 from tests.fleet.support import pointed_at, registry, write
 from tests.support.fleet import Fleet, eventually
@@ -28,19 +26,10 @@ replicas._SILENT_SECONDS = 0
 
 
 def replicated_fleet(stack, root, waits):
-    env = {"BENCH_TOKEN": "a-secret-that-every-result-is-searched-for"}
-    fleet = stack.enter_context(Fleet(root, REGISTRY, env, ["--repl-diskless-sync-delay", "0"]))
-    primary = urlsplit(fleet.url)
-    follow = ["--replicaof", "127.0.0.1", str(primary.port), "--masterauth", primary.password]
-    replica = LocalRedis(root / "replica", *follow)
-    replica.start()
-    stack.callback(replica.stop)
-    eventually(lambda: "online" in str(fleet.redis.info("replication")))
-    if not waits:
-        fleet.write({"sitecustomize.py": BLIND}, folder="blind")
-        fleet.env["PYTHONPATH"] = str(root / "blind")
-    pids = {"keeper": fleet.keeper().pid, "worker": fleet.worker().pid}
-    return fleet, pids | {"redis": fleet.server.process.pid, "replica": replica.process.pid}
+    (root / "blind").mkdir(parents=True)
+    (root / "blind" / "sitecustomize.py").write_text(BLIND)
+    env = {} if waits else {"PYTHONPATH": str(root / "blind")}
+    return stack.enter_context(running_fleet(root, workers=1, replica=True, env=env))
 
 
 async def calls_per_second(fleet, pids, tool, waits, seconds):

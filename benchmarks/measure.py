@@ -23,10 +23,9 @@ class Meter:
 
     def __init__(self, pids):
         self._processes = {"client": [psutil.Process()]}
-        for name, pid in pids.items():
-            process = psutil.Process(pid)
-            self._processes[name] = [process]
-            if children := process.children(recursive=True):
+        for name, ids in pids.items():
+            self._processes[name] = group = list(map(psutil.Process, ids if isinstance(ids, list) else [ids]))
+            if children := [child for each in group for child in each.children(recursive=True)]:
                 self._processes[f"{name}'s children"] = children
         self._before, self._began = self._cpu(), time.perf_counter()
 

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from celery import Celery
 
 from benchmarks.measure import Meter, median_ms
+from tests.support.fleet import eventually
 
 POOLS = {"solo": 1, "threads": 8, "prefork": 2}
 
@@ -26,8 +27,10 @@ def echo(text):
 
 
 @contextmanager
-def worker(url, pool):
+def worker(url, pool, name):
     options = [
+        "-n",
+        name,
         "-P",
         pool,
         "-c",
@@ -49,7 +52,7 @@ def worker(url, pool):
         process.wait()
 
 
-def measure(url, redis_pid, pool, in_flight, seconds):
+def measure(url, redis_pid, pool, workers, in_flight, seconds):
     """The pool's load, and its median round trip in milliseconds."""
     app = make_app(url)
 
@@ -59,9 +62,11 @@ def measure(url, redis_pid, pool, in_flight, seconds):
     def check(number, result):
         assert result.get(timeout=30) == {"text": f"hello {number}"}
 
-    with worker(url, pool) as process:
+    with ExitStack() as stack:
+        pids = [stack.enter_context(worker(url, pool, f"stock{n}")).pid for n in range(workers)]
+        eventually(lambda: len(app.control.ping(timeout=0.2)) == workers, 60)
         round_trip = median_ms(lambda number: check(*send(number)))
-        meter = Meter({"redis": redis_pid, "worker": process.pid})
+        meter = Meter({"redis": redis_pid, "worker": pids})
         window, count = deque(map(send, range(in_flight))), 0
         end = time.perf_counter() + seconds
         while window:
