@@ -4,6 +4,7 @@ import typer
 
 from reach_workers.cli import (
     access,
+    add,
     audit,
     calls,
     check,
@@ -11,6 +12,7 @@ from reach_workers.cli import (
     demo,
     files,
     init,
+    install,
     logs,
     memory,
     report,
@@ -31,6 +33,8 @@ app = typer.Typer(
 for command in (
     demo.demo,
     init.init,
+    add.add,
+    install.install,
     check.check,
     serve.up,
     access.console,

@@ -59,7 +59,7 @@ from reach_workers.registry.fields import (
     usual_spelling,
 )
 from reach_workers.registry.guards import guard_problems
-from reach_workers.registry.sections import SECTIONS, Sections
+from reach_workers.registry.sections import SECTIONS, Sections, mcp_client_key
 from reach_workers.registry.tools import Part, Project, is_helper, without_arguments
 from reach_workers.secret_stores import secret_files, secret_source, secret_variables, store_names
 
@@ -395,7 +395,7 @@ def _holds_entries(value: Any) -> bool:
     upstream_keys = [*keys_of(models.ImportingUpstream), *connector_names()]
     return (
         _is_tool(value)
-        or "mcpServers" in sections
+        or mcp_client_key(value) is not None
         or (value.keys() <= {"$schema", "team", "tools", *SECTIONS} and isinstance(value.get("team"), str))
         or (isinstance(value.get("tools"), list) and _holds_entries(value["tools"]))
         or any(_mostly(each, upstream_keys) for each in sections.get("upstreams", ()))

@@ -33,9 +33,26 @@ SECTIONS = {
 }
 
 _MCP_CLIENT_FILE = (
-    "`mcpServers` is how an MCP client lists its servers; here each is an upstream, such as "
-    "`upstreams: {time: {mcp: {command: [mcp-server-time, --local-timezone, UTC]}}}`"
+    "`{}` is how an MCP client lists its servers; move that JSON out of the registry, and run "
+    "`reach add FILE` to import it"
 )
+
+
+def mcp_client_key(document: dict[str, Any]) -> str | None:
+    """The key under which the configuration of Claude Desktop, Cursor or VS Code has its servers."""
+
+    def lists_servers(holder: Any) -> bool:
+        servers = holder.get("servers") if isinstance(holder, dict) else None
+        entries = servers.values() if isinstance(servers, dict) else ()
+        return any(isinstance(each, dict) and ("command" in each or _is_remote(each)) for each in entries)
+
+    if "mcpServers" in document:
+        return "mcpServers"
+    return "servers" if lists_servers(document) else "mcp" if lists_servers(document.get("mcp")) else None
+
+
+def _is_remote(server: dict[str, Any]) -> bool:
+    return "url" in server and server.get("type") in ("http", "sse")
 
 
 class Sections:
@@ -71,6 +88,8 @@ class Sections:
                 f"expected a list of tools, or a mapping with any of tools, {', '.join(SECTIONS)}"
             )
         document.pop("$schema", None)  # for editors
+        if key := mcp_client_key(document):
+            raise document.places[key].problem(_MCP_CLIENT_FILE.format(key))
         if document.keys() & {"name", "function"} and document.keys().isdisjoint(["tools", *SECTIONS]):
             return self._add_tool(document, place)
         for key, value in document.items():
@@ -79,8 +98,6 @@ class Sections:
         return None
 
     def _add_section(self, key: str, value: Any, place: Place) -> None:
-        if key == "mcpServers":
-            raise place.problem(_MCP_CLIENT_FILE)
         if key not in (known := ["tools", *SECTIONS, "team"]):
             raise place.problem(f"unknown key {key!r}; {advice(key, known)}")
         if key == "team":

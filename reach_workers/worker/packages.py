@@ -277,7 +277,7 @@ class _Installation:
         process = SandboxProcess(spec, Scrubber(access.credentials))
         try:
             await process.start(self._settings, {}, self._secret_files)
-            answer = await process.ask(Describe())
+            answer = await process.ask(Describe(), _STEP_SECONDS)
         finally:
             await process.close()
         return msgspec.json.decode(answer.description, type=str) if isinstance(answer, Described) else ""

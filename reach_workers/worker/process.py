@@ -111,7 +111,7 @@ class SandboxProcess:
         answer = await self.ask(setup)
         return answer if isinstance(answer, Ready) else Ready()
 
-    async def ask(self, question: SandboxMessage) -> SandboxMessage:
+    async def ask(self, question: SandboxMessage, seconds: float = ANSWER_SECONDS) -> SandboxMessage:
         """For `Setup` and `Describe`, which have one answer each."""
         if self.dying:
             raise SandboxFailed("Its process has ended.")
@@ -119,9 +119,9 @@ class SandboxProcess:
         self._answer = asyncio.get_running_loop().create_future()
         self.send(question)
         try:
-            answer = await asyncio.wait_for(self._answer, ANSWER_SECONDS)
+            answer = await asyncio.wait_for(self._answer, seconds)
         except TimeoutError:
-            raise SandboxFailed(self._explained(f"It did not answer within {ANSWER_SECONDS} s.")) from None
+            raise SandboxFailed(self._explained(f"It did not answer within {seconds} s.")) from None
         if isinstance(answer, SetupFailed):
             kind = ConfinementMissing if answer.not_confined else SandboxFailed
             raise kind(self._explained(self._scrubber.text(answer.message)[:2000]))
