@@ -10,9 +10,11 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Coroutine
 from contextvars import ContextVar
+from functools import wraps
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -152,7 +154,7 @@ class BackgroundWork:
 
     def __init__(self) -> None:
         self.threads: set[asyncio.Future[Any]] = set()
-        self.programs: list[asyncio.SubprocessTransport] = []
+        self.programs: list[asyncio.SubprocessTransport | subprocess.Popen[Any]] = []
 
     async def end(self) -> None:
         for program in self.programs:
@@ -172,6 +174,7 @@ class SandboxLoop(uvloop.Loop):
 
     @classmethod
     def serve(cls, main: Coroutine[Any, Any, None]) -> None:
+        _track_blocking_programs()
         loop = cls()
         asyncio.set_event_loop(loop)
         task = loop.create_task(main)
@@ -204,10 +207,22 @@ def _track_program(started: tuple[Any, Any]) -> tuple[Any, Any]:
     return started
 
 
-def tie_to_worker() -> None:
-    """Has the kernel kill this process when its worker dies, and its programs when it dies itself.
+def _track_blocking_programs() -> None:
+    """Those that an `async def` tool starts with `subprocess`, itself or in a thread."""
+    start = subprocess.Popen.__init__
 
-    Watching the socket is not enough: a tool in a busy loop or a C call never sees it close.
+    @wraps(start)
+    def start_and_track(program: Any, *args: Any, **kwargs: Any) -> None:
+        start(program, *args, **kwargs)
+        _track_program((program, None))
+
+    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign]
+
+
+def tie_to_worker() -> None:
+    """Has the kernel kill this process when its parent dies, and its group when it dies itself.
+
+    The warden ends a sandbox. This is for when the warden itself is killed.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)

@@ -25,8 +25,10 @@ from reach_workers.worker.refusals import Refusals
 from reach_workers.worker.secrets import MissingSecret, SecretReader
 
 IDLE_SECONDS = 300
-MOST_IDLE = 64  # in a whole worker
-_BETWEEN_CALLS_SECONDS = 1  # a sandbox that had a call this recently does not count as idle
+MOST_IDLE = 50  # in a whole worker
+# For this long after a call, the sandbox of a tool that is called again and again is not idle. Or a worker
+# with more busy tools than `MOST_IDLE` would start a process for every call.
+_BETWEEN_CALLS_SECONDS = 5
 _MOST_IDLE_USERS = 8  # with a sandbox of their own, in one pool
 # After a failed start, calls get its error for this long before another start is tried.
 _RETRY_START_SECONDS = 1
@@ -127,15 +129,7 @@ class PooledSandbox:
 
     def _act_on(self, message: protocol.SandboxMessage, attempt: Attempt) -> None:
         if isinstance(message, protocol.Done):
-            self._forget(attempt)
-            if attempt.interruption:
-                self.process.kill_orphans()
-            # Work that ended in success just before it could be stopped is a success.
-            stopped = message.outcome.error and attempt.interruption
-            outcome = stopped or self._checked(message.outcome, attempt)
-            self._listener.finished(
-                attempt, self._refusals.explain(attempt, outcome) if outcome.error else outcome
-            )
+            self._finish(attempt, message.outcome)
         elif isinstance(message, protocol.Declined):
             self.retired |= message.outgrown
             self._forget(attempt)
@@ -146,6 +140,20 @@ class PooledSandbox:
             self._in_background(self._call_child(attempt, message))
         elif isinstance(message, protocol.HostCall) and attempt.tool.agent:
             self._in_background(self._answer_agent(attempt, message))
+
+    def _finish(self, attempt: Attempt, reported: Outcome) -> None:
+        # Work that ended in success just before it could be stopped is a success.
+        outcome = (reported.error and attempt.interruption) or self._checked(reported, attempt)
+        if attempt.interruption:
+            self.process.kill_orphans()
+        if outcome.error:
+            if self.retired and len(self.attempts) == 1:
+                # `_on_exit` reports it, once the sandbox's programs and files are gone.
+                attempt.interruption = outcome
+                return self.process.kill()
+            outcome = self._refusals.explain(attempt, outcome)
+        self._forget(attempt)
+        return self._listener.finished(attempt, outcome)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -232,6 +240,7 @@ class SandboxPool:
         self._rotating: asyncio.Task[None] | None = None
         self._start_error: CallError | None = None
         self._retry_at = 0.0
+        self._calls = 0
         self._first_failure: float | None = None  # since the last good start
 
     def room(self, allowed: int, demand: int) -> int:
@@ -254,6 +263,7 @@ class SandboxPool:
         for each in self._sandboxes:  # oldest first, so a user's own comes before the spare one
             if each.ready and each.takes_work and each.user in (user, None):
                 each.user = user
+                self._calls += 1
                 return each.run(attempt, operation)
         return self._listener.declined(attempt, self._start_error)
 
@@ -281,7 +291,7 @@ class SandboxPool:
 
     @property
     def idle(self) -> list[PooledSandbox]:
-        since = time.monotonic() - _BETWEEN_CALLS_SECONDS
+        since = time.monotonic() - (_BETWEEN_CALLS_SECONDS if self._calls > 1 else 0)
         waiting = (each for each in self._sandboxes if each.ready and not (each.attempts or each.retired))
         return [each for each in waiting if each.idle_since < since]
 
