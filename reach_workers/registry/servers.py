@@ -210,7 +210,7 @@ class SandboxFields(Entry):
     paths: PathsEntry | None = field(
         None, "The files that it may use, from the folder that holds the registry."
     )
-    memory_mb: Count = field(1024, "The memory of its process.")
+    memory_mb: Count = field(1024, "The memory of its process, with any children.")
 
     @property
     def stated_paths(self) -> dict[str, tuple[str, ...]] | None:
