@@ -54,7 +54,7 @@ def list_events(
     as_json: AsJson = False,
 ) -> None:
     """Show the latest events, newest first."""
-    filters = _filters(tool, agent, user, call, event, status, error, since, until, team)
+    filters = read_filters(tool, agent, user, call, event, status, error, since, until, team)
     with open_audit() as store:
         events = store.search(filters, before, limit)
     if as_json:
@@ -103,7 +103,7 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
     """Write events to standard output as JSON Lines, oldest first."""
-    filters = _filters(tool, agent, user, call, event, status, error, since, until, team)
+    filters = read_filters(tool, agent, user, call, event, status, error, since, until, team)
     with open_audit() as store:
         sys.stdout.buffer.writelines(f"{json_text(each)}\n".encode() for each in store.export(filters))
     sys.stdout.buffer.flush()
@@ -134,7 +134,7 @@ def verify(
 def reveal(call_id: str, as_json: AsJson = False) -> None:
     """Show a call's unmasked arguments. Needs an admin's key in REACH_KEY, and is itself audited."""
     with open_audit() as store:
-        revealed = store.reveal(call_id.strip(), _admin(store))
+        revealed = store.reveal(call_id.strip(), admin_name(store, "read unmasked arguments"))
     if revealed is None:
         raise ReachError(f"The audit has no call {call_id}.")
     print_json(revealed if as_json else revealed["arguments"])
@@ -152,7 +152,8 @@ def open_audit() -> "AuditStore":
     return AuditStore.open(settings)
 
 
-def _admin(store: "AuditStore") -> str:
+def admin_name(store: "AuditStore", deed: str) -> str:
+    """Whose key is in REACH_KEY. Raises `Denied` unless that is an admin's."""
     settings = Settings.load()
     key = settings.get("KEY")
     if not key:
@@ -165,11 +166,11 @@ def _admin(store: "AuditStore") -> str:
         raise ReachError("No worker has published the registry, which says who is an admin. Start one.")
     person = catalog.team("").people.get(record["name"]) if record["kind"] == "person" else None
     if not (person and person.admin):
-        raise Denied(f"Only an admin may read unmasked arguments, and {record['name']} is not one.")
+        raise Denied(f"Only an admin may {deed}, and {record['name']} is not one.")
     return str(record["name"])
 
 
-def _filters(*options: str | None) -> "Filters":
+def read_filters(*options: str | None) -> "Filters":
     from reach_workers.store import Filters
 
     tool, agent, user, call, event, status, error, since, until, team = options

@@ -25,6 +25,7 @@ from reach_workers.store.keys import Keys
 from reach_workers.store.memory import MemoryStore
 from reach_workers.store.outbox import WebhookMessage, WebhookOutbox, enqueue
 from reach_workers.store.recovery import RecoveryStore
+from reach_workers.store.replays import ReplayStore
 from reach_workers.store.report import ReportBuilder
 from reach_workers.store.tables import (
     LAST_MOMENT,
@@ -157,6 +158,7 @@ class AuditStore:
         self.connections = ConnectionStore(self._database, self._chain)
         self.memories = MemoryStore(self._database)
         self.recovery = RecoveryStore(self._database)
+        self.replays = ReplayStore(self._database, self._chain)
         self.outbox = WebhookOutbox(self._database, self._chain)
 
     @classmethod
