@@ -14,6 +14,7 @@ from reach_workers.settings import Settings
 if TYPE_CHECKING:
     from reach_workers.catalog.definitions import Rate
     from reach_workers.ledger import Ledger
+    from reach_workers.ledger.budgets import BudgetStatus
     from reach_workers.ledger.status import FleetStatus, ToolStatus, WorkerStatus
 
 
@@ -24,13 +25,13 @@ MOST_HOLDERS = 5
 
 def status(
     pattern: Annotated[str, typer.Argument(metavar="GLOB", help="Only these tools.")] = "*",
-    show_all: Annotated[bool, typer.Option("--all", help="List every tool, however many.")] = False,
+    show_all: Annotated[bool, typer.Option("--all", help="List every tool and budget.")] = False,
     live: Annotated[
         bool, typer.Option("--watch", "-w", help="Follow rates, latency and failures, as the console does.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what calls are waiting on, the workers and the audit backlog."""
+    """Show what calls are waiting on, the budgets, the workers and the audit backlog."""
     from reach_workers.catalog.names import matches
 
     if live:
@@ -45,6 +46,7 @@ def status(
         return
     _print_tools(fleet.tools, show_all)
     say()
+    _print_budgets(fleet.budgets, show_all)
     _print_workers(fleet.workers)
     say()
     _print_changes(fleet.catalog_changes)
@@ -106,6 +108,32 @@ def _state(tool: "ToolStatus") -> Styled:
     if notes := tool.stoppages() + tool.waits():
         return Styled("; ".join(notes), "red" if tool.stoppages() else "yellow")
     return Styled("running", "green") if tool.running else Styled("idle", "dim")
+
+
+def _print_budgets(budgets: list["BudgetStatus"], show_all: bool) -> None:
+    if not budgets:
+        return
+    shown = budgets if show_all else budgets[:MOST_ROWS]
+    print_table(["AGENT", "BUDGET", "USED", "STARTS AGAIN (UTC)", "STATE"], map(_budget_row, shown))
+    if left := len(budgets) - len(shown):
+        say(Styled(f"{counted(left, 'budget')} with more room not shown. Use --all.", "dim"))
+    say()
+
+
+def _budget_row(status: "BudgetStatus") -> list[object]:
+    from reach_workers.catalog.budgets import amount_text
+
+    budget, fullest = status.budget, next(iter(status.top_users), "")
+    used = f"{amount_text(status.used)} of {amount_text(budget.max)}" + (f" ({fullest})" if fullest else "")
+    return [
+        status.agent,
+        f"{budget.subject} {budget.span}" + (", then approval" if budget.then == "approval" else ""),
+        used,
+        f"{datetime.fromtimestamp(status.resets_at / 1000, UTC):%Y-%m-%d %H:%M}",
+        Styled(
+            status.state or "has room", "red" if status.share >= 1 else "yellow" if status.state else "dim"
+        ),
+    ]
 
 
 def _print_workers(workers: list["WorkerStatus"]) -> None:

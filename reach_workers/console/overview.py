@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from reach_workers.catalog.budgets import amount_text
 from reach_workers.catalog.names import matches
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.keeper.overview import Overview, overview
@@ -15,6 +16,7 @@ from reach_workers.store.activity import RECENT, Window
 
 PAGE = 40
 MOST_WORKERS = 50
+MOST_BUDGETS = 50
 
 
 class ToolFilter(Struct):
@@ -40,7 +42,13 @@ async def show(request: PageRequest) -> Response:
     fleet, seen = await read_overview(request, listing.fits, listing.rows)
     workers = sorted(fleet.workers, key=lambda each: -each.running)[:MOST_WORKERS]
     return await request.render_in_thread(
-        "overview.html", seen=seen, fleet=fleet, workers=workers, listing=listing
+        "overview.html",
+        seen=seen,
+        fleet=fleet,
+        workers=workers,
+        listing=listing,
+        budgets=fleet.budgets[:MOST_BUDGETS],
+        amount_text=amount_text,
     )
 
 
@@ -56,6 +64,7 @@ async def read_overview(
     fleet = await services.session.ledger.status(only)
     fleet.tools = [tool for tool in fleet.tools if request.runs(tool.team)]
     fleet.workers = [worker for worker in fleet.workers if request.runs(worker.team)]
+    fleet.budgets = [each for each in fleet.budgets if request.runs(each.team)]
     fleet.memory = [each for each in fleet.memory if request.runs(catalog.team_of_agent(each.agent))]
     return fleet, await asyncio.to_thread(overview, fleet, catalog, services.store, wanted, rows, window)
 

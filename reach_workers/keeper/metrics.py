@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.keeper.rows import UNKNOWN_TOOL, PreparedEntry
 from reach_workers.ledger import Ledger
+from reach_workers.ledger.budgets import BudgetStatus
 from reach_workers.ledger.status import FleetStatus, ToolStatus
 
 _STATUS_SECONDS = 5  # half of Prometheus's default scrape timeout
@@ -132,6 +133,7 @@ class _FleetCollector(Collector):
         if status:
             yield from _fleet_gauges(status)
             yield from _tool_gauges(status.tools)
+            yield from _budget_gauges(status.budgets)
 
     def _status(self) -> FleetStatus | None:
         try:
@@ -166,6 +168,18 @@ def _tool_gauges(tools: list[ToolStatus]) -> Iterator[Metric]:
         "tool_workers", "Live workers that run a tool.", "tool", ((t.name, t.workers) for t in tools)
     )
     yield _gauge("tool_paused", "1 while a tool is paused.", "tool", ((t.name, t.paused) for t in tools))
+
+
+def _budget_gauges(budgets: list[BudgetStatus]) -> Iterator[Metric]:
+    used = _gauge("budget_used", "What is used of a budget; of one for each user, the most.", "", ())
+    most = _gauge("budget_max", "The most that a budget allows in one period.", "", ())
+    for status in budgets:
+        budget = status.budget
+        labels = {"agent": status.agent, "budget": f"{budget.subject} per {budget.per}"}
+        labels |= {"each": budget.each, "then": budget.then} | ({"team": status.team} if status.team else {})
+        used.add_sample(used.name, labels, float(status.used))
+        most.add_sample(most.name, labels, float(budget.max))
+    yield from (used, most)
 
 
 def _owner_and_limit(binding: str) -> tuple[str, str]:

@@ -21,7 +21,7 @@ from reach_workers.errors import Unavailable
 from reach_workers.events import Note
 from reach_workers.ledger.connection import RedisConnection, run_script
 
-NEARLY_SPENT = 0.9
+_NEARLY_SPENT = 0.9
 _USERS_NAMED = 5
 _SAVED_AT_ONCE = 2000
 
@@ -52,9 +52,9 @@ class BudgetStatus(Struct, kw_only=True):
     @property
     def state(self) -> str:
         """Empty while it has room to spare."""
-        if self.share >= 1:
-            return "spent: calls need approval" if self.budget.then == "approval" else "spent"
-        return "nearly spent" if self.share >= NEARLY_SPENT else ""
+        if self.share < _NEARLY_SPENT:
+            return ""
+        return ("spent" if self.share >= 1 else "nearly spent") + (" by a user" if self.users else "")
 
 
 class SavedAmount(NamedTuple):
@@ -98,6 +98,7 @@ class BudgetLedger:
                 await run_script(self._redis, "spend_on_model", arguments)
 
     async def status(self, catalog: Catalog) -> list[BudgetStatus]:
+        """The fullest first."""
         listed = [(name, each) for name, agent in sorted(catalog.agents.items()) for each in agent.budgets]
         if not listed:
             return []
@@ -110,7 +111,7 @@ class BudgetLedger:
             found.append(BudgetStatus(agent=name, budget=budget, used=used, resets_at=ends, team=team))
             if budget.each == "user":
                 found[-1].users, found[-1].top_users = users, top
-        return found
+        return sorted(found, key=lambda each: -each.share)
 
     async def unsaved(self, epoch: str, saved: list[SavedAmount]) -> tuple[list[SavedAmount], bool]:
         """Some amounts that have changed, and whether more wait. `saved` are those of the last answer."""

@@ -207,3 +207,26 @@ tests:
         exp_alerts:
           - exp_labels: {job: reach, tool: bad, state: awaiting_approval, severity: warning}
             exp_annotations: {summary: "Calls to bad await approval, and nobody has decided one for an hour."}
+
+  - name: budgets fill
+    interval: 1m
+    input_series:
+      - {series: 'reach_budget_used{job="reach", agent="bot", budget="cost per month", each="agent", then="refuse"}', values: 0+38x10}
+      - {series: 'reach_budget_max{job="reach", agent="bot", budget="cost per month", each="agent", then="refuse"}', values: 400x10}
+      - {series: 'reach_budget_used{job="reach", agent="bot", budget="calls per day", each="user", then="approval"}', values: 0+10x10}
+      - {series: 'reach_budget_max{job="reach", agent="bot", budget="calls per day", each="user", then="approval"}', values: 100x10}
+      - {series: 'reach_budget_used{job="reach", agent="asks", budget="calls per day", each="agent", then="approval"}', values: 3x10}
+      - {series: 'reach_budget_max{job="reach", agent="asks", budget="calls per day", each="agent", then="approval"}', values: 0x10}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: ReachBudgetNearlySpent}
+      - {eval_time: 8m, alertname: ReachUserBudgetNearlySpent}
+      - eval_time: 12m
+        alertname: ReachBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {job: reach, agent: bot, budget: cost per month, each: agent, then: refuse, severity: warning}
+            exp_annotations: {summary: bot has used 95% of its budget for cost per month.}
+      - eval_time: 12m
+        alertname: ReachUserBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {job: reach, agent: bot, budget: calls per day, each: user, then: approval, severity: info}
+            exp_annotations: {summary: A user of bot has used 100% of the budget for calls per day. `reach status` names them.}

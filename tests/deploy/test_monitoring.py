@@ -36,7 +36,7 @@ REGISTRY = registry(
             return file.name
     """,
     upstreams={"remote": {"mcp": {"command": [sys.executable, str(SERVER)]}}},
-    agents={"careful": AGENT | {"auto_approve": []}},
+    agents={"careful": AGENT | {"auto_approve": [], "budgets": [{"of": "calls", "max": 1000, "per": "day"}]}},
 )
 VALUES = {
     "keda": {"prometheusUrl": "http://prometheus:9090"},

@@ -18,6 +18,22 @@ groups:
       # Every keeper reports the same gauges.
       - record: tool_state:reach_queue_depth:max
         expr: max by (job, team, tool, state) (reach_queue_depth{job="reach"})
+      - record: budget:reach_budget_share:max
+        expr: max by (job, team, agent, budget, each, then) (reach_budget_used{job="reach"} / (reach_budget_max > 0))
+
+  - name: reach-budgets
+    rules:
+      - alert: ReachBudgetNearlySpent
+        expr: budget:reach_budget_share:max{job="reach", each="agent"} >= 0.9
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.agent }} has used {{ $value | humanizePercentage }} of its budget for {{ $labels.budget }}."
+      # One user who gets there is what such a budget is for, and needs nobody woken.
+      - alert: ReachUserBudgetNearlySpent
+        expr: budget:reach_budget_share:max{job="reach", each="user"} >= 0.9
+        labels: {severity: info}
+        annotations:
+          summary: "A user of {{ $labels.agent }} has used {{ $value | humanizePercentage }} of the budget for {{ $labels.budget }}. `reach status` names them."
 
   - name: reach-fleet
     rules:
