@@ -3,6 +3,10 @@
 import gzip
 import io
 import zlib
+from collections.abc import AsyncIterable, AsyncIterator
+
+_DAMAGED = "its compressed body is damaged, or is neither gzip nor deflate"
+_PIECE_BYTES = 1 << 18
 
 
 def decompress(body: bytes, encoding: str, limit: int) -> bytes:
@@ -25,4 +29,25 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
                 return content
     except (EOFError, OSError, zlib.error):
         pass
-    raise ValueError("its compressed body is damaged, or is neither gzip nor deflate")
+    raise ValueError(_DAMAGED)
+
+
+async def decompressed(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """As `decompress`, for a body that is too large to hold. A piece is small, however well it was packed."""
+    inflater = None
+    async for rest in chunks:
+        while rest:
+            if not inflater or inflater.eof:  # gzip may have several members
+                has_header = rest[0] == 0x1F or rest[0] & 0xF == zlib.DEFLATED
+                inflater = zlib.decompressobj(32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+            try:
+                while piece := inflater.decompress(rest, _PIECE_BYTES):
+                    yield piece
+                    if inflater.eof:
+                        break
+                    rest = inflater.unconsumed_tail
+            except zlib.error:
+                raise ValueError(_DAMAGED) from None
+            rest = inflater.unused_data
+    if inflater and not inflater.eof:
+        raise ValueError(_DAMAGED)

@@ -10,7 +10,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -129,14 +129,8 @@ class FileStore:
             raise refusal or error from None
         return handle
 
-    async def find(self, file_id: str, owner: FileOwner) -> Handle:
-        """Another's file is as absent as one that never was."""
-        handle, its_owner = await self.look_up(file_id)
-        if its_owner != owner:
-            raise _absent(file_id)
-        return handle
-
-    async def look_up(self, file_id: str) -> tuple[Handle, FileOwner]:
+    async def find(self, file_id: str, owner: FileOwner | Callable[[FileOwner], bool]) -> Handle:
+        """`owner` is whose it must be, or a test of that. Another's file counts as absent."""
         if not FILE_ID.fullmatch(file_id):
             raise FileError("NotFound", NOT_A_HANDLE)
         if expiry_of(file_id) <= time.time():
@@ -145,7 +139,9 @@ class FileStore:
         with _translated(file_id):
             text = await (await objects.get_async(f"{file_id}.json")).bytes_async()
             record = msgspec.json.decode(bytes(text), type=_Record)
-        return record.handle, record.owner
+        if not (owner(record.owner) if callable(owner) else record.owner == owner):
+            raise _absent(file_id)
+        return record.handle
 
     async def read(self, handle: Handle) -> AsyncGenerator[bytes]:
         """The content of a file that `find` gave."""

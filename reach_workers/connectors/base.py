@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 from pydantic import create_model, model_validator
 
-from reach_workers.catalog.definitions import Operation, SandboxSpec
+from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec
 from reach_workers.connectors.http.spec import Server
 from reach_workers.errors import ConfigError, RegistryError
 from reach_workers.registry import servers
@@ -199,3 +199,9 @@ def _installed() -> EntryPoints:
     if not (points := entry_points(group=ENTRY_POINT_GROUP)):
         raise ConfigError("No connector is installed. Install the package reach-workers again.")
     return points
+
+
+def with_schema(binding: Binding, input_schema: dict[str, Any]) -> Binding:
+    """The digest stays as it is, so every call that the earlier schema allowed must still do the same."""
+    tool = replace(binding.operation.tool, input_schema=input_schema)
+    return replace(binding, operation=replace(binding.operation, tool=tool))

@@ -68,7 +68,13 @@ T = TypeVar("T")
 _MAX_FILE_BYTES = 64 << 20
 _SKIPPED_FOLDERS = ("specs", "__pycache__")
 _REGISTRY_KEY = re.compile(r"""["“'](tools|upstreams|agents|endpoint|handler|mcpServers)["”']\s*[:：]""")
-_FLEET_CREDENTIALS = {"REACH_REDIS_URL", "REACH_DATABASE_URL", "REACH_SECRET_KEY", "REACH_OLD_SECRET_KEYS"}
+_FLEET_CREDENTIALS = {
+    "REACH_REDIS_URL",
+    "REACH_DATABASE_URL",
+    "REACH_SECRET_KEY",
+    "REACH_OLD_SECRET_KEYS",
+    "REACH_FILES_URL",
+}
 _IF_IT_IS_DATA = "this file is read as part of the registry; if it is data, start its name with '_'"
 
 

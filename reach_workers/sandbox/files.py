@@ -13,8 +13,7 @@ from reach_workers.calls import Executed, failure
 from reach_workers.errors import Unavailable
 from reach_workers.file import File, FileError, Handle, check_size, ids_in
 from reach_workers.results.encoding import UnstoredFiles
-from reach_workers.sandbox import protocol
-from reach_workers.sandbox.protocol import Job
+from reach_workers.sandbox.protocol import FileReply, FileRequest, Job
 from reach_workers.sandbox.runtime import Failed, Sandbox
 
 _transfers = count()
@@ -103,11 +102,9 @@ class JobFiles:
 
     async def _ask(
         self, transfer: int, action: Any, name: str = "", type: str = "", data: bytes = b""
-    ) -> "protocol.FileReply":
-        request = protocol.FileRequest(
-            self._job.id, self._sandbox.next_number(), transfer, action, name, type, data
-        )
-        reply = msgspec.msgpack.decode(await self._sandbox.request(request), type=protocol.FileReply)
+    ) -> FileReply:
+        request = FileRequest(self._job.id, self._sandbox.next_number(), transfer, action, name, type, data)
+        reply = msgspec.msgpack.decode(await self._sandbox.request(request), type=FileReply)
         if error := reply.error:
             raise Unavailable(error.message) if error.retryable else FileError(error.type, error.message)
         return reply

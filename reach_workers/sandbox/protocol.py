@@ -5,13 +5,14 @@ The worker sends `Setup` and waits for `Ready` or `SetupFailed`; after `Ready`, 
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct
 
-from reach_workers.calls import MAX_RESULT_BYTES, Outcome, Progress
+from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress
 from reach_workers.catalog.definitions import Operation, SandboxSpec
+from reach_workers.file import Handle
 
 # Among the secrets of a sandbox that only lists tools: the user's token to ask with. No alias has this form.
 LISTING_TOKEN = "(listing)"
@@ -125,6 +126,24 @@ class HostCall(SandboxMessage):
     request: bytes  # JSON
 
 
+class FileRequest(SandboxMessage):
+    """One step in reading a file, or in storing one. The answer is a `CallReply` that holds a `FileReply`."""
+
+    id: int
+    number: int
+    transfer: int  # the same for all steps of one file
+    action: Literal["open", "read", "create", "write", "commit"]
+    name: str  # the id to open, or the name to create
+    media_type: str
+    data: bytes
+
+
+class FileReply(Struct, array_like=True):
+    handle: Handle | None = None
+    data: bytes = b""
+    error: CallError | None = None
+
+
 class NewSecret(SandboxMessage):
     """A secret that the sandbox obtained itself, such as an access token: mask it in its output too."""
 
@@ -133,7 +152,16 @@ class NewSecret(SandboxMessage):
 
 ToSandbox = Setup | RotateSecrets | Describe | Define | Job | Cancel | CallReply
 ToWorker = (
-    Ready | SetupFailed | Described | Done | Declined | ProgressUpdate | ChildCall | HostCall | NewSecret
+    Ready
+    | SetupFailed
+    | Described
+    | Done
+    | Declined
+    | ProgressUpdate
+    | ChildCall
+    | HostCall
+    | FileRequest
+    | NewSecret
 )
 
 # Room for the largest result, and for the description of a large API.

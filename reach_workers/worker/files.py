@@ -85,7 +85,7 @@ class CallFiles:
     def _create(self, request: FileRequest) -> FileReply:
         # Masked before it is cleaned, which could cut a secret in two, and after, which could join one.
         name = self._masked(clean_name(self._masked(request.name)))
-        upload = _Upload(self._store, self._owner, name, self._masked(request.type), self._scrubber)
+        upload = _Upload(self._store, self._owner, name, self._masked(request.media_type), self._scrubber)
         self._transfers[request.transfer] = upload
         return FileReply()
 

@@ -92,6 +92,7 @@ class SandboxProcess:
     ) -> Ready:
         """Raises `SandboxFailed`."""
         private = [str(settings.env_file), str(settings.home), *secret_files]
+        private += [str(settings.files_folder)] if settings.files_folder else []
         env = self._proxy_variables(settings)
         try:
             self._temp = TempFolder()

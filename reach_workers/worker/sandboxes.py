@@ -14,12 +14,14 @@ import msgspec
 
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress, failure
 from reach_workers.catalog.definitions import Operation, SandboxSpec
+from reach_workers.file import ids_in
 from reach_workers.logs import log_bug, warn
 from reach_workers.results.audit import Spellings
 from reach_workers.results.masking import Scrubber, call_token
 from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, Listener, lost
+from reach_workers.worker.files import CallFiles
 from reach_workers.worker.process import SandboxFailed, SandboxProcess
 from reach_workers.worker.refusals import Refusals
 from reach_workers.worker.secrets import MissingSecret, SecretReader
@@ -57,6 +59,7 @@ class PooledSandbox:
         self._listener = listener
         self._defined: dict[str, Operation] = {}
         self._sensitive: dict[int, Spellings] = {}  # by attempt
+        self._files: dict[int, CallFiles] = {}
         self._requests: set[asyncio.Task[None]] = set()
 
     @property
@@ -138,6 +141,8 @@ class PooledSandbox:
             self._listener.progressed(attempt, self._checked_progress(message.progress, attempt))
         elif isinstance(message, protocol.ChildCall):
             self._in_background(self._call_child(attempt, message))
+        elif isinstance(message, protocol.FileRequest):
+            self._in_background(self._transfer(self._files_of(attempt), message))
         elif isinstance(message, protocol.HostCall) and attempt.tool.agent:
             self._in_background(self._answer_agent(attempt, message))
 
@@ -162,6 +167,8 @@ class PooledSandbox:
 
     def _forget(self, attempt: Attempt) -> None:
         del self.attempts[attempt.id]
+        if attempt.id in self._files:
+            self._files.pop(attempt.id).close()
         if attempt.id in self._sensitive:
             self.process.output.release(self._sensitive.pop(attempt.id))
         if not self.attempts:
@@ -199,7 +206,18 @@ class PooledSandbox:
         # The child's sandbox must not be handed this one's secrets.
         tool, arguments = self._scrubber.text(message.tool), self._scrubber.json(message.arguments)
         result = await self._listener.call_child(parent, tool, arguments)
-        self.process.send(protocol.CallReply(message.number, msgspec.json.encode(result)))
+        encoded = msgspec.json.encode(result)
+        if (file_ids := ids_in(encoded)) and parent.id in self.attempts:
+            self._files_of(parent).given.update(file_ids)
+        self.process.send(protocol.CallReply(message.number, encoded))
+
+    def _files_of(self, attempt: Attempt) -> CallFiles:
+        if attempt.id not in self._files:
+            self._files[attempt.id] = CallFiles(self._listener.files, attempt, self._scrubber)
+        return self._files[attempt.id]
+
+    async def _transfer(self, files: CallFiles, request: protocol.FileRequest) -> None:
+        self.process.send(protocol.CallReply(request.number, await files.answer(request)))
 
     async def _answer_agent(self, attempt: Attempt, message: protocol.HostCall) -> None:
         answer = await self._listener.answer_host_request(attempt, self._scrubber.json(message.request))
@@ -210,6 +228,8 @@ class PooledSandbox:
             warn("sandbox_died", f"The sandbox of {self._spec.name} {how}", sandbox=self._spec.name)
         self.retired = True
         attempts, self.attempts = self.attempts, {}
+        while self._files:
+            self._files.popitem()[1].close()
         for attempt in attempts.values():
             outcome = attempt.interruption or self._cause_of_death(how)
             self._listener.finished(attempt, self._refusals.explain(attempt, outcome))

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
-from reach_workers.catalog.definitions import Operation, SandboxSpec
-from reach_workers.connectors.base import Connector
+from reach_workers.catalog.definitions import Binding, Operation, SandboxSpec
+from reach_workers.connectors.base import Connector, with_schema
+from reach_workers.file import FILE_ID, HOW_TO_PASS
 from reach_workers.registry.fields import field, matching
 from reach_workers.registry.models import SERVER_FIELDS, ImportingUpstream, ToolFields
 from reach_workers.registry.tools import ImportFilter, Part, Project, define_tool, make_binding
@@ -29,6 +30,9 @@ def _arguments(*required: str, **properties: Any) -> dict[str, Any]:
 
 _FILE = _text("The file's path within the folder, such as notes/plan.md.", minLength=1)
 _GLOB = _text("Only names that match, such as *.md.", minLength=1, maxLength=200)
+_AS_FILE = {"type": "boolean", "description": "Get all of it as a handle for another tool, and not as text."}
+_HANDLE = _text(f"In place of content. {HOW_TO_PASS}", pattern=f"^{FILE_ID.pattern}$")
+_CONTENT_OR_FILE = {"if": {"required": ["file"]}, "else": {"required": ["content"]}}
 _TOOLS: dict[str, dict[str, Any]] = {
     "list": {
         "description": "List the files and folders in one folder of {}, by name.",
@@ -106,8 +110,25 @@ class FilesConnector(Connector):
                 overrides, name=f"{name}.{action}", upstream=name, group=name, max_chars=_MAX_CHARS, **own
             )
             operation = Operation(tool=tool, config={"action": action}, shaping=shaping)
-            part.add(make_binding(operation, sandbox, project, entry.files), overrides, entry.source.place)
+            binding = make_binding(operation, sandbox, project, entry.files)
+            part.add(_offering_handles(action, binding, overrides), overrides, entry.source.place)
         return part
+
+
+def _offering_handles(action: str, binding: Binding, overrides: ToolFields) -> Binding:
+    """Adds the arguments only after the digest is made, so that approvals which predate them still hold."""
+    schema = binding.operation.tool.input_schema
+    if overrides.stated("input_schema", "mask", "output_format") or "content" in overrides.bind:
+        return binding  # a handle would be a way around these
+    if action == "read":
+        return with_schema(binding, schema | {"properties": schema["properties"] | {"as_file": _AS_FILE}})
+    if action == "write":
+        required = [name for name in schema["required"] if name != "content"]
+        properties = schema["properties"] | {"file": _HANDLE}
+        return with_schema(
+            binding, schema | {"properties": properties, "required": required} | _CONTENT_OR_FILE
+        )
+    return binding
 
 
 def _sandbox(name: str, entry: FilesUpstream, project: Project, chosen: dict[str, ToolFields]) -> SandboxSpec:

@@ -15,7 +15,7 @@ import secrets
 import stat
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from fnmatch import translate
@@ -30,10 +30,12 @@ import msgspec
 from reach_workers.calls import Outcome, failure
 from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.files.folder import Folder
-from reach_workers.errors import ToolError
+from reach_workers.errors import ToolError, Unavailable
+from reach_workers.file import CHUNK_BYTES, FileError, Handle, check_size
 from reach_workers.results.content import blob
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.file_rules import private_paths
+from reach_workers.sandbox.files import JobFiles, failed
 from reach_workers.sandbox.protocol import Job
 from reach_workers.sandbox.runtime import Failed, Runtime
 
@@ -74,19 +76,43 @@ class FilesRuntime(Runtime[FilesPlan]):
 
     async def run(self, job: Job, plan: FilesPlan, shaper: Shaper) -> Outcome:
         arguments, actions = msgspec.json.decode(job.arguments), FileActions(self._folder, plan.seconds)
-        act = partial(getattr(actions, plan.action), **arguments)
-        work = asyncio.get_running_loop().run_in_executor(None, act)
+        files = JobFiles(self.sandbox, job)
         try:
-            return await shaper.shape(await asyncio.shield(work), job.call_id)
-        except asyncio.CancelledError:
-            actions.deadline = 0
-            await asyncio.gather(work, return_exceptions=True)
-            raise
+            if arguments.pop("as_file", False):
+                return await shaper.shape(await self._store(files, **arguments), job.call_id)
+            if "file" in arguments:
+                if "content" in arguments:
+                    raise ToolError("Give either content or file, not both.")
+                _, chunks = await files.open(arguments.pop("file"))
+                arguments["content"] = _for_a_thread(chunks, asyncio.get_running_loop())
+            return await shaper.shape(await actions.in_thread(plan.action, arguments), job.call_id)
+        except (FileError, Unavailable) as error:
+            raise failed(error, "no") from None
         except ToolError as error:
             raise Failed(failure("ToolError", str(error), "no")) from None
         except OSError as error:
             reason = _REASONS.get(error.errno or 0, f"cannot be used: {error.strerror}.")
             raise Failed(failure("ToolError", f"{arguments.get('path', '.')!r} {reason}", "no")) from None
+
+    async def _store(self, files: JobFiles, path: str, **part: int) -> Handle:
+        if part:
+            raise ToolError(f"as_file gives the whole file, so leave out {min(part)}.")
+        real = self._folder.locate(path)
+        with self._folder.open(real) as file:
+            check_size(os.fstat(file.fileno()).st_size)
+
+            async def chunks() -> AsyncIterator[bytes]:
+                while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                    yield chunk
+
+            return await files.put(self._folder.shown(real), "", chunks())
+
+
+def _for_a_thread(chunks: AsyncIterator[bytes], loop: asyncio.AbstractEventLoop) -> Iterator[bytes]:
+    async def take() -> bytes:
+        return await anext(chunks, b"")
+
+    return iter(lambda: asyncio.run_coroutine_threadsafe(take(), loop).result(), b"")
 
 
 class FileActions:
@@ -96,6 +122,15 @@ class FileActions:
         self._folder = folder
         self.deadline = monotonic() + seconds
         self._skipped = 0  # files and folders that `search` could not read in full
+
+    async def in_thread(self, action: str, arguments: dict[str, Any]) -> Any:
+        work = asyncio.get_running_loop().run_in_executor(None, partial(getattr(self, action), **arguments))
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            self.deadline = 0
+            await asyncio.gather(work, return_exceptions=True)
+            raise
 
     def list(self, path: str = ".", glob: str = "*", after: str = "", max_entries: int = 100) -> Any:
         if "/" in glob:
@@ -245,25 +280,36 @@ class FileActions:
         file.seek(0)
         return file
 
-    def write(self, path: str, content: str) -> Any:
+    def write(self, path: str, content: str | Iterator[bytes]) -> Any:
         """Writes beside the file and renames, so that a reader sees the old content or the new."""
         real = self._folder.locate(path)
         if path.endswith("/"):
             raise ToolError(f"{path!r} names a folder. Give the path of a file.")
         mode = self._mode_to_keep(real)
-        data = content.encode() if mode is None else self._encoded_like(real, content)
+        if isinstance(content, str):
+            chunks = iter([content.encode() if mode is None else self._encoded_like(real, content)])
+        else:
+            chunks = self._in_time(content)
         with self._folder.entered(real.parent, create=True) as parent:
             draft = f".reach-{secrets.token_hex(8)}.tmp"
             try:
-                _save(data, draft, parent, mode)
+                size = _save(chunks, draft, parent, mode)
                 os.replace(draft, real.name, src_dir_fd=parent, dst_dir_fd=parent)
-            except OSError:
+            except BaseException:
                 with suppress(OSError):
                     os.unlink(draft, dir_fd=parent)
                 raise
             with suppress(OSError):  # the file is in place, and some file systems cannot sync a folder
                 os.fsync(parent)
-        return {"path": self._folder.shown(real), "size": len(data), "created": mode is None}
+        return {"path": self._folder.shown(real), "size": size, "created": mode is None}
+
+    def _in_time(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            if self._is_late():
+                raise ToolError(
+                    "The file could not be copied within the tool's timeout, so nothing was written."
+                )
+            yield chunk
 
     def _mode_to_keep(self, real: Path) -> int | None:
         """None for a new file."""
@@ -349,14 +395,15 @@ def _as_text(
         return None
 
 
-def _save(data: bytes, name: str, parent: int, mode: int | None) -> None:
+def _save(chunks: Iterator[bytes], name: str, parent: int, mode: int | None) -> int:
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
     with os.fdopen(descriptor, "wb") as file:
         if mode is not None:
             os.fchmod(descriptor, mode)
-        file.write(data)
+        file.writelines(chunks)
         file.flush()
         os.fsync(descriptor)
+        return file.tell()
 
 
 RUNTIME = FilesRuntime

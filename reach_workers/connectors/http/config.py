@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Operation, SandboxSpec, Tool
@@ -13,7 +13,7 @@ from reach_workers.connectors.base import Connector
 from reach_workers.connectors.http.spec import HttpEndpoint, Placement, RequestPart, Server
 from reach_workers.registry import servers
 from reach_workers.registry.documents import Problems, advice, plain
-from reach_workers.registry.fields import Entry, Key, Text, any_case, field, text
+from reach_workers.registry.fields import Entry, Flag, Key, Text, any_case, field, text
 from reach_workers.registry.models import ToolEntry
 from reach_workers.registry.tools import Part, Project, define_tool, make_binding, with_masks
 
@@ -58,7 +58,18 @@ NameOrPlacement = Annotated[
 ]
 
 
-class EndpointTool(ToolEntry):
+class DownloadFields(Entry):
+    as_file: Flag = field(False, "Whether the response is stored as a file, and the result is its handle.")
+
+    @model_validator(mode="after")
+    def _is_stored_whole(self) -> Self:
+        if self.as_file:
+            shaping = ("mask", "output_format", "result_path", "success_when")
+            self.refuse(shaping, "cannot look into a file, so it does not go with `as_file`")
+        return self
+
+
+class EndpointTool(ToolEntry, DownloadFields):
     endpoint: Annotated[str, BeforeValidator(_endpoint)] = field(..., "A path under base_url, or a full URL.")
     method: Method = field("GET", "The HTTP method, which also sets the default level.")
     auth: servers.AuthSetting | None = field(None, "How to sign in, for a tool without an upstream.")
@@ -106,7 +117,7 @@ def _operation(entry: EndpointTool, server: Server) -> Operation:
     url = _whole_url(entry, server)
     request = _placements(entry, tool, url, entry.method)
     _check_placeholders(entry, tool, url, request)
-    settings = entry.stated("headers", "idempotency_header")
+    settings = entry.stated("headers", "idempotency_header", "as_file")
     endpoint = HttpEndpoint(method=entry.method, url=url, request=request, **settings)
     return Operation(tool=tool, config=msgspec.to_builtins(endpoint), shaping=shaping)
 

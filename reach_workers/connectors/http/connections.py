@@ -10,11 +10,11 @@ import os
 import re
 import sys
 from base64 import b64encode
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 from functools import cache, lru_cache
 
-from reach_workers.compression import decompress
+from reach_workers.compression import decompress, decompressed
 from reach_workers.connectors.http.network import KEEP_ALIVE_SECONDS, TransportError, proxy_for, tls_context
 
 
@@ -146,6 +146,21 @@ class ResponseStream:
             return body
         try:
             return decompress(body, encoding, limit)
+        except ValueError as error:
+            raise TransportError(str(error), sent=True) from None
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """The decompressed body, however long it is."""
+
+        async def as_sent() -> AsyncIterator[bytes]:
+            while not self._content.at_eof():
+                if chunk := await self.read_some():
+                    yield chunk
+
+        is_compressed = _COMPRESSION.search(self.headers.get("Content-Encoding", ""))
+        try:
+            async for chunk in decompressed(as_sent()) if is_compressed else as_sent():
+                yield chunk
         except ValueError as error:
             raise TransportError(str(error), sent=True) from None
 

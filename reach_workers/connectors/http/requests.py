@@ -5,7 +5,7 @@ A value that a request cannot express is refused, since sending something else w
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, quote
 
 import msgspec
@@ -14,6 +14,9 @@ from yarl import URL
 from reach_workers.calls import failure
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.sandbox.runtime import Failed
+
+if TYPE_CHECKING:
+    from reach_workers.connectors.http.files import StreamedBody
 
 _WITHOUT_BODY = ("GET", "HEAD", "DELETE", "OPTIONS")
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
@@ -27,7 +30,7 @@ _URL_SYNTAX = "%/:?&=@!$'()*+,;[]"
 class HttpRequest(msgspec.Struct):
     url: str  # percent-encoded already, without a fragment
     headers: dict[str, str]
-    body: bytes | None = None
+    body: "bytes | StreamedBody | None" = None
 
 
 class RequestBuilder:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
 
 import msgspec
 
@@ -33,6 +34,7 @@ class HttpResponse(msgspec.Struct):
     status: int
     headers: Mapping[str, str]  # whatever the letter case of a name
     body: bytes  # decompressed; cut short, or empty, if it is over its limit or an error's body broke off
+    download: Any = None  # the result, if the body was stored as a file
 
     def text(self) -> str | None:
         """None for a binary body."""
@@ -61,6 +63,8 @@ class ResponseReader:
         """What the shaper makes of a good response. Any other raises `Failed`, which the sandbox masks."""
         if response.status >= 300:
             raise Failed(self.error(response))
+        if response.download is not None:
+            return await shaper.shape(response.download, call_id)
         if len(response.body) > MAX_RESULT_BYTES:
             problem = f"The response is over the limit of {MAX_RESULT_BYTES >> 20} MiB. Ask for less."
             raise Failed(failure("TooLarge", problem, "yes"))
@@ -172,6 +176,10 @@ def _seconds_to_wait(response: HttpResponse) -> float | None:
 def _quota_header(response: HttpResponse, name: str) -> str:
     prefixes = ("X-RateLimit-", "X-Rate-Limit-", "RateLimit-")
     return next(filter(None, (response.headers.get(prefix + name) for prefix in prefixes)), "").strip()
+
+
+def is_binary(content_type: str) -> bool:
+    return bool(content_type) and not _TEXT_TYPE.search(content_type.partition(";")[0].lower())
 
 
 def is_utf8(body: bytes) -> bool:

@@ -10,11 +10,13 @@ from reach_workers.calls import MAX_RESULT_BYTES, Outcome, failure
 from reach_workers.catalog.definitions import Operation
 from reach_workers.connectors.http.auth import AuthHeaders, CredentialError, Credentials, send_with_auth
 from reach_workers.connectors.http.connections import ConnectionPool, ResponseStream, split_url
+from reach_workers.connectors.http.files import StreamedBody, download
 from reach_workers.connectors.http.network import CONNECT_SECONDS, TransportError
 from reach_workers.connectors.http.requests import HttpRequest, RequestBuilder, escape_url
-from reach_workers.connectors.http.responses import MAX_ERROR_BYTES, HttpResponse, ResponseReader
+from reach_workers.connectors.http.responses import MAX_ERROR_BYTES, HttpResponse, ResponseReader, is_binary
 from reach_workers.connectors.http.spec import HttpEndpoint, Server
 from reach_workers.results.shaping import Shaper
+from reach_workers.sandbox.files import JobFiles
 from reach_workers.sandbox.network.rules import NetworkRules
 from reach_workers.sandbox.protocol import Job
 from reach_workers.sandbox.runtime import Failed, Runtime, Sandbox
@@ -27,7 +29,10 @@ _MAX_REDIRECTS = 5
 class HttpTool:
     """What it takes to send one tool's requests and to read their responses."""
 
+    stores_binary = False  # a response that is not text also becomes a file
+
     def __init__(self, operation: Operation, method: str, idempotency_header: str | None) -> None:
+        self.as_file = bool(operation.config.get("as_file"))
         self.method = method.upper()
         self.writes = self.method not in _READS
         self.idempotency_header = idempotency_header if self.writes else None
@@ -59,6 +64,7 @@ class Sender:
         self.server = msgspec.convert(sandbox.spec.config, Server)
         self.credentials = Credentials(self.server, sandbox)
         self._allows = lru_cache(256)(NetworkRules(sandbox.spec.network).allows)
+        self._sandbox = sandbox
         self._pool = ConnectionPool()
 
     async def send(self, tool: HttpTool, request: HttpRequest, job: Job) -> HttpResponse:
@@ -76,8 +82,8 @@ class Sender:
                 renew=credentials.renewable,
             )
             if stream.status_code in _REDIRECTS and "Location" in stream.headers:
-                return await self._redirect(tool, request, stream, credentials)
-            response = await _read(stream)
+                return await self._redirect(tool, request, stream, credentials, job)
+            response = await self._receive(tool, request, stream, job)
             if response.status == 401 and job.token:  # so that even a write may wait for a new token
                 raise Failed(replace(tool.reader.error(response), executed="no"))
             return response
@@ -105,12 +111,29 @@ class Sender:
                 headers[name] = value
         # Some servers refuse a write that does not state its length.
         body = request.body if method in _READS else request.body or b""
+        if isinstance(body, StreamedBody):
+            headers["Content-Length"] = str(body.size)
         return await self._pool.send(
             origin, method, target, headers, body, connect_seconds=tool.connect_seconds
         )
 
+    async def _receive(
+        self, tool: HttpTool, request: HttpRequest, stream: ResponseStream, job: Job
+    ) -> HttpResponse:
+        status, headers = stream.status_code, stream.headers
+        is_file = tool.as_file or (tool.stores_binary and is_binary(headers.get("Content-Type", "")))
+        if not is_file or status >= 300 or status == 204 or tool.method == "HEAD":
+            return await _read(stream)
+        try:
+            stored = await download(
+                stream, request.url, JobFiles(self._sandbox, job), as_blob=not tool.as_file
+            )
+        finally:
+            stream.release()
+        return HttpResponse(status, headers, b"", stored)
+
     async def _redirect(
-        self, tool: HttpTool, request: HttpRequest, stream: ResponseStream, credentials: Credentials
+        self, tool: HttpTool, request: HttpRequest, stream: ResponseStream, credentials: Credentials, job: Job
     ) -> HttpResponse:
         if tool.writes and stream.status_code != 303:
             # Following would either send the write again, or turn it into a GET that looks like success.
@@ -119,7 +142,8 @@ class Sender:
             problem = f"The upstream redirected the write (HTTP {stream.status_code}) to {target}."
             raise Failed(failure("UpstreamError", f"{problem} Correct the tool's endpoint.", "unknown"))
         try:
-            response = await _read(await self._follow(tool, request, stream, credentials))
+            stream = await self._follow(tool, request, stream, credentials)
+            response = await self._receive(tool, request, stream, job)
             if response.status < 300:
                 return response
             outcome = tool.reader.error(response)

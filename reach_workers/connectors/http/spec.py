@@ -55,3 +55,4 @@ class HttpEndpoint(Definition, frozen=True, kw_only=True):
     headers: dict[str, str] = field(default_factory=dict)
     request: dict[str, Placement] = field(default_factory=dict)  # only arguments that are placed by hand
     idempotency_header: str | None = "Idempotency-Key"
+    as_file: bool = False

@@ -10,6 +10,10 @@ from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any, Literal
 
+import msgspec
+
+from reach_workers.catalog.definitions import Binding
+from reach_workers.connectors.base import with_schema
 from reach_workers.connectors.openapi.document import (
     ApiDocument,
     Json,
@@ -137,12 +141,25 @@ _PREFERRED: tuple[Encoding, ...] = ("json", "form", "multipart", "raw")
 _MOST_FIELDS = 150
 _TEXT_TYPE = re.compile(r"text/|.*(xml|yaml|json|graphql|sql)")
 _TEXT = {"type": "string"}
+_HASHED_WORDS = "A file: its content as plain text, or an object with either `text` or `base64`."
+_SHOWN_WORDS = (
+    "A file: its handle (file_...), its content as plain text, or an object with `text` or `base64`."
+)
 _FILE = {
-    "description": "A file: its content as plain text, or an object with either `text` or `base64`.",
+    "description": _HASHED_WORDS,
     "type": ["string", "object"],
     "properties": {"text": _TEXT, "base64": _TEXT, "filename": _TEXT, "content_type": _TEXT},
     "additionalProperties": False,
 }
+
+
+def offering_handles(binding: Binding) -> Binding:
+    """Changes the words only after the digest is made, so that approvals which predate handles still hold."""
+    operation = binding.operation
+    if operation.config.get("body", {}).get("encoding") not in ("multipart", "raw"):
+        return binding
+    text = msgspec.json.encode(operation.tool.input_schema).decode().replace(_HASHED_WORDS, _SHOWN_WORDS)
+    return with_schema(binding, msgspec.json.decode(text))
 
 
 def add_body(

@@ -13,9 +13,9 @@ from pydantic import GetPydanticSchema, WrapValidator, model_validator
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import MAX_TOOLS, Operation, SandboxSpec
 from reach_workers.connectors.base import Connector
-from reach_workers.connectors.http.config import LEVELS, IdempotencyHeader
+from reach_workers.connectors.http.config import LEVELS, DownloadFields, IdempotencyHeader
 from reach_workers.connectors.http.spec import Server
-from reach_workers.connectors.openapi.arguments import ArgumentCollector, add_body
+from reach_workers.connectors.openapi.arguments import ArgumentCollector, add_body, offering_handles
 from reach_workers.connectors.openapi.document import ApiDocument, UnusableOperation, prose, sentences
 from reach_workers.connectors.openapi.ids import with_id_kinds
 from reach_workers.connectors.openapi.operations import (
@@ -90,7 +90,7 @@ class OperationFields(Entry):
     idempotency_header: IdempotencyHeader = field("Idempotency-Key", "The header sent with writes, or false.")
 
 
-class OperationOverrides(ToolFields, OperationFields):
+class OperationOverrides(ToolFields, OperationFields, DownloadFields):
     headers: servers.HeaderValues = field({}, "Headers to send with the operation.")
     content_type: Text | None = field(None, "Which of the operation's media types to send.")
     allow_slashes: Words = field((), "The path parameters whose values may hold slashes.")
@@ -207,7 +207,9 @@ class _OpenApiImporter:
         url = url_of(described, self._server, self._home)
         declared, raw_body = described.inputs()
         arguments.declared = {each["name"] for each in declared}
-        settings = self._entry.stated("idempotency_header") | entry.stated("idempotency_header", "headers")
+        settings = self._entry.stated("idempotency_header") | entry.stated(
+            "idempotency_header", "headers", "as_file"
+        )
         endpoint = ApiEndpoint(method=described.method, url=url, withheld=self._withheld.in_query, **settings)
         given = {name.lower() for name in (*endpoint.headers, *self._server.headers)}
         if described.method not in ("GET", "HEAD", "OPTIONS") and endpoint.idempotency_header:
@@ -284,7 +286,7 @@ class _OpenApiImporter:
         tools = with_id_kinds(self._document, [(each.tool, described) for each, described, _ in imported])
         for (operation, _, entry), tool in zip(imported, tools, strict=True):
             binding = make_binding(replace(operation, tool=tool), sandbox, self._project)
-            part.add(binding, entry, self._entry.source.place)
+            part.add(offering_handles(binding), entry, self._entry.source.place)
         return part
 
 

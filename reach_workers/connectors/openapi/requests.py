@@ -7,7 +7,7 @@ import base64
 import mimetypes
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -15,6 +15,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
+from reach_workers.connectors.http.files import StreamedBody
 from reach_workers.connectors.http.requests import (
     HttpRequest,
     UrlTemplate,
@@ -28,9 +29,13 @@ from reach_workers.connectors.http.requests import (
     with_query,
 )
 from reach_workers.connectors.openapi.spec import FORM, ApiEndpoint, ApiInput, RequestBody, is_json
+from reach_workers.errors import Unavailable
+from reach_workers.file import FileError, Handle
+from reach_workers.sandbox.files import JobFiles, failed
 
 Escape = Callable[[str], str]
 Pairs = list[tuple[str, str]]  # plain names, encoded values
+Pieces = list[bytes | Handle]
 
 _DELIMITERS = {"spaceDelimited": " ", "pipeDelimited": "|", "tabDelimited": "\t"}
 
@@ -40,6 +45,8 @@ _with_reserved = partial(quote, safe=":/?@!$'()*,[]")
 _for_cookie = partial(quote, safe="!#$%&'()*+/:<=>?@[]^`{|}")
 
 _UNQUOTABLE = re.compile(r'["\\\x00-\x1f\x7f]')
+# Also a handle that was copied wrongly, which would otherwise be uploaded as the text of the file.
+_MEANT_AS_HANDLE = re.compile(r"\s*file_[0-9a-f]{6,10}_\w{16,32}\s*")
 _BYTES = "application/octet-stream"
 _ABSENT: Any = object()
 
@@ -61,14 +68,22 @@ class ApiRequestBuilder:
         elsewhere += [endpoint.pagination.parameter or ""] if endpoint.pagination else []
         self._body = endpoint.body and _BodyBuilder(endpoint.body, elsewhere)
 
-    def build(self, arguments: dict[str, Any]) -> HttpRequest:
+    async def build(self, arguments: dict[str, Any], files: JobFiles) -> HttpRequest:
+        request = self._without_body(arguments)
+        if not (self._body and (body := await self._body.write(arguments, files))):
+            return request
+        content_type, pieces = body
+        whole = [each for each in pieces if isinstance(each, bytes)]
+        request.headers["Content-Type"] = content_type
+        request.body = b"".join(whole) if len(whole) == len(pieces) else StreamedBody(pieces, files)
+        return request
+
+    def _without_body(self, arguments: dict[str, Any]) -> HttpRequest:
         path = {each.name: _in_path(each, arguments.get(each.argument)) for each in self._in_path}
         request = HttpRequest(self._url.fill_encoded(path), self._endpoint.headers.copy())
         for spec in self._others:
             if (value := arguments.get(spec.argument)) is not None:
                 self._add(request, spec, value)
-        if self._body and (body := self._body.write(arguments)):
-            request.headers["Content-Type"], request.body = body
         return request
 
     def _add(self, request: HttpRequest, spec: ApiInput, value: Any) -> None:
@@ -200,7 +215,7 @@ def _delimiter(spec: ApiInput) -> str:
 
 class _FormPart(NamedTuple):
     name: str
-    content: bytes
+    content: bytes | Handle
     media_type: str | None = None
     filename: str | None = None
 
@@ -213,22 +228,23 @@ class _BodyBuilder:
         self._names = frozenset(name.lower() for name in self._fields)
         self._placed = {*elsewhere, *(each.argument for each in body.fields)}
 
-    def write(self, arguments: dict[str, Any]) -> tuple[str, bytes] | None:
+    async def write(self, arguments: dict[str, Any], files: JobFiles) -> tuple[str, Pieces] | None:
         """The content type and the content, or None if there is no body to send."""
         body, value = self._body, self._value(arguments)
         if value is _ABSENT:
             return None
         if body.encoding == "json":
-            return body.media_type, msgspec.json.encode(value)
+            return body.media_type, [msgspec.json.encode(value)]
         if body.encoding == "raw":
-            file = _file(body.argument or "", value, body.media_type)
-            return file.media_type or _BYTES, file.content
+            file = await _file(body.argument or "", value, body.media_type, files)
+            return file.media_type or _BYTES, [file.content]
         refuse_nulls(value)
         fields = [(self._field(name), each) for name, each in value.items()]
         if body.encoding == "multipart":
-            return _multipart(body.media_type, [part for each in fields for part in self._parts(*each)])
+            parts = [part for spec, each in fields async for part in self._parts(spec, each, files)]
+            return _multipart(body.media_type, parts)
         pairs = [_check_names(spec, _in_query(spec, each), self._names) for spec, each in fields]
-        return body.media_type, _joined([pair for each in pairs for pair in each]).encode()
+        return body.media_type, [_joined([pair for each in pairs for pair in each]).encode()]
 
     def _value(self, arguments: dict[str, Any]) -> Any:
         body = self._body
@@ -250,23 +266,29 @@ class _BodyBuilder:
     def _field(self, name: str) -> ApiInput:
         return self._fields.get(name) or ApiInput(argument=name, name=name, place="body")
 
-    def _parts(self, spec: ApiInput, value: Any) -> Iterator[_FormPart]:
+    async def _parts(self, spec: ApiInput, value: Any, files: JobFiles) -> AsyncIterator[_FormPart]:
         if spec.style and not spec.file:
-            pairs = _check_names(spec, _in_part(spec, value), self._names)
-            yield from (_FormPart(name, text.encode()) for name, text in pairs)
+            for name, text in _check_names(spec, _in_part(spec, value), self._names):
+                yield _FormPart(name, text.encode())
             return
         repeats = isinstance(value, list) and (spec.file or not is_json(spec.media_type or ""))
         if repeats and not spec.file:  # an empty list of files is simply no file
             value = items_of(_label(spec), value)
         for each in value if repeats else [value]:
             if spec.file:
-                yield _file(spec.name, each, spec.media_type)
+                yield await _file(spec.name, each, spec.media_type, files)
             elif each is not None:
                 kind = spec.media_type or ("application/json" if isinstance(each, dict | list) else None)
                 yield _FormPart(spec.name, _as_content(spec, each).encode(), kind)
 
 
-def _file(name: str, value: Any, media_type: str | None) -> _FormPart:
+async def _file(name: str, value: Any, media_type: str | None, files: JobFiles) -> _FormPart:
+    if isinstance(value, str) and _MEANT_AS_HANDLE.fullmatch(value):
+        try:
+            handle, _ = await files.open(value)
+        except (FileError, Unavailable) as error:
+            raise failed(error, "no") from None
+        return _FormPart(name, handle, media_type or handle.type, handle.name)
     given = value if isinstance(value, dict) else {"text": value}
     if ("text" in given) == ("base64" in given):
         raise invalid(f"{name} is a file, so it needs either `text` or `base64`.")
@@ -285,16 +307,16 @@ def _decoded(text: str) -> bytes:
     return base64.b64decode("".join(text.split()), validate=True)
 
 
-def _multipart(media_type: str, parts: list[_FormPart]) -> tuple[str, bytes]:
+def _multipart(media_type: str, parts: list[_FormPart]) -> tuple[str, Pieces]:
     boundary = secrets.token_hex(16)
-    pieces = []
+    pieces: Pieces = []
     for part in parts:
         head = f'--{boundary}\r\nContent-Disposition: form-data; name="{_quoted(part.name)}"'
         head += f'; filename="{_quoted(part.filename)}"' if part.filename else ""
         head += f"\r\nContent-Type: {part.media_type}" if part.media_type else ""
         pieces += [f"{head}\r\n\r\n".encode(), part.content, b"\r\n"]
-    content = b"".join([*pieces, f"--{boundary}--\r\n".encode()])
-    return f"{media_type.partition(';')[0]}; boundary={boundary}", content
+    pieces.append(f"--{boundary}--\r\n".encode())
+    return f"{media_type.partition(';')[0]}; boundary={boundary}", pieces
 
 
 def _quoted(name: str) -> str:

@@ -24,6 +24,7 @@ from reach_workers.results import summary
 from reach_workers.results.encoding import Document, decode_json
 from reach_workers.results.masking import Scrubber
 from reach_workers.results.shaping import Shaper, offload_if_large
+from reach_workers.sandbox.files import JobFiles
 from reach_workers.sandbox.protocol import Job
 from reach_workers.sandbox.runtime import Runtime
 
@@ -42,6 +43,8 @@ _MAY_BE_MORE = (
 
 
 class ApiTool(HttpTool):
+    stores_binary = True
+
     def __init__(self, operation: Operation) -> None:
         endpoint = msgspec.convert(operation.config, ApiEndpoint)
         super().__init__(operation, endpoint.method, endpoint.idempotency_header)
@@ -61,7 +64,7 @@ class OpenApiRuntime(Runtime[ApiTool]):
 
     async def run(self, job: Job, plan: ApiTool, shaper: Shaper) -> Outcome:
         arguments = msgspec.json.decode(job.arguments)
-        request = plan.builder.build(arguments)
+        request = await plan.builder.build(arguments, JobFiles(self.sandbox, job))
         if plan.pager:
             request.url = with_query(request.url, plan.pager.extra_query(arguments))
         response = await self._sender.send(plan, request, job)

@@ -56,6 +56,7 @@ class ApiEndpoint(Definition, frozen=True, kw_only=True):
     withheld: tuple[str, ...] = ()  # names in the query that no argument may set, such as the API key's
     pagination: Pagination | None = None
     idempotency_header: str | None = "Idempotency-Key"
+    as_file: bool = False
 
 
 def is_json(media_type: str) -> bool:
