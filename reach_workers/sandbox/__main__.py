@@ -3,7 +3,6 @@
 A fork of the `template` calls `main` with a socket that speaks `protocol`.
 """
 
-import io
 import os
 import socket
 import sys
@@ -14,13 +13,14 @@ import msgspec
 from reach_workers.sandbox.confinement import confine
 from reach_workers.sandbox.failures import ErrorReporter
 from reach_workers.sandbox.jobs import JobServer, SandboxLoop, exit_sandbox, tie_to_worker
+from reach_workers.sandbox.output import capture_tool_code, open_streams
 from reach_workers.sandbox.protocol import Setup
 from reach_workers.sandbox.runtime import Sandbox, runtime_for
 
 
 def main(descriptor: int) -> None:
     tie_to_worker()
-    _unbuffer_output()
+    open_streams()
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     channel.setblocking(True)
@@ -32,6 +32,8 @@ def main(descriptor: int) -> None:
         sandbox.spec = sandbox.setup.spec = runtime_class.grant(sandbox.setup)
         confine(sandbox.setup, runtime_class)
         os.chdir(sandbox.setup.root)
+        if sandbox.spec.code or sandbox.spec.kind == "installed":
+            capture_tool_code(sandbox.spec)
         runtime = runtime_class(sandbox)
     except BaseException as error:  # noqa: BLE001 - a tool's file may raise anything as it is imported, even SystemExit
         frame = msgspec.msgpack.encode(ErrorReporter(sandbox).setup_failed(error))
@@ -44,13 +46,6 @@ def main(descriptor: int) -> None:
         runtime.main_thread()
     else:
         SandboxLoop.serve(serving)
-
-
-def _unbuffer_output() -> None:
-    # `-I` ignores PYTHONUNBUFFERED, and what a tool printed last matters most when it is killed.
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        raw = io.FileIO(descriptor, "w", closefd=False)
-        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
 
 
 def _read_setup(channel: socket.socket) -> Setup:

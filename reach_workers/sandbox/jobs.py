@@ -27,10 +27,12 @@ from reach_workers.results.masking import call_token
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import protocol
 from reach_workers.sandbox.failures import ErrorReporter
+from reach_workers.sandbox.output import current_job, flush_programs, labelled_streams
 from reach_workers.sandbox.protocol import Declined, Described, Done, Job, MessagePipe, Ready, ToSandbox
 from reach_workers.sandbox.runtime import Failed, Outgrown, Runtime, Sandbox
 
 _PR_SET_PDEATHSIG = 1
+_PIPES = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}  # the loop's defaults
 
 
 class JobServer:
@@ -117,6 +119,8 @@ class JobServer:
             self._send(Declined(job.id))
         else:
             self._begun.add(job.id)
+            if not self._sandbox.spec.exclusive:
+                current_job.set(job)
             if job.token:
                 call_token.set(job.token)
             try:
@@ -127,6 +131,7 @@ class JobServer:
                 self._errors.print_traceback(error)
                 problem = f"The tool ran, but its outcome could not be reported ({type(error).__name__})."
                 self._send(Done(job.id, failure("ToolError", problem, "unknown")))
+            flush_programs()
             self._begun.remove(job.id)
         del self._tasks[job.id]
         self._cancelled.discard(job.id)
@@ -143,6 +148,8 @@ class JobServer:
             return self._errors.masked(failed.outcome)
         except BaseException as error:  # noqa: BLE001 - whatever a tool raises becomes the call's error
             if isinstance(error, asyncio.CancelledError) and job.id in self._cancelled:
+                if self._sandbox.spec.kind == "python":
+                    self._errors.print_traceback(error)  # it shows what the tool was waiting for
                 return failure("Cancelled", "The call was cancelled while it ran.", "unknown")
             return self._errors.outcome(error)
 
@@ -195,10 +202,12 @@ class SandboxLoop(uvloop.Loop):
         return asyncio.shield(future)
 
     async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
-        return _track_program(await super().subprocess_exec(*args, **kwargs))
+        with labelled_streams(_PIPES | kwargs) as options:
+            return _track_program(await super().subprocess_exec(*args, **options))
 
     async def subprocess_shell(self, *args: Any, **kwargs: Any) -> Any:
-        return _track_program(await super().subprocess_shell(*args, **kwargs))
+        with labelled_streams(_PIPES | kwargs) as options:
+            return _track_program(await super().subprocess_shell(*args, **options))
 
 
 def _track_program(started: tuple[Any, Any]) -> tuple[Any, Any]:

@@ -33,6 +33,7 @@ _LINGER_SECONDS = 5
 _PIPE_BYTES = 1 << 20  # all that a pipe can hold, so one read empties it and never ends inside a frame
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _SHARED = "[Some output could be from any of the calls that ran at once. It is only in the worker's log.]"
+_ANY_OF_THEM = " [This may be about another call that ran at the same time.]"
 
 
 class Terminal(Protocol):
@@ -103,6 +104,8 @@ class OutputLog:
         self._unlabelled, self._late = _Stream(), _Stream()
         self._labelled: dict[int, _Stream] = {}
         self._kept: dict[int, KeptLines] = {}
+        self._notes: deque[str] = deque(maxlen=_MOST_NOTES)
+        self._loop = asyncio.get_running_loop()
         self._second = self._count = 0
         self._tokens: dict[str, float] = {}  # of users, each with the time until which it may be printed
         self._token_scrubber = Scrubber()
@@ -112,16 +115,19 @@ class OutputLog:
         os.set_blocking(descriptor, False)
         self._descriptor = descriptor
         self._readable.register(descriptor, select.POLLIN)
-        asyncio.get_running_loop().add_reader(descriptor, self.catch_up)
+        self._loop.add_reader(descriptor, self.catch_up)
 
     def catch_up(self) -> None:
         """Reads all that has been printed so far."""
-        if self._descriptor is None or not self._readable.poll(0):
-            return
-        if data := os.read(self._descriptor, _PIPE_BYTES):
-            self._receive(data)
-        else:
-            self._stop_reading()
+        if self._descriptor is not None and self._readable.poll(0):
+            if data := os.read(self._descriptor, _PIPE_BYTES):
+                self._receive(data)
+            else:
+                self._stop_reading()
+        while self._notes:
+            text = self._notes.popleft() + (_ANY_OF_THEM if len(self.running) > 1 else "")
+            if self._keep_note(text):
+                self._show(text.encode(errors="replace"), self._running_ids())
 
     def close(self) -> None:
         """The sandbox has ended."""
@@ -141,9 +147,9 @@ class OutputLog:
             attempt.log = self._masked(self._kept.pop(attempt.id).text()) + "\n"
 
     def note(self, text: str) -> None:
-        """Adds a line of the worker's own, such as a refusal, to the log of each running call, once."""
-        if self._keep_note(text):
-            self._show(text.encode(errors="replace"), [each.call.call_id for each in self.running.values()])
+        """Adds a line of ours, such as a refusal, to each running call's log, once. For any thread."""
+        self._notes.append(text)
+        self._loop.call_soon_threadsafe(self.catch_up)
 
     # Secrets that belong to one call
 
@@ -156,7 +162,7 @@ class OutputLog:
 
     def release(self, forms: Spellings) -> None:
         """The call with these sensitive values has ended."""
-        asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._forget, forms)
+        self._loop.call_later(_LINGER_SECONDS, self._forget, forms)
 
     def _forget(self, forms: Spellings) -> None:
         for stream in (self._unlabelled, self._late):
@@ -176,7 +182,7 @@ class OutputLog:
 
     def _stop_reading(self) -> None:
         if self._descriptor is not None:
-            asyncio.get_running_loop().remove_reader(self._descriptor)
+            self._loop.remove_reader(self._descriptor)
             os.close(self._descriptor)
             self._descriptor = None
 
@@ -240,11 +246,14 @@ class OutputLog:
             self._kept_of(stream.owner).add(lines)
             call_ids = [stream.owner.call.call_id]
         else:
-            running = (each.call.call_id for each in self.running.values())
-            call_ids = [stream.call_id] if stream.call_id else list(running) if len(self.running) > 1 else []
+            shared = self._running_ids() if len(self.running) > 1 else []
+            call_ids = [stream.call_id] if stream.call_id else shared
         for line in lines:
             if not self._show(line[:_LONGEST_LINE], call_ids):
                 break
+
+    def _running_ids(self) -> list[str]:
+        return [each.call.call_id for each in self.running.values()]
 
     def _kept_of(self, attempt: Attempt) -> KeptLines:
         if attempt.id not in self._kept:

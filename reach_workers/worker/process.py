@@ -1,4 +1,4 @@
-"""One sandbox process as its worker sees it: its start and end, its output and its temporary folder."""
+"""One sandbox process as its worker sees it: its start and end, and its temporary folder."""
 
 import asyncio
 import fcntl
@@ -10,15 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 
 from reach_workers.catalog.definitions import SandboxSpec
 from reach_workers.errors import ConfigError, ReachError
-from reach_workers.logs import log, warn
 from reach_workers.proxies import Proxies
-from reach_workers.results.audit import SensitiveValues, Spellings
-from reach_workers.results.masking import Scrubber, mask_tokens
+from reach_workers.results.masking import Scrubber
 from reach_workers.sandbox.network.supervisor import Supervisor, supervisor_for
 from reach_workers.sandbox.protocol import (
     Described,
@@ -33,15 +30,11 @@ from reach_workers.sandbox.protocol import (
 from reach_workers.sandbox.warden import BUSY, BUSY_SECONDS, CANCELLED, Limits
 from reach_workers.settings import Settings
 from reach_workers.tls import certificate_variables
+from reach_workers.worker.output import OutputLog
 from reach_workers.worker.refusals import explained, with_latest
 from reach_workers.worker.templates import Lifeline, fork_sandbox
 
 ANSWER_SECONDS = 60
-_LONGEST_LINE = 64_000
-_SHOWN_CHARS = 4000
-_LINES_PER_SECOND = 500
-# Output comes through a pipe of its own, so it can arrive after its call's outcome.
-_LINGER_SECONDS = 5
 _TEMP_PREFIX = "reach-sandbox-"
 _UNLOCKED_SECONDS = 60  # far longer than a new folder is without its lock
 
@@ -84,7 +77,8 @@ class SandboxProcess:
         self._busy_again_at = 0.0
         self._reaper: asyncio.Task[None] | None = None
         self._temp: TempFolder | None = None
-        self._pipe = MessagePipe(ToWorker, self._receive, self.kill)
+        self._pipe = _AfterOutput(ToWorker, self._receive, self.kill)
+        self._pipe.output = self.output
         self.send = self._pipe.send
 
     async def start(
@@ -98,8 +92,7 @@ class SandboxProcess:
             self._temp = TempFolder()
             await self._spawn(self._temp, certificate_variables(settings.env, settings.root), stdin)
             if not self.dying:
-                refused = partial(self._refused, asyncio.get_running_loop())
-                self._supervisor = supervisor_for(self._spec, refused)
+                self._supervisor = supervisor_for(self._spec, self._refused)
         except OSError as error:
             raise SandboxFailed(f"No process could be started: {error}") from error
         finally:
@@ -149,10 +142,10 @@ class SandboxProcess:
         if self._reaper:
             await asyncio.shield(self._reaper)
 
-    def _refused(self, loop: asyncio.AbstractEventLoop, text: str) -> None:
+    def _refused(self, text: str) -> None:
         self._refusals = with_latest(self._refusals, text)
         self._on_refusal(text)
-        loop.call_soon_threadsafe(self.output.data_received, f"{text}\n".encode())
+        self.output.note(text)
 
     def _explained(self, message: str) -> str:
         return explained(message, map(self._scrubber.text, self._refusals))
@@ -178,7 +171,7 @@ class SandboxProcess:
             kept.enter_context(ours)
             sent.enter_context(theirs)
             readable, writable = os.pipe()
-            output = kept.enter_context(os.fdopen(readable, "rb", buffering=0))
+            kept.callback(os.close, readable)
             sent.callback(os.close, writable)
             descriptors = [stdin, writable, theirs.fileno()]
             limits = Limits(self._spec.memory_mb, temp.path)
@@ -187,8 +180,8 @@ class SandboxProcess:
             )
             self._reaper = asyncio.create_task(self._reap(self._lifeline, temp))
             kept.pop_all()
+        self.output.read_from(readable)
         await loop.create_unix_connection(lambda: self._pipe, sock=ours)
-        await loop.connect_read_pipe(lambda: self.output, output)
 
     def _receive(self, message: SandboxMessage) -> None:
         if isinstance(message, NewSecret):
@@ -209,67 +202,19 @@ class SandboxProcess:
             self._pipe.close()
         status = ended.status if ended else -signal.SIGKILL
         how = f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
+        self.output.close()
         self._receive(SetupFailed(self.exceeded or f"Its process {how}; the worker's log has its output."))
         self._on_exit(how)
 
 
-class OutputLog(asyncio.Protocol):
-    """Copies what a sandbox prints to the worker's log, without secrets or sensitive arguments."""
+class _AfterOutput(MessagePipe):
+    """Reads what was printed before each batch of messages, so that no answer overtakes its call's output."""
 
-    def __init__(self, sandbox: str, scrubber: Scrubber) -> None:
-        self._sandbox = sandbox
-        self._scrubber = scrubber
-        self._partial = b""
-        self._second = 0
-        self._count = 0
-        self.sensitive = SensitiveValues()
-        self._tokens: dict[str, float] = {}  # of users, each with the time until which it may be printed
-        self._token_scrubber = Scrubber()
-
-    def hide_token(self, token: str, until: float) -> None:
-        self._tokens[token] = max(until + _LINGER_SECONDS, self._tokens.get(token, 0))
-
-    def forget_tokens(self, now: float) -> None:
-        if not self._partial:
-            self._tokens = {token: until for token, until in self._tokens.items() if until > now}
-
-    def release(self, forms: Spellings) -> None:
-        """The call with these sensitive values has ended."""
-        asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._forget, forms)
-
-    def _forget(self, forms: Spellings) -> None:
-        if self._partial:
-            self._partial = self._masked(self._partial).encode()
-        self.sensitive.remove(forms)
-
-    def _masked(self, line: bytes) -> str:
-        self._token_scrubber.add(*self._tokens)  # only now, since most sandboxes print nothing
-        text = mask_tokens(self._scrubber.text(self._token_scrubber.text(line.decode(errors="replace"))))
-        return self.sensitive.hidden_in(text[:_SHOWN_CHARS])
+    output: OutputLog
 
     def data_received(self, data: bytes) -> None:
-        # Far more of a line is kept than is shown, since masking would miss a secret that is cut in two.
-        *lines, partial = (self._partial + data).split(b"\n")
-        self._partial = partial[:_LONGEST_LINE]
-        for line in lines:
-            if not self._show(line[:_LONGEST_LINE]):
-                break
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if self._partial:
-            self._show(self._partial)
-
-    def _show(self, line: bytes) -> bool:
-        """False while the tool prints so much that logging it would starve the worker's other calls."""
-        if (second := int(time.monotonic())) != self._second:
-            self._second, self._count = second, 0
-        self._count += 1
-        if self._count <= _LINES_PER_SECOND:
-            text = self._masked(line)[:_SHOWN_CHARS]
-            log("tool_output", f"[{self._sandbox}] {text}", sandbox=self._sandbox)
-        elif self._count == _LINES_PER_SECOND + 1:
-            warn("tool_output_dropped", f"[{self._sandbox}] prints too much; lines are left out")
-        return self._count <= _LINES_PER_SECOND + 1
+        self.output.catch_up()
+        super().data_received(data)
 
 
 class TempFolder:

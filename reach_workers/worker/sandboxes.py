@@ -22,6 +22,7 @@ from reach_workers.sandbox import protocol
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, Listener, lost
 from reach_workers.worker.files import CallFiles
+from reach_workers.worker.output import id_fields
 from reach_workers.worker.process import SandboxFailed, SandboxProcess
 from reach_workers.worker.refusals import Refusals
 from reach_workers.worker.secrets import MissingSecret, SecretReader
@@ -49,6 +50,7 @@ class PooledSandbox:
         )
         self._refusals = Refusals(scrubber)
         self.attempts: dict[int, Attempt] = {}
+        self.process.output.running = self.attempts
         self.ready = False
         self.retired = False  # takes no new attempts, and ends with its last one
         self.replace_after_cancel = False
@@ -166,6 +168,7 @@ class PooledSandbox:
         task.add_done_callback(self._requests.discard)
 
     def _forget(self, attempt: Attempt) -> None:
+        self.process.output.end(attempt)
         del self.attempts[attempt.id]
         if attempt.id in self._files:
             self._files.pop(attempt.id).close()
@@ -225,12 +228,15 @@ class PooledSandbox:
 
     def _on_exit(self, how: str) -> None:
         if not self.retired and self.ready:
-            warn("sandbox_died", f"The sandbox of {self._spec.name} {how}", sandbox=self._spec.name)
+            about = id_fields([each.call.call_id for each in self.attempts.values()])
+            warn("sandbox_died", f"The sandbox of {self._spec.name} {how}", sandbox=self._spec.name, **about)
         self.retired = True
-        attempts, self.attempts = self.attempts, {}
+        attempts = self.attempts.copy()
+        self.attempts.clear()
         while self._files:
             self._files.popitem()[1].close()
         for attempt in attempts.values():
+            self.process.output.end(attempt)
             outcome = attempt.interruption or self._cause_of_death(how)
             self._listener.finished(attempt, self._refusals.explain(attempt, outcome))
         for task in self._requests:
