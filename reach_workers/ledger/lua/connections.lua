@@ -19,8 +19,10 @@ end
 function approvals.ask_to_connect(call, report)
   local wanted = report.connect
   if call.cancelled then return calls.cancel(call) end
-  -- The user may have connected since the worker looked.
-  local is_too_late = (tonumber(command('GET', 'reach:connected:' .. wanted.key)) or 0) >= call.started
+  -- The user may have connected since the worker looked. The answer that released this very attempt can be from
+  -- the same millisecond as its start, and is no news.
+  local connected = tonumber(command('GET', 'reach:connected:' .. wanted.key)) or 0
+  local is_too_late = connected >= call.started and connected ~= call.connected
   if wanted.waits and is_too_late then return calls.begin_waiting(call) end
 
   local url = approvals.public_url(call) .. wanted.path
@@ -63,6 +65,7 @@ register('connected', function()
       approvals.expire(call)
     elseif is_answered(call) then
       calls.withdraw(call)
+      call.connected = now
       if input.declined then calls.fail(call, 'Rejected', input.declined) else calls.begin_waiting(call) end
     end
   end
