@@ -78,6 +78,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     # Set by the interface that the call came through.
     token_roles: tuple[str, ...] = ()
     subject_token: str | None = None  # the caller's own token, encrypted, if an upstream may exchange it
+    author: Literal["user", "model"] | None = None  # of an agent's message, where the interface knows
     parent_id: str | None = None
     parent_attempt: int = 0  # of the tool that made this call; 0 under an agent, whose calls outlive attempts
     via: tuple[str, ...] = ()  # the tools above a nested call, outermost first, up to the nearest agent

@@ -13,6 +13,16 @@ _TRACEPARENT = re.compile(
 )
 _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 _RANDOM_DIGITS = 14  # the end of a trace id, which is random also in a UUID
+_UNNAMED = "000000"  # follows the time in a trace id
+
+
+def unnamed_trace(random_id: str) -> str:
+    """An id for a model's calls that were given none. It groups them in the audit, and means nothing more."""
+    return random_id[:12] + _UNNAMED + random_id[18:]
+
+
+def is_unnamed_trace(trace_id: str | None) -> bool:
+    return trace_id is None or trace_id[12:18] == _UNNAMED
 
 
 class TraceContext(NamedTuple):

@@ -19,6 +19,7 @@ from reach_workers.admission.guards import (
 )
 from reach_workers.admission.plain import plain_arguments
 from reach_workers.admission.policy import Caller, Denial, Policy
+from reach_workers.admission.targets import Targets
 from reach_workers.calls import MAX_CALL_DEPTH, Call, CallError
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Catalog, Tool
@@ -36,6 +37,8 @@ class Admission:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.has_guards = bool(named_guards(catalog))
+        has_targets = any(tool.targets is not None for tool in catalog.tools.values())
+        self.targets = Targets(catalog) if has_targets else None
         self._policy = Policy(catalog)
         self._charges = Charges(catalog) if any(each.budgets for each in catalog.agents.values()) else None
         # The first two more than halve the time of a check. Bounded, because callers choose the keys.

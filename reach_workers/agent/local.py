@@ -128,6 +128,9 @@ class Agent:
         host = _ClientHost(reach, run, on_progress, on_checkpoint)
         model = await asyncio.to_thread(self._connect)
         try:
+            if not run.begun:
+                untrusted = bool(run.history or run.background)
+                await reach.begin(run.request, user=run.user, untrusted=untrusted, trace_id=run.trace_id)
             while (await AgentLoop(self._config, model, host, run).advance()).status == "need_approval":
                 if not await host.await_decisions(approval_wait):
                     break

@@ -157,6 +157,10 @@ class Tool(Definition, frozen=True, kw_only=True):
     circuit_breaker: Breaker | None = None  # None: the upstream's breaker, or the default one
     max_chars: int = 4000
     sensitive: tuple[str, ...] = ()
+    targets: tuple[str, ...] | None = None  # None: it is not checked; empty: only its links are
+    targets_from: Literal["request", "trusted"] = "trusted"
+    fallback_targets: tuple[str, ...] = ()
+    trusted: bool | tuple[str, ...] = False  # all of its result, or these fields
     cost: float = 0
     digest: str = ""  # covers the private definition too, with its own code and all helper files
     # Covers just the code that it imports, and is left out if equal to `digest`. Released workers and

@@ -231,7 +231,11 @@ class _TerminalChat:
         self._interrupted = False
 
     def send(self, agent: str, arguments: dict[str, str], user: str | None) -> Result:
-        start = partial(self._reach.call, AGENT_PREFIX + agent, arguments, user=user, req_id=uuid4().hex)
+        trace_id = None
+        with suppress(ReachError):  # the call's own result says what is wrong
+            trace_id = self._reach.begin(arguments["message"], user=user)
+        call = partial(self._reach.call, AGENT_PREFIX + agent, arguments, user=user)
+        start = partial(call, req_id=uuid4().hex, trace_id=trace_id)
         try:
             result = start(on_progress=self._show)
             result = result if result.done else self._wait_through_approvals(result)

@@ -22,7 +22,9 @@ from reach_workers.client.transport import (
     NONCE_HEADER,
     POLL_SECONDS,
     ApprovalList,
+    BegunTrace,
     Download,
+    NewTrace,
     Notes,
     PendingApproval,
     ToolInfo,
@@ -239,6 +241,13 @@ class HttpTransport:
     ) -> list[ToolInfo]:
         wanted = self._query(user=user, query=query, k=k, group=group)
         return (await self._http.get(f"/v1/tools?{wanted}", _Tools)).tools
+
+    async def begin(self, trace: NewTrace) -> str:
+        response = await self._http.send("POST", "/v1/traces", _encode(trace), kind=BegunTrace)
+        if response.status != 200:
+            raise response.exception()
+        trace_id: str = response.value.trace_id
+        return trace_id
 
     async def annotate(self, notes: list[Note]) -> None:
         response = await self._http.send("POST", "/v1/notes", _encode(Notes(notes)), kind=dict)

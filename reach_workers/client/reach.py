@@ -16,20 +16,21 @@ from urllib.parse import urlsplit
 import msgspec
 import uvloop
 
+from reach_workers.admission.targets import bounded_request
 from reach_workers.calls import DEFAULT_MAX_WAIT, OnProgress, Result
 from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.client.files import Destination, save
 from reach_workers.client.formats import read_tool_calls
 from reach_workers.client.requests import new_call_id, new_event
 from reach_workers.client.tools import OnApproval, in_format, wants_to_wait
-from reach_workers.client.transport import PendingApproval, Transport, Undelivered
+from reach_workers.client.transport import NewTrace, PendingApproval, Transport, Undelivered
 from reach_workers.errors import ConfigError, Denied, Unavailable
 from reach_workers.events import Feedback, Note
 from reach_workers.file import NOT_A_HANDLE, File, FileError, Source, check_size, id_in
 from reach_workers.inbox import EventPage, EventsMissed, OutsideEvent, Position, Receipt
 from reach_workers.settings import Settings
 from reach_workers.tls import guest_redis_url
-from reach_workers.traces import clean_traceparent, trace_id_in
+from reach_workers.traces import clean_traceparent, trace_id_in, unnamed_trace
 
 
 class AsyncReach:
@@ -42,6 +43,19 @@ class AsyncReach:
     def __init__(self, url: str | None = None, *, agent: str | None = None, key: str | None = None) -> None:
         self._connect = transport_factory(url, agent, key)
         self._transports: dict[asyncio.AbstractEventLoop, Transport] = {}
+
+    async def begin(
+        self, request: str, *, user: str | None = None, untrusted: bool = False, trace_id: str | None = None
+    ) -> str:
+        """States what the user has asked for, and returns the `trace_id` for the calls that serve it.
+
+        `untrusted` says that the model also gets other text, such as earlier turns or an attachment.
+        Raises `Denied` or `Unavailable`.
+        """
+        given = {"request": request, "user_id": user, "untrusted": untrusted, "trace_id": trace_id}
+        trace = msgspec.convert(given, NewTrace)
+        trace.request = bounded_request(trace.request)
+        return await self._transport().begin(trace)
 
     async def call(
         self,
@@ -139,7 +153,7 @@ class AsyncReach:
         `on_approval` gets each `need_approval` result. Unless it returns False, the decision is then
         awaited for `approval_wait` seconds. Otherwise the model is told how to continue.
         """
-        trace_id = trace_id or trace_id_in(traceparent) or new_call_id()
+        trace_id = trace_id or trace_id_in(traceparent) or unnamed_trace(new_call_id())
 
         async def run(name: str, arguments: Any) -> Result:
             result = await self.call(
@@ -298,6 +312,7 @@ class Reach:
         self._reset()
         _clients.add(self)
 
+    begin = _blocking(AsyncReach.begin)
     call = _blocking(AsyncReach.call)
     submit = _blocking(AsyncReach.submit)
     wait = _blocking(AsyncReach.wait)

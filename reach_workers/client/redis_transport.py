@@ -14,7 +14,7 @@ from reach_workers.catalog.names import matches
 from reach_workers.client.requests import read_request
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.tools import search_tools
-from reach_workers.client.transport import Download, PendingApproval, ToolInfo
+from reach_workers.client.transport import Download, NewTrace, PendingApproval, ToolInfo
 from reach_workers.errors import Denied
 from reach_workers.events import Note
 from reach_workers.file import File, Handle
@@ -52,6 +52,9 @@ class RedisTransport:
     ) -> list[ToolInfo]:
         admission = await self._session.admission()
         return await search_tools(admission, self._owner.agent, user, query=query, k=k, group=group)
+
+    async def begin(self, trace: NewTrace) -> str:
+        return await self._session.begin(self._owner.agent, trace)
 
     async def annotate(self, notes: list[Note]) -> None:
         await self._session.annotate(self._owner.agent, notes)

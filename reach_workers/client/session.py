@@ -9,9 +9,11 @@ from math import inf
 import msgspec
 
 from reach_workers.admission import Admission
+from reach_workers.admission.targets import opening
 from reach_workers.calls import MAX_NAME_CHARS, Call, CallError, OnProgress, Result
 from reach_workers.catalog.budgets import Allowance, Reservation
-from reach_workers.client.transport import Undelivered
+from reach_workers.client.requests import new_call_id
+from reach_workers.client.transport import NewTrace, Undelivered
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import Note
 from reach_workers.ledger import Ledger
@@ -132,6 +134,16 @@ class LedgerClient:
         if objection := admission.objection(agent, wanted.user_id, token_roles):
             raise Denied(objection)
         return await retry_once(lambda: self.ledger.budgets.reserve(admission.catalog, agent or "", wanted))
+
+    async def begin(self, agent: str | None, trace: NewTrace, token_roles: tuple[str, ...] = ()) -> str:
+        """Returns the trace's id. Raises like `annotate`."""
+        admission, trace_id = await self.admission(), trace.trace_id or new_call_id()
+        if objection := admission.objection(agent, trace.user_id, token_roles):
+            raise Denied(objection)
+        if admission.targets:
+            start = opening(trace.request, trace.untrusted)
+            await retry_once(lambda: self.ledger.begin(agent or "", trace.user_id, trace_id, start))
+        return trace_id
 
     async def data(self, call_id: str) -> bytes | None:
         return await retry_once(lambda: self.bulk.data(call_id))
@@ -313,9 +325,11 @@ def _mark_sent(items: list[PendingCall], maybe_sent: bool) -> None:
 
 def _entry(item: PendingCall, admission: Admission) -> Submission:
     # Admission changes the call, and a newer catalog must see it as the caller gave it.
-    call = copy(item.call)
+    call, provenance = copy(item.call), None
     try:
         decision = item.refusal or admission.admit(call)
+        if admission.targets and not isinstance(decision, CallError):
+            provenance = admission.targets.provenance(call, decision)
     except Exception as error:  # noqa: BLE001 - one call must not fail the others in its batch
         log_bug(f"Checking a call of {call.tool_name} failed")
         call.arguments = None
@@ -326,6 +340,8 @@ def _entry(item: PendingCall, admission: Admission) -> Submission:
         entry = submission(call, decision)
     else:
         entry = submission(call, None, write=not decision.idempotent)
+        if provenance:
+            entry.add_provenance(call, decision, provenance)
     entry.waiter, entry.parent_fence, entry.message = item.notify, item.parent_fence, item.message
     if item.start_by is not None:
         entry.lifetime = round((item.start_by - time.monotonic()) * 1000)

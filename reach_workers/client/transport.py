@@ -3,11 +3,11 @@
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import AbstractAsyncContextManager
 from hashlib import sha256
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from reach_workers.calls import Call, CallError, Executed, OnProgress, Result
+from reach_workers.calls import Call, CallError, Executed, Name, OnProgress, Result
 from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import Level
 from reach_workers.errors import Unavailable
@@ -54,6 +54,19 @@ class PendingApproval(Struct, frozen=True, kw_only=True):
     outdated: bool  # the tool's definition has changed since, so approving gives `Conflict`
 
 
+class NewTrace(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    request: Annotated[str, Meta(description="The user's own words, and nothing else.")]
+    user_id: Name | None = None
+    untrusted: Annotated[
+        bool, Meta(description="The model also gets other text, such as earlier turns or an attachment.")
+    ] = False
+    trace_id: Annotated[Name, Meta(description="An id of your own for the trace.")] | None = None
+
+
+class BegunTrace(Struct):
+    trace_id: str
+
+
 class Undelivered(Unavailable):
     """Redis or the gateway was away. `result` says so, and whether the call may have run."""
 
@@ -82,6 +95,8 @@ class Transport(Protocol):
     async def tools(
         self, user: str | None, query: str | None, k: int | None, group: str | None
     ) -> list[ToolInfo]: ...
+
+    async def begin(self, trace: NewTrace) -> str: ...
 
     async def annotate(self, notes: list[Note]) -> None: ...
 

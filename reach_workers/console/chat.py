@@ -164,7 +164,9 @@ def _objection(chat: _Chat, text: str) -> str | None:
 
 def _call(request: PageRequest, tool: Tool, conversation: str, text: str = "") -> Call:
     arguments = {"message": text, "conversation_id": f"console-{conversation}"}
-    return call_for(tool, ActingAs(tool.agent or "", request.identity.person), arguments, new_form_id())
+    call = call_for(tool, ActingAs(tool.agent or "", request.identity.person), arguments, new_form_id())
+    call.author = "user"
+    return call
 
 
 def _pending(call: Call) -> Result:

@@ -6,13 +6,15 @@ Each adapter is a module beside this one, and imports only its own framework.
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from reach_workers.calls import DEFAULT_MAX_WAIT, Result
 from reach_workers.client import AsyncReach, Reach
 from reach_workers.client.formats.provider_schemas import with_real_names
+from reach_workers.client.requests import new_call_id
 from reach_workers.client.tools import OnApproval, in_format, wants_to_wait
+from reach_workers.traces import trace_id_in, unnamed_trace
 
 T = TypeVar("T")
 Function = dict[str, Any]  # name, description and input_schema, in the form that every provider accepts
@@ -22,6 +24,8 @@ _ALWAYS = ("reach.read_result", "reach.wait_result")
 
 
 class ToolkitOptions(TypedDict, total=False):
+    request: str | None
+    untrusted: bool
     user: str | None
     query: str | None
     k: int | None
@@ -35,7 +39,7 @@ class ToolkitOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Toolkit:
-    """One caller's tools. The options are those of `Reach.tools` and `Reach.run_tool_calls`."""
+    """One caller's tools. The options are those of `Reach.begin`, `tools` and `run_tool_calls`."""
 
     reach: Reach | AsyncReach
     user: str | None = None
@@ -47,6 +51,16 @@ class Toolkit:
     max_wait: float = DEFAULT_MAX_WAIT
     on_approval: OnApproval | None = None
     approval_wait: float = 300
+    request: str | None = None
+    untrusted: bool = False
+
+    async def begun(self) -> "Toolkit":
+        """With a `request`, the same tools in a trace that is begun for it."""
+        if self.request is None:
+            return self
+        options = {"untrusted": self.untrusted, "trace_id": self.trace_id or trace_id_in(self.traceparent)}
+        trace_id = await self._request(self.reach.begin, self.request, user=self.user, **options)
+        return replace(self, trace_id=trace_id)
 
     async def functions(self) -> list[Function]:
         found = await self._request(self.reach.tools, self.query, k=self.k, user=self.user, group=self.group)
@@ -57,7 +71,8 @@ class Toolkit:
 
     async def call(self, name: str, arguments: Any) -> Result:
         arguments = with_real_names(arguments)
-        trace = {"trace_id": self.trace_id, "traceparent": self.traceparent}
+        trace_id = self.trace_id or trace_id_in(self.traceparent) or unnamed_trace(new_call_id())
+        trace = {"trace_id": trace_id, "traceparent": self.traceparent}
         result: Result = await self._request(
             self.reach.call, name, arguments, user=self.user, max_wait=self.max_wait, **trace
         )
@@ -100,6 +115,7 @@ class Adapter(Generic[T]):
         return tools if isinstance(reach, AsyncReach) else _run_blocking(tools)
 
     async def _tools(self, toolkit: Toolkit) -> list[T]:
+        toolkit = await toolkit.begun()
         return [self._wrap(toolkit, function) for function in await toolkit.functions()]
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.admission.policy import compile_condition
+from reach_workers.admission.targets import as_request, opening
 from reach_workers.calls import MAX_NAME_CHARS, CallError
 from reach_workers.catalog.cron import fires_in
 from reach_workers.catalog.definitions import Schedule, Start, Trigger
@@ -95,11 +96,23 @@ class _CallStarter:
         return await self._ledger.submit(calls, admission.catalog.version, move) is not None
 
 
-def _entry(admission: Admission, label: str, start: Start, refusal: CallError | None = None) -> Submission:
+def _entry(
+    admission: Admission,
+    label: str,
+    start: Start,
+    refusal: CallError | None = None,
+    trigger: Trigger | None = None,
+) -> Submission:
     call = start_call(start)
     call.req_id = label[:MAX_NAME_CHARS]
     decision = admission.admit(call)  # also for a refusal, whose sensitive arguments must be known
     entry = submission(call, refusal or (decision if isinstance(decision, CallError) else None))
+    if admission.targets and not (refusal or isinstance(decision, CallError)):
+        provenance = admission.targets.provenance(call, decision)
+        assert provenance
+        # What the operator wrote is the request. An event is a stranger's text.
+        provenance.opening = opening(as_request((trigger or start).arguments), untrusted=bool(trigger))
+        entry.add_provenance(call, decision, provenance)
     entry.req = None  # only a label for the audit: the agent's own req_ids must not be able to block it
     return entry
 
@@ -144,8 +157,8 @@ class _TriggerMatcher:
     def __init__(self, triggers: dict[str, Trigger]) -> None:
         self._triggers = [(name, each, compile_condition(each.when)) for name, each in triggers.items()]
 
-    def started_by(self, event: OutsideEvent) -> Iterator[tuple[str, Start, CallError | None]]:
-        """For each call that the event starts: its label, what to call, and any reason to refuse it."""
+    def started_by(self, event: OutsideEvent) -> Iterator[tuple[str, Start, CallError | None, Trigger]]:
+        """For each call that the event starts: its label, what to call, any refusal, and its trigger."""
         for name, trigger, condition in self._triggers:
             fits = trigger.team == event.team and matches(trigger.event, event.type)
             if not (fits and condition.is_valid(event.data)):
@@ -156,9 +169,9 @@ class _TriggerMatcher:
             except Exception as error:  # noqa: BLE001 - one odd event must not hold up those behind it
                 log_bug(f"{label} cannot read its event.", hide_text=True)
                 message = f"`from_event` cannot be read from this event: {type(error).__name__}."
-                yield label, trigger, CallError("ValidationError", message, False)
+                yield label, trigger, CallError("ValidationError", message, False), trigger
             else:
-                yield label, start, None
+                yield label, start, None, trigger
 
 
 def _arguments(trigger: Trigger, event: OutsideEvent) -> dict[str, Any]:

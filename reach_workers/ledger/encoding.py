@@ -7,6 +7,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from reach_workers.admission.policy import approver_of
+from reach_workers.admission.targets import Provenance
 from reach_workers.calls import Approval, Call, CallError, Charge, Executed, Outcome, Result
 from reach_workers.catalog.definitions import AGENT_PREFIX, Breaker, Limits, Rate, Source, Tool
 from reach_workers.catalog.teams import team_label
@@ -56,6 +58,12 @@ class Submission(Struct, omit_defaults=True):
     key: str | None = None  # `Call.run_key`
     charges: tuple[Charge, ...] = ()
     approval: Approval | None = None  # who decides, should the ledger find a reason to ask
+    provenance: Provenance | None = None
+
+    def add_provenance(self, call: Call, tool: Tool, provenance: Provenance | None) -> None:
+        self.provenance = provenance
+        if provenance and provenance.may_hold:
+            self.allow_asking(call, approver_of(tool))
 
     def allow_asking(self, call: Call, approver: Approval) -> None:
         """For a call that the ledger may find a reason to hold. One that a tool waits for is refused then."""
@@ -91,6 +99,8 @@ class AttemptReport(Struct, omit_defaults=True):
     oversize: bool = False
     preview: str | None = None
     log: str | None = None  # what the attempt printed, as a JSON string
+    trusted: bool = False  # all of the data is
+    vouched: list[str] | None = None  # digests of its trusted values
     upstream_ok: bool | None = None
     hold: int | None = None  # the upstream's Retry-After
     backoff: int | None = None

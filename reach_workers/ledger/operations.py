@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from reach_workers.admission.targets import Opening
 from reach_workers.calls import Call, Result
 from reach_workers.catalog.definitions import Catalog, Limits, Rate, Source, Tool
 from reach_workers.errors import ReachError, ToolError, Unavailable
@@ -311,6 +312,10 @@ class Ledger:
         over = (each for each in notes if each.event == "run_ended" and each.detail.get("status") != "error")
         ended = [task_key(agent, each.user_id, each.trace_id) for each in over]
         if not await self.operate("annotate", notes=entries, ended=ended, bounded=parent_id is None):
+            raise Unavailable("The fleet is short of memory. Try again shortly.")
+
+    async def begin(self, agent: str, user: str | None, trace_id: str, opening: Opening) -> None:
+        if not await self.operate("begin", agent=agent, user=user, trace=trace_id, opening=opening):
             raise Unavailable("The fleet is short of memory. Try again shortly.")
 
     async def back_up(self, epoch: str) -> dict[str, dict[str, str]] | None:

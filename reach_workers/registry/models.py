@@ -11,7 +11,15 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WrapValidator,
+    model_validator,
+)
 
 from reach_workers.calls import LONGEST_WAIT, MAX_NAME_CHARS
 from reach_workers.catalog.connections import AccountProvider
@@ -36,6 +44,7 @@ from reach_workers.registry import servers
 from reach_workers.registry.budgets import Budgets
 from reach_workers.registry.documents import advice, near_miss, plain
 from reach_workers.registry.fields import (
+    FLAGS,
     AnyValue,
     Count,
     Entry,
@@ -207,6 +216,15 @@ Identity = Annotated[Literal["user_id", "agent_id"], any_case()]
 Summary = Annotated[dict[str, str], PlainValidator(_summary, json_schema_input_type=str)]
 SuccessWhen = Annotated[Any, PlainValidator(_success_when, json_schema_input_type=dict[str, Any] | str)]
 OutputFormat = Annotated[FieldPaths, AfterValidator(_some_fields)]
+TargetSource = Annotated[Literal["request", "trusted"], any_case()]
+
+
+def _flag_or_fields(value: Any, read_fields: Callable[[Any], tuple[str, ...]]) -> bool | tuple[str, ...]:
+    is_flag = isinstance(value, str) and value.strip().lower() in FLAGS
+    return flag(value) if is_flag else read_fields(value)
+
+
+Trusted = Annotated[FieldPaths, WrapValidator(_flag_or_fields, json_schema_input_type=bool | list[str] | str)]
 
 
 class ListingFields(Entry):
@@ -235,6 +253,10 @@ class ToolFields(ListingFields, LimitFields, GuardFields):
     calls: Words = field((), "The tools that it may call with ctx.call.")
     hidden: Flag = field(False, "Whether it is reachable only through another tool's calls, or as a guard.")
     sensitive: FieldPaths = field((), "Arguments, or paths such as card.number, to hide in the audit.")
+    targets: FieldPaths = field((), "The arguments that say where its effect goes. [] checks only links.")
+    targets_from: TargetSource = field("trusted", "`request` lets no trusted result supply a target.")
+    fallback_targets: FieldPaths = field((), "For a write that names no target: one of these must be known.")
+    trusted: Trusted = field(False, "true if no outsider can write its result, or the fields that none can.")
     timeout_seconds: Number = field(15, "The time for each attempt.", ge=0.001, le=DAY)
     per_worker: Count | None = field(None, "Calls running at once on one worker.")
     max_waiting: Count = field(10_000, "The most waiting calls of one caller.")

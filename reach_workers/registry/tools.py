@@ -153,6 +153,7 @@ def define_tool(entry: ToolFields, **defaults: Any) -> tuple[Tool, Shaping]:
     schema = values.get("input_schema") or no_arguments()
     if entry.bind or entry.sensitive:
         _check_argument_names(entry, schema)
+    _check_targets(entry, schema)
     values["input_schema"] = without_arguments(schema, entry.bind) if entry.bind else schema
     return Tool(limits=entry.limits(concurrency=10), **values), entry.build(Shaping, **entry.summary)
 
@@ -169,6 +170,22 @@ def _check_argument_names(entry: ToolFields, schema: schemas.Schema) -> None:
         if {name, schemas.first_step(name)}.isdisjoint(named | bound) and schemas.is_closed(schema):
             message = f"`sensitive` names {name!r}, which is no argument; {advice(name, named)}"
             raise entry.problem("sensitive", message)
+
+
+def _check_targets(entry: ToolFields, schema: schemas.Schema) -> None:
+    """A slip in `targets` would leave the real argument unchecked."""
+    for key in entry.stated("targets_from", "fallback_targets"):
+        if not entry.stated("targets"):
+            raise entry.problem(key, f"`{key}` needs `targets`")
+    for key, paths in entry.stated("targets", "fallback_targets").items():
+        named = schemas.properties(schema).keys() | entry.bind.keys()
+        for path in paths:
+            first = schemas.first_step(path)
+            if named.isdisjoint((path, first)) and (
+                schemas.is_closed(schema) or near_miss(first, named, 0.8)
+            ):
+                message = f"`{key}` names {path!r}, which is no argument; {advice(first, named)}"
+                raise entry.problem(key, message)
 
 
 def without_arguments(schema: schemas.Schema, names: Mapping[str, str]) -> schemas.Schema:

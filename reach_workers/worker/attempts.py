@@ -11,6 +11,7 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.admission.guards import Guards
+from reach_workers.admission.targets import vouched_by
 from reach_workers.calls import Approval, Call, CallError, Charge, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
@@ -27,6 +28,7 @@ class Attempt:
     tool: Tool  # once admitted
     arguments: bytes
     guards = Guards()
+    may_vouch = False  # some tool has `targets`, so it matters which results are trusted
     traceparent: str | None = None  # set if the call is traced
     log: str | None = None  # what it has printed, once it has ended; see `output.py`
     # For an upstream whose `auth` is per user; see `connections.py`.
@@ -77,7 +79,7 @@ class Attempt:
             return uncharged
         if call.approval and not self.approved:
             return self.ask(call.approval)
-        self.tool = decision
+        self.tool, self.may_vouch = decision, admission.targets is not None
         if admission.has_guards:
             self.guards = admission.guards(call, decision)
         return None
@@ -136,6 +138,8 @@ class Attempt:
             outcome.error = msgspec.structs.replace(error, retryable=retryable)
         entry = report(self.call.call_id, self.fence, outcome)
         entry.shown, entry.log = self.shown, self.log and _json(self.log).decode()
+        if self.may_vouch and not outcome.error:
+            entry.trusted, entry.vouched = vouched_by(self.call, self.tool, outcome.data)
         if self.call.guard and entry.preview:
             entry.preview = '""'  # a guard's answer quotes the text that it removes
         if self.provider and outcome.upstream_ok is not False:

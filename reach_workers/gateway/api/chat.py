@@ -12,7 +12,7 @@ from reach_workers.calls import Name, Progress, Request, Result
 from reach_workers.catalog.budgets import Allowance, Reservation
 from reach_workers.catalog.definitions import AGENT_PREFIX, MAX_MESSAGE_CHARS
 from reach_workers.client import requests
-from reach_workers.client.transport import EVENT_STREAM, POLL_SECONDS, Notes
+from reach_workers.client.transport import EVENT_STREAM, POLL_SECONDS, BegunTrace, NewTrace, Notes
 from reach_workers.errors import Denied, ReachError
 from reach_workers.events import Feedback, Note
 from reach_workers.gateway.api.calls import LONGEST_POLL, Wait
@@ -76,6 +76,7 @@ class _ChatCall:
             traceparent=request.headers.get(b"traceparent", b"").decode("latin-1") or None,
         )
         self._call = requests.new_call(call)
+        self._call.author = "user"
         self._events: asyncio.Queue[bytes] = asyncio.Queue()
 
     def reply(self, result: Result) -> dict[str, Any]:
@@ -169,6 +170,19 @@ def _user_of(request: ApiRequest, stated: str | None) -> str | None:
     return request.identity.user or user
 
 
+async def begin_trace(request: ApiRequest) -> BegunTrace:
+    """State a user's request, and get the trace for it
+
+    Give the `trace_id` with each call that serves the request. Never let a model use this route.
+    """
+    identity, trace = request.identity, request.body
+    user = named_user(request.headers, trace.user_id)
+    if mismatch := identity.mismatch(None, user):
+        raise Denied(mismatch)
+    trace.user_id = identity.user or user
+    return BegunTrace(await request.services.session.begin(identity.owner.agent, trace, identity.roles))
+
+
 async def _annotate(request: ApiRequest, notes: list[Note]) -> Accepted:
     identity = request.identity
     for note in notes:
@@ -187,6 +201,9 @@ ROUTES = [
         errors=(403,),
         body_bytes=_BODY_BYTES,
         streams_events=True,
+    ),
+    ApiRoute(
+        "POST", "/v1/traces", begin_trace, BegunTrace, body=NewTrace, errors=(403,), body_bytes=_BODY_BYTES
     ),
     ApiRoute("POST", "/v1/feedback", give_feedback, Accepted, body=Feedback, errors=(403,)),
     ApiRoute("POST", "/v1/notes", add_notes, Accepted, body=Notes, errors=(403,)),

@@ -147,6 +147,8 @@ class McpRequest:
     ) -> Json:
         """The result of a `tools/call`. Refusals and failures are results too."""
         call, refusal, options = self._read(name, arguments or {}, meta)
+        if call.tool_name.startswith("agent"):  # by its name or its alias
+            call.author = "model"
         as_task = modern and wants_tasks(meta)
         wait = options.wait if options.wait is not None else TASK_AFTER_SECONDS if as_task else POLL_SECONDS
         making = self.services.calls.make(

@@ -30,6 +30,9 @@
 --   children:ID        a running call's nested calls                  writes:ID  those that are not idempotent
 --   run:ID             an agent's checkpoint, and the calls that it has made (see nesting.lua)
 --   conversation:HASH  its turns, newest first                        conversations  those, by last use
+--   trace:HASH         what a trace has seen (see traces.lua)        exposed:HASH  a shared trace is not clean
+--   traces             those records, by their end                   trace-bytes  their sizes, and the sum
+--   traces-lost        for an hour after a worker found Redis emptied
 --   lane:LANE          one caller's waiting calls for one tool, in order of arrival
 --   gate:GATE          what is in use of one set of limits (see limits.lua)
 --   parked:GATE        the lanes that wait for that gate, least recently served first
@@ -69,7 +72,7 @@ local calls, records, approvals, nesting, runs = {}, {}, {}, {}, {}
 local limits, gates, rate_window, breaker, lanes, load_shedding = {}, {}, {}, {}, {}, {}
 local queues, workers, direct_dispatch, timers, celery = {}, {}, {}, {}, {}
 local results, retention, audit, catalog = {}, {}, {}, {}
-local budgets = {}
+local budgets, traces = {}, {}
 local shares, recovery = {}, {}
 
 -- Set for each operation: `redis.call`, the caller's arguments, and the time in micro- and milliseconds.
@@ -129,6 +132,7 @@ local function commit()
   retention.commit()
   shares.commit()
   budgets.commit()
+  traces.commit()
   audit.commit()
   results.commit()
   direct_dispatch.commit()

@@ -18,6 +18,7 @@
 --   detail       for its last audit event, as JSON
 --   step         the number of the worker's step that started it      charged    see shares.lua
 --   charges, paid, past   see budgets.lua
+--   trace, in_shared, lost, shared, opened   see traces.lua
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended
@@ -130,6 +131,7 @@ function calls.finish(call, verdict, output)
   if call.is_run and not data then call.executed, summary = runs.so_far(call) end
   local open = results.open(call, verdict) .. summary
   local envelope = results.store(call, open, output)
+  if call.trace then traces.on_finish(call, output) end
   results.deliver(call, envelope, true)
   audit.about(call, 'finished', open .. '}', data and ',"result_bytes":' .. output.size .. ',"preview":' .. output.preview)
   if call.req then settle_req_id(call, results.without_data(open, data)) end

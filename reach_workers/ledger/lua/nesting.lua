@@ -217,6 +217,8 @@ register('checkpoint', function()
   if not input.checkpoint then
     call.is_run = true
     records.save(call)
+    -- Earlier answers may repeat what a stranger wrote.
+    if call.trace and key and command('EXISTS', key) == 1 then traces.expose(call) end
     commit()
     local checkpoint, turns = command('HGET', run, 'checkpoint'), {}
     for _, turn in ipairs(key and not checkpoint and command('LRANGE', key, 0, -1) or {}) do

@@ -87,6 +87,8 @@ register('step', function()
   for _, note in ipairs(input.progress) do
     local call = own_attempt(note)
     if call then results.report_progress(call, note.progress) end
+    -- An agent's progress only repeats what its trace has seen.
+    if call and call.trace and not call.is_run then traces.expose(call) end
   end
   for _, report in ipairs(input.reports) do
     local call = own_attempt(report)

@@ -78,6 +78,7 @@ local function submit(call)
   if results.is_celery(waiter) and command('DEL', 'reach:revoked:' .. call.id) == 1 then
     return refuse(call, results.verdict('Cancelled', 'The task was revoked.'))
   end
+  if call.provenance then traces.admit(call) end
   local over_budget, pay_later
   if call.charges then over_budget, pay_later = budgets.check(call) end
   -- Checks that may call `approvals.add_reason` go above this line.
@@ -113,7 +114,10 @@ register('submit', function()
   headroom = retention.headroom()
   if input.move and not move_mark(unpack(input.move)) then return false end
   local reply = {}
-  for i, call in ipairs(input.calls) do reply[i] = submit(call) end
+  for i, call in ipairs(input.calls) do
+    reply[i] = submit(call)
+    if call.provenance then traces.after_submit(call, reply[i]) end
+  end
   retention.set_headroom(headroom)
   commit()
   return reply

@@ -77,6 +77,7 @@ local function sweep()
   celery.requeue_due()
   retention.sweep()
   shares.sweep()
+  traces.sweep()
 end
 
 function timers.tick()

@@ -135,6 +135,7 @@ register('join', function()
   local own = {}
   if (tonumber(command('HGET', key, 'epoch')) or 0) > tonumber(input.epoch) then return { own } end
 
+  traces.note_if_emptied()
   local taken = catalog.claim(input.team, input.sources)
   if taken[1] then return { own, taken } end
 

@@ -1,0 +1,314 @@
+"""Targets: the values that say where a call's effect goes, and which values a result vouches for.
+
+This works out what a call or a result means for its trace. `ledger/lua/traces.lua` then decides.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from reach_workers.admission.errors import clip, quoted
+from reach_workers.admission.values import (
+    digest_of_request,
+    digests_of_target,
+    digests_of_value,
+    identifiers_in,
+    leaves,
+    links_in,
+    text_of,
+)
+from reach_workers.calls import Call
+from reach_workers.catalog import schemas
+from reach_workers.catalog.definitions import MAX_MESSAGE_CHARS, Catalog, Tool
+from reach_workers.traces import is_unnamed_trace
+
+MOST_TARGETS = 1000  # of one call
+MOST_VALUES = 5000  # of each kind in one trace, as in `traces.lua`
+LARGEST_TRUSTED_RESULT = 256 << 10
+_LONGEST_VALUE = 2000
+_SHOWN_CHARS = 200
+_SEARCH_TOOLS = "reach.search_tools"  # it answers from the registry
+
+_PIECES = re.compile(r"[\n,;|]|: ")
+_NOT_ALPHANUMERIC = re.compile(r"%[0-9a-f]{2}|[\W_]")
+_json = msgspec.json.Encoder().encode
+
+
+class Target(Struct, array_like=True, frozen=True):
+    digests: list[str]  # it is known if the trace has one of them
+    text: str  # as in JSON, to find where it first appeared
+    label: str  # opens the sentence that tells a person of it
+
+
+class Opening(Struct):
+    """What a trace begins with."""
+
+    request: str  # its digest
+    untrusted: bool = False  # the model is also given text that is not the user's
+    assumed: bool = False  # a program has called an agent, and may only be passing on a model's call
+
+
+class Provenance(Struct, omit_defaults=True):
+    """What the ledger needs to place a new call in its trace, and to judge its targets."""
+
+    trace: str | None = None  # the id that the caller gave
+    opening: Opening | None = None
+    targets: list[Target] | None = None
+    fallbacks: list[Target] | None = None  # for a write that names no target: one of these must be known
+    too_many: bool = False
+    request_only: bool = False
+    sent: list[str] | None = None  # digests of what a write stores, which no later result may vouch for
+
+    @property
+    def may_hold(self) -> bool:
+        return bool(self.targets) or self.fallbacks is not None or self.too_many
+
+
+def opening(request: str, untrusted: bool = False) -> Opening:
+    return Opening(digest_of_request(bounded_request(request)), untrusted)
+
+
+def bounded_request(request: str) -> str:
+    """The start of a very long request. It is cut between words, since half an address is another one."""
+    if len(request) <= MAX_MESSAGE_CHARS:
+        return request
+    return re.sub(r"\A\S*", "", request[:MAX_MESSAGE_CHARS][::-1])[::-1]
+
+
+def as_request(arguments: dict[str, Any]) -> str:
+    """The arguments that an operator has written for a schedule or a trigger."""
+    return "\n".join(f"{name} {text_of(value)}" for name, value in leaves(arguments))
+
+
+class Targets:
+    """For a catalog in which some tool has `targets`."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._any_trusted = any(tool.trusted for tool in catalog.tools.values())
+        self._readers: dict[str, _TargetReader] = {}
+
+    def provenance(self, call: Call, tool: Tool) -> Provenance | None:
+        """Of an admitted call. None for a guard, whose result no model sees."""
+        if call.under_guard:
+            return None
+        found = Provenance()
+        if call.trace_id != call.call_id and not is_unnamed_trace(call.trace_id):
+            found.trace = call.trace_id
+        if tool.agent:
+            found.opening = _opening_of_run(call)
+            return found
+        others = call.arguments
+        if tool.targets is not None:
+            reader = self._readers.get(tool.name) or self._readers.setdefault(tool.name, _TargetReader(tool))
+            others = reader.read(call.arguments, found)
+        if self._any_trusted and _is_write(tool):
+            found.sent = list(islice(_stored_digests(others), MOST_VALUES)) or None
+        return found
+
+
+def _opening_of_run(call: Call) -> Opening | None:
+    """A message that a model has written is a hand-off, and the run goes on in that model's trace."""
+    if call.author == "user":
+        return opening(call.arguments["message"])
+    if call.author == "model" or call.parent_id or call.trace_id != call.call_id:
+        return None
+    return Opening(digest_of_request(call.arguments["message"]), assumed=True)
+
+
+def _is_write(tool: Tool) -> bool:
+    return tool.writes or tool.level != "L1" or not tool.idempotent
+
+
+class _TargetReader:
+    def __init__(self, tool: Tool) -> None:
+        self._tool = tool
+        self._paths = _tree(tool.targets or ())
+        self._fallbacks = _tree(tool.fallback_targets)
+        self._defaults = schemas.defaults(tool.input_schema)
+        self._needs_target = bool(tool.targets) and _is_write(tool)
+
+    def read(self, arguments: dict[str, Any], found: Provenance) -> list[Any]:
+        """Fills in the call's targets, and returns its other arguments."""
+        tool, named = self._tool, False
+        targets: list[Target] = []
+        chosen, others = _split(arguments, self._paths)
+        for name, value in chosen:
+            for key, leaf in leaves(value, name):
+                named = True
+                # The model chooses neither a bound argument nor a default.
+                if (
+                    name not in tool.bind
+                    and value != self._defaults.get(name)
+                    and len(targets) <= MOST_TARGETS
+                ):
+                    targets.append(_value_target(tool.name, key, text_of(leaf)))
+        if others:
+            targets += islice(self._links(others), MOST_TARGETS + 1)
+        if self._needs_target and not named:
+            values = leaves([{name: value} for name, value in _split(arguments, self._fallbacks)[0]])
+            found.fallbacks = [
+                _value_target(tool.name, key, text_of(each)) for key, each in islice(values, 100)
+            ]
+        found.too_many, found.request_only = len(targets) > MOST_TARGETS, tool.targets_from == "request"
+        found.targets = None if found.too_many else targets or None
+        return [{name: value} for name, value in others]
+
+    def _links(self, others: list[tuple[str, Any]]) -> Iterator[Target]:
+        for name, value in others:
+            if (
+                type(value) in (str, list, dict)
+                and name not in self._tool.bind
+                and value != self._defaults.get(name)
+            ):
+                text = value if type(value) is str else "\n".join(_texts(value))
+                for link in dict.fromkeys(links_in(text)):
+                    yield _target(link, "", f"The link {_shown(link)} in {quoted(name)}")
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """With the keys, which are as free to hold a link as the values are."""
+    for key, leaf in leaves(value):
+        yield key
+        yield text_of(leaf)
+
+
+Tree = dict[str, "Tree | None"]  # None: a path ends here
+
+
+@lru_cache(maxsize=1024)
+def _tree(paths: tuple[str, ...]) -> Tree:
+    rests: dict[str, list[str]] = {}
+    for path in (re.sub(r"\[\*?\]", "", each).strip(".") for each in paths):
+        head, _, rest = path.partition(".")
+        rests.setdefault(head, []).append(rest)
+        rests.setdefault(path, []).append("")  # a key may itself hold dots
+    return {key: None if "" in each else _tree(tuple(each)) for key, each in rests.items()}
+
+
+Named = list[tuple[str, Any]]
+
+
+def _split(value: dict[str, Any], tree: Tree) -> tuple[Named, Named]:
+    """The parts of the arguments that the paths name, and the rest."""
+    chosen: Named = []
+    others: Named = []
+    for name, each in value.items():
+        if name not in tree:
+            others.append((name, each))
+        elif (below := tree[name]) is None:
+            chosen.append((name, each))
+        else:
+            for item in each if type(each) is list else [each]:
+                # What has no fields where the path expects some is a target as a whole.
+                inner, rest = _split(item, below) if type(item) is dict else ([("", item)], [])
+                chosen += ((f"{name}.{key}".rstrip("."), part) for key, part in inner)
+                others += ((f"{name}.{key}", part) for key, part in rest)
+    return chosen, others
+
+
+def _value_target(tool: str, name: str, text: str) -> Target:
+    build = (
+        _cached_value_target if len(text) + len(name) <= _SHOWN_CHARS else _cached_value_target.__wrapped__
+    )
+    return build(tool, name, text)
+
+
+@lru_cache(maxsize=4096)
+def _cached_value_target(tool: str, name: str, text: str) -> Target:
+    return _target(text, f"{name} {tool}", f"The value {_shown(text)} of {quoted(name)}")
+
+
+def _target(text: str, names: str, label: str) -> Target:
+    digests = digests_of_target(text, names) if len(text) <= _LONGEST_VALUE else []
+    return Target(digests, _json(text[:_LONGEST_VALUE]).decode()[1:-1], label)
+
+
+def _shown(text: str) -> str:
+    return repr(clip(text, _SHOWN_CHARS))
+
+
+def _stored_digests(arguments: Any) -> Iterator[str]:
+    for name, leaf in leaves(arguments):
+        if type(leaf) is not bool:
+            text = text_of(leaf)
+            yield from digests_of_value(text, name)
+            if type(leaf) is str:
+                for each in {*identifiers_in(text), *links_in(text)} - {text}:
+                    yield from digests_of_value(each, name)
+
+
+# Results
+
+
+def vouched_by(call: Call, tool: Tool, data: bytes) -> tuple[bool, list[str] | None]:
+    """Whether all of a successful result is trusted, and the digests of the values that it vouches for."""
+    if tool.name == _SEARCH_TOOLS:
+        return True, None
+    # A team does not decide what another team's agents believe.
+    if not tool.trusted or tool.team not in ("", call.caller_team):
+        return False, None
+    if len(data) > LARGEST_TRUSTED_RESULT:
+        return tool.trusted is True, None
+    try:
+        result = msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        return False, None
+    values = _all_values(result) if isinstance(tool.trusted, bool) else _field_values(result, tool.trusted)
+    echo = _Echo(call.arguments)
+    own = ((name, text) for name, text in values if len(text) <= _LONGEST_VALUE and not echo.holds(text))
+    digests = {each: None for name, text in islice(own, MOST_VALUES) for each in digests_of_value(text, name)}
+    return tool.trusted is True, list(digests) or None
+
+
+def _all_values(result: Any) -> Iterator[tuple[str, str]]:
+    """Each value; and within a text, each item of a list and each address, link or id."""
+    for name, leaf in leaves(result):
+        if type(leaf) is bool:
+            continue
+        yield name, (text := text_of(leaf))
+        if type(leaf) is str and not text.isalnum():
+            pieces = (each.strip() for each in _PIECES.split(text))
+            parts = {*(each for each in pieces if not each.isdigit()), *identifiers_in(text)} - {text, ""}
+            yield from ((name, part) for part in parts)
+
+
+def _field_values(result: Any, paths: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Only whole values, since the tool has said that outsiders write some of its result."""
+    tree = _tree(paths)
+    for item in result if type(result) is list else [result]:
+        if type(item) is dict:
+            yield from _under(item, tree)
+        elif "" in tree and type(result) is list:  # the path `[]`
+            yield from ((name, text_of(leaf)) for name, leaf in leaves(item))
+
+
+def _under(value: Any, tree: Tree) -> Iterator[tuple[str, str]]:
+    if type(value) is list:
+        for item in value:
+            yield from _under(item, tree)
+    for name in tree.keys() & value.keys() if type(value) is dict else ():
+        if (below := tree[name]) is not None:
+            yield from _under(value[name], below)
+        else:
+            yield from (
+                (key, text_of(leaf)) for key, leaf in leaves(value[name], name) if type(leaf) is not bool
+            )
+
+
+class _Echo:
+    """Tells the values that a call was given, also where its tool has changed their case or punctuation."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        given = [text_of(each).casefold() for pair in leaves(arguments) for each in pair]
+        self._words = {word for text in given for word in re.findall(r"[^\W_]+", text)}
+        self._letters = " ".join(_NOT_ALPHANUMERIC.sub("", text) for text in given)
+
+    def holds(self, text: str) -> bool:
+        letters = _NOT_ALPHANUMERIC.sub("", re.sub(r"\Ahttps?://", "", text.casefold()))
+        # A few letters or digits are found within many an unrelated word.
+        return letters in self._words or (len(letters) > 4 and letters in self._letters)
