@@ -176,7 +176,7 @@ def _add_result(row: AuditRow, result: Result, call: Call) -> None:
         row.error_message = safe_text(error.message, call, MESSAGE_CHARS)
         if error.upstream_status and not row.detail:
             row.detail = upstream_detail(error.upstream_status)
-        if error.type in ("Forbidden", "Unauthorized") and result.executed == "no":
+        if error.type in ("Forbidden", "Unauthorized", "OverBudget") and result.executed == "no":
             row.decision = "deny"
         elif error.type in ("NotFound", "ValidationError", "TooLarge") and not result.attempts:
             row.decision = None  # it was turned away before policy had the last word

@@ -31,7 +31,3 @@ class BudgetStore:
         with self._database.read() as connection:
             rows = run(connection, query).fetchall()
         return [(sum_id, ends, bytes(user).decode(), amount, at) for sum_id, ends, user, amount, at in rows]
-
-    def has_any(self) -> bool:
-        with self._database.read() as connection:
-            return run(connection, "SELECT 1 FROM budget_amounts LIMIT 1").fetchone() is not None

@@ -24,10 +24,10 @@ from reach_workers.ledger.worker_session import (
 from reach_workers.logs import log, warn
 from reach_workers.settings import Settings
 from reach_workers.worker.attempts import Attempt, cancelled, lost
-from reach_workers.worker.budgets import budgets_were_used
 from reach_workers.worker.celery_tasks import CeleryTasks
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
+from reach_workers.worker.recovery import has_saved_state
 from reach_workers.worker.reloading import Reloader
 from reach_workers.worker.teams import OtherTeams
 
@@ -202,9 +202,10 @@ class Runner:
     async def _join(self) -> None:
         if await self._session.is_forgotten():
             await claim_redis(self._settings, self._loaded)
-        has_budgets = any(agent.budgets for agent in self._loaded.registry.access.agents.values())
-        if has_budgets and await self._session.awaits_keeper():
-            self._session.had_state = await asyncio.to_thread(budgets_were_used, self._settings)
+        if await self._session.awaits_keeper():
+            # A fleet serves without its database, unless it has budgets that it could then not hold.
+            has_budgets = any(agent.budgets for agent in self._loaded.registry.access.agents.values())
+            self._session.had_state = await asyncio.to_thread(has_saved_state, self._settings, has_budgets)
         # Set first: a reload that lands during the join must cause another.
         self._joined, self._next_tick = True, 0
         known = [*self.active.attempts, *((report.id, report.fence) for report in self.active.reports)]

@@ -52,3 +52,18 @@ def test_pauses_and_overrides_come_back_and_lost_calls_are_closed_once(own_fleet
     assert "Redis was emptied in the last hour" in fleet.run("status").stdout
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
         assert b"\nreach_redis_emptied 1.0" in page.read()
+
+
+def test_a_worker_that_starts_with_the_emptied_redis_does_not_run_a_paused_tool(own_fleet, api):
+    fleet = own_fleet
+    keeper, worker = fleet.keeper(), fleet.worker()
+    fleet.ledger("override", "send", "dana", paused=True)
+    assert len(fleet.audit("event = 'limits_changed'")) == 1
+    assert [fleet.stop(each) for each in (keeper, worker)] == [0, 0]
+    fleet.redis.flushall()
+
+    fleet.worker()
+    assert "no keeper has restored" in fleet.client().call("send", max_wait=0.2).error.message
+    fleet.keeper()
+    assert fleet.client().call("look", max_wait=PATIENCE).status == "success"
+    assert (fleet.tool_status("send").paused, [each.path for each in api.log]) == (True, ["/look"])
