@@ -1,9 +1,12 @@
 """`reach check`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from reach_workers.cli.common import read_globs
 from reach_workers.cli.output import AsJson, Styled, counted, print_json, say
 from reach_workers.errors import ReachError, RegistryError
 from reach_workers.settings import Settings
@@ -14,14 +17,22 @@ if TYPE_CHECKING:
 
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave a rule out. Repeatable.")]
+Tools = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Check only these tools. Repeatable.")]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these tools out. Repeatable.")]
 
 
-def check(strict: Strict = False, ignore: Ignore = None, as_json: AsJson = False) -> None:
+def check(
+    strict: Strict = False,
+    ignore: Ignore = None,
+    tools: Tools = None,
+    exclude: Exclude = None,
+    as_json: AsJson = False,
+) -> None:
     """Validate and lint the registry."""
-    settings = Settings.load()
+    linted = partial(_linted, Settings.load(), ignore or [], read_globs(tools), read_globs(exclude))
     if as_json:
-        return _report_as_json(settings, strict, ignore or [])
-    catalog, warnings = _linted(settings, ignore or [])
+        return _report_as_json(linted, strict)
+    catalog, warnings = linted()
     _print(warnings)
     if strict and warnings:
         raise ReachError(f"The registry has {counted(len(warnings), 'warning')}, and --strict allows none.")
@@ -43,21 +54,26 @@ def contents(catalog: "Catalog", built_in: int = 0) -> str:
     return f"{tools} and {counted(len(catalog.agents), 'agent')}"
 
 
-def _linted(settings: Settings, ignored: list[str]) -> tuple["Catalog", list[str]]:
+def _linted(
+    settings: Settings, ignored: list[str], tools: list[str], exclude: list[str]
+) -> tuple["Catalog", list[str]]:
     from reach_workers.registry.documents import advice
     from reach_workers.registry.lint import RULES, lint
     from reach_workers.worker.discovery import check_registry
 
     for rule in set(ignored) - RULES.keys():
         raise typer.BadParameter(f"there is no rule {rule!r}; {advice(rule, RULES)}", param_hint="--ignore")
-    report = check_registry(settings)
+    report = check_registry(settings, tools, exclude)
     found = lint(
         report.loaded.registry,
         report.loaded.parts,
         report.catalog,
         with_tokens=bool(settings.get("OIDC_ISSUER")),
         ignored=ignored,
+        unchecked=report.unchecked,
     )
+    for name in report.unchecked:
+        del report.catalog.tools[name]
     return report.catalog, report.warnings + found
 
 
@@ -66,9 +82,9 @@ def _print(warnings: list[str]) -> None:
         say(Styled("Warning: ", "yellow"), warning, stderr=True)
 
 
-def _report_as_json(settings: Settings, strict: bool, ignored: list[str]) -> None:
+def _report_as_json(linted: Callable[[], tuple["Catalog", list[str]]], strict: bool) -> None:
     try:
-        catalog, warnings = _linted(settings, ignored)
+        catalog, warnings = linted()
     except RegistryError as error:
         print_json({"ok": False, "problems": error.problems, "warnings": [], "tools": [], "agents": []})
         raise typer.Exit(1) from None

@@ -81,6 +81,10 @@ def operator() -> str:
         return f"cli:{os.getuid()}"
 
 
+def read_globs(options: list[str] | None) -> list[str]:
+    return [glob for option in options or () for glob in option.replace(",", " ").split()]
+
+
 def read_time(text: str, ahead: bool = False) -> datetime:
     """A span counts back from now, or forward if `ahead`."""
     text = text.strip()

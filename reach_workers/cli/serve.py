@@ -12,6 +12,7 @@ import typer
 
 from reach_workers.cli.access import sign_in_link
 from reach_workers.cli.check import checked_registry, contents
+from reach_workers.cli.common import read_globs
 from reach_workers.cli.demo import is_shop
 from reach_workers.cli.output import Styled, counted, json_text, log_line, say
 from reach_workers.errors import ConfigError
@@ -49,7 +50,7 @@ def worker(
     """Run tool calls from the queues."""
     from reach_workers.worker import run_worker
 
-    raise typer.Exit(run_worker(Settings.load(), _globs(tools), _globs(exclude), name, drain_seconds))
+    raise typer.Exit(run_worker(Settings.load(), read_globs(tools), read_globs(exclude), name, drain_seconds))
 
 
 def keeper(
@@ -60,10 +61,6 @@ def keeper(
     from reach_workers.keeper.process import run_keeper
 
     run_keeper(Settings.load(), metrics_port or None, host)
-
-
-def _globs(options: list[str] | None) -> list[str]:
-    return [glob for option in options or () for glob in option.replace(",", " ").split()]
 
 
 def gateway(

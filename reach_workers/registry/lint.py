@@ -18,6 +18,8 @@ from reach_workers.registry.documents import Place
 from reach_workers.registry.fields import usual_spelling
 from reach_workers.registry.loading import Registry
 from reach_workers.registry.models import ToolFields
+from reach_workers.registry.tools import SECRET_VARIABLE
+from reach_workers.registry.variables import unset_variables
 from reach_workers.search.lexical import spaced, terms
 
 # Each rule's name, and what it says of many tools at once.
@@ -31,6 +33,7 @@ RULES = {
     "useless-retry": "have a retry policy that cannot apply",
     "uncallable": "may be called by nobody",
     "unstated-level": "state no `level`",
+    "unset-variable": "read variables that they do not get",
     "schedule-needs-approval": "would wait for approval",
 }
 # Of one rule's findings in one file or upstream, how many are spelled out.
@@ -105,6 +108,7 @@ def lint(
     *,
     with_tokens: bool,
     ignored: Collection[str] = (),
+    unchecked: Collection[str] = (),
 ) -> list[str]:
     """One line for each warning, in the order of the files. With tokens, users may bring roles."""
     entries = list(_linted_tools(registry, parts))
@@ -119,12 +123,13 @@ def lint(
             for each in rule(entry)
         ),
         *(each for entry in entries for rule in (_retry_policy, _level) for each in rule(entry)),
+        *(each for entry in entries for each in _variables(entry, registry)),
         *_uncallable(entries, catalog, with_tokens),
         *_waiting_schedules(registry, catalog),
     ]
     groups: defaultdict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in findings:
-        if finding.rule not in ignored:
+        if finding.rule not in ignored and finding.subject not in unchecked:
             groups[finding.rule, finding.source].append(finding)
     listed = (each for group in groups.values() for each in _summarised(group))
     return [str(each) for each in sorted(listed, key=lambda each: each.place)]
@@ -309,6 +314,18 @@ def _level(entry: LintedTool) -> Iterator[Finding]:
 
 
 # Tools that policy leaves out of everyone's reach, and schedules that it would stop
+
+
+def _variables(entry: LintedTool, registry: Registry) -> Iterator[Finding]:
+    spec = entry.binding.sandbox
+    for name, place in unset_variables(spec, registry.imports) if spec.kind == "python" else ():
+        problem, fix = (
+            f"reads the variable {name} at {place}, and does not get it",
+            f'Add secrets: ["{name}"]',
+        )
+        if not SECRET_VARIABLE.search(name):
+            fix = f'Add env: {{"{name}": "${{{name}}}"}}, or list it in `secrets` if it is one'
+        yield entry.finding("unset-variable", "env", problem, fix)
 
 
 def _uncallable(entries: list[LintedTool], catalog: Catalog, with_tokens: bool) -> Iterator[Finding]:

@@ -39,6 +39,7 @@ class SourceFacts:
     extends_path: bool = False  # it mentions `sys.path`
     scopes: dict[str, Scope] = field(default_factory=dict)  # by name; "" is what runs on import
     sets: set[str] = field(default_factory=set)  # variables that it sets itself
+    tools: list[str | None] = field(default_factory=list)  # their names; None for one that is computed
     secrets: set[str] = field(default_factory=set)  # those that a `@tool` spells out
     env: dict[str, str] = field(default_factory=dict)  # likewise
 
@@ -59,6 +60,7 @@ def facts_of(text: str) -> SourceFacts:
         scope = facts.scopes.setdefault(getattr(statement, "name", "") if named else "", Scope())
         for node in ast.walk(statement):
             _note_import(node, facts)
+            _note_tool(node, facts)
             _note_variable(node, facts, scope)
             if name := _last_name(node):
                 scope.mentions.add(name)
@@ -114,18 +116,33 @@ def _note_variable(node: ast.AST, facts: SourceFacts, scope: Scope) -> None:
         case ast.Call(ast.Attribute(holder, "setdefault"), [ast.Constant(str(name)), _]):
             if _last_name(holder) == "environ":
                 facts.sets.add(name)
-        case ast.Call(function, _, keywords) if _last_name(function) == "tool":
-            for key, value in _literals(keywords):
-                if key == "secrets" and isinstance(value, str | list | tuple):
-                    aliases = value.split(",") if isinstance(value, str) else value
-                    facts.secrets.update(str(alias).strip() for alias in aliases)
-                elif key == "env" and isinstance(value, dict):
-                    facts.env.update({str(name): str(each) for name, each in value.items()})
+
+
+def _note_tool(node: ast.AST, facts: SourceFacts) -> None:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return
+    for decorator in node.decorator_list:
+        marker, keywords = (
+            (decorator.func, decorator.keywords) if isinstance(decorator, ast.Call) else (decorator, [])
+        )
+        if _last_name(marker) != "tool":
+            continue
+        options = dict(_literals(keywords))
+        is_named = any(each.arg in ("name", None) for each in keywords)
+        name = options.get("name") if is_named else node.name
+        facts.tools.append(name if isinstance(name, str) else None)
+        if isinstance(secrets := options.get("secrets"), str | list | tuple):
+            facts.secrets.update(
+                str(each).strip() for each in (secrets.split(",") if isinstance(secrets, str) else secrets)
+            )
+        if isinstance(env := options.get("env"), dict):
+            facts.env.update({str(name): str(value) for name, value in env.items()})
 
 
 def _gets_variable(function: ast.expr) -> bool:
-    is_get = isinstance(function, ast.Attribute) and function.attr == "get"
-    return _last_name(function) == "getenv" or (is_get and _last_name(function.value) == "environ")  # type: ignore[attr-defined]
+    if isinstance(function, ast.Attribute) and function.attr == "get":
+        return _last_name(function.value) == "environ"
+    return _last_name(function) == "getenv"
 
 
 def _literals(keywords: list[ast.keyword]) -> Iterator[tuple[str | None, Any]]:

@@ -47,6 +47,7 @@ class Part:
     foreign_code = False  # its tools run code that is not ours, although no probe has shown that
     refresh_seconds: float | None = None  # how often to ask a remote part again, if not by the usual rule
     renamed: Sequence[str] = ()  # tools of a remote part whose names do not start with the upstream's
+    expected_names: Sequence[str] = ()  # of a Python file's tools, as far as its text tells before the probe
 
     def __init__(self) -> None:
         self.bindings: list[Binding] = []

@@ -6,6 +6,7 @@ has imported or asked it, so this starts such sandboxes. Tool code is never impo
 
 import asyncio
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -18,6 +19,7 @@ from reach_workers.catalog.memory import memory_tools
 from reach_workers.catalog.teams import source_name, team_sources
 from reach_workers.errors import ReachError, RegistryError
 from reach_workers.ledger.status import WorkerStatus
+from reach_workers.registry.data_files import with_data_rules
 from reach_workers.registry.loading import Registry, read_registry
 from reach_workers.registry.tools import Part
 from reach_workers.results.masking import Scrubber, is_weak
@@ -96,17 +98,23 @@ class CheckReport:
     catalog: Catalog
     warnings: list[str]
     loaded: LoadedRegistry
+    unchecked: frozenset[str]  # the tools of `catalog` that the globs leave out
 
 
-def check_registry(settings: Settings) -> CheckReport:
-    """Loads the registry as a worker would, without Redis. Raises `RegistryError`."""
-    return asyncio.run(Discovery(settings).report())
+def check_registry(settings: Settings, tools: Sequence[str] = (), exclude: Sequence[str] = ()) -> CheckReport:
+    """Loads the registry as a worker with these globs would, without Redis. Raises `RegistryError`."""
+    worker = WorkerStatus(id="", name="", pid=0, tools=list(tools), exclude=list(exclude), confinement=[])
+    return asyncio.run(Discovery(settings, worker, checking=True).report())
 
 
 class Discovery:
-    def __init__(self, settings: Settings, worker: WorkerStatus | None = None) -> None:
+    def __init__(
+        self, settings: Settings, worker: WorkerStatus | None = None, *, checking: bool = False
+    ) -> None:
         self._settings = settings
         self._worker = worker
+        self._checking = checking or not worker  # it waits for outside systems, and forgives less
+        self._modules: set[str] = set()  # where the registry's code imports from the project folder
         # A worker for some tools may lack the libraries that the others import.
         self._partial = bool(worker and (worker.tools or worker.exclude))
 
@@ -116,13 +124,11 @@ class Discovery:
 
     def stamp(self) -> Stamp:
         """Changes whenever a file that the registry may read does."""
-        return stamp_of([self._settings.env_file, *files_in(self._settings.registry)])
+        return stamp_of([self._settings.env_file, *files_in(self._settings.registry), *self._modules])
 
     async def load(self, previous: LoadedRegistry | None = None) -> LoadedRegistry:
         """Raises `RegistryError`. A reload waits for no outside system: `Reloader` asks those afterwards."""
-        stamp = self.stamp()
-        env = read_environment(self._settings.env_file)
-        loaded = LoadedRegistry(await asyncio.to_thread(read_registry, self._settings.registry, env), stamp)
+        loaded = await asyncio.to_thread(self._read)
         self._check_team(loaded.registry.team or PLATFORM, previous)
         remote = {name: part for name, part in loaded.registry.parts.items() if part.remote}
         wanted = [name for name, part in remote.items() if self.wants(part)]
@@ -131,13 +137,23 @@ class Discovery:
         for name in wanted:
             answer = answers.get(name, RemoteListing(None, failure=_NOT_ASKED))
             # If an answer that passed before fails now, the edited files are at fault.
-            loaded = await self.with_answer(loaded, name, answer, strict=bool(previous or not self._worker))
+            loaded = await self.with_answer(loaded, name, answer, strict=bool(previous or self._checking))
             if previous and name in answers and name in previous.missing:
                 loaded.missing.setdefault(name, previous.missing[name])
         # A worker with nothing to serve or to wait for has a mistyped glob, which `missing` would hide.
         if previous or loaded.missing or not self._serves_nothing(loaded):
             loaded.missing |= {name: f"{name}: {_NOT_WANTED}" for name in remote if name not in wanted}
         return loaded
+
+    def _read(self) -> LoadedRegistry:
+        """The stamp must be older than every text, so files that it did not cover mean another reading."""
+        settings = self._settings
+        while True:
+            stamp, stamped = self.stamp(), self._modules
+            registry = read_registry(settings.registry, read_environment(settings.env_file), settings.root)
+            self._modules = registry.imports.watched
+            if self._modules == stamped or self._checking:
+                return LoadedRegistry(registry, stamp)
 
     def _check_team(self, team: str, previous: LoadedRegistry | None) -> None:
         """An edit must not turn a team's worker into the platform's, or into another team's."""
@@ -199,8 +215,12 @@ class Discovery:
         loaded = await self.load()
         loaded.check_starts()  # now with the tools of outside systems
         secrets = self._secrets(loaded.registry)
-        warnings = list(loaded.missing.values())
-        warnings += (warning for part in loaded.registry.parts.values() for warning in part.warnings)
+        checked = {name: each for name, each in loaded.bindings.items() if self._serves(name)}
+        parts = loaded.registry.parts
+        warnings = [why for name, why in loaded.missing.items() if self._concerns(parts[name])]
+        if self._worker and self._worker.tools and not (checked or warnings):
+            raise RegistryError([f"No tool matches --tools {' '.join(self._worker.tools)}."])
+        warnings += (warning for part in parts.values() if self._concerns(part) for warning in part.warnings)
         if not (self._settings.unconfined or confines_files()):
             warnings += (
                 f"{binding.operation.tool.name}: {NotConfined()}"
@@ -208,7 +228,7 @@ class Discovery:
                 for binding in bindings
                 if binding.operation.shaping.summary_function or loaded.registry.parts[source].foreign_code
             )
-        for alias in sorted(loaded.registry.aliases(loaded.bindings.values())):
+        for alias in sorted(loaded.registry.aliases(checked.values())):
             try:
                 if is_weak((await secrets.values([alias], Scrubber()))[alias]):
                     warnings.append(
@@ -219,7 +239,17 @@ class Discovery:
                 warnings.append(str(error))
         built_in = source_name(loaded.registry.team, _BUILT_IN)
         sources = [source for name, source in loaded.sources.items() if name != built_in]
-        return CheckReport(Catalog(sources), warnings, loaded)
+        return CheckReport(Catalog(sources), warnings, loaded, frozenset(loaded.bindings.keys() - checked))
+
+    def _serves(self, tool: str) -> bool:
+        return not self._worker or self._worker.serves(tool)
+
+    def _concerns(self, part: Part) -> bool:
+        """Whether this worker may serve any of its tools, as far as is known without running its code."""
+        if part.remote:
+            return self.wants(part)
+        names = [*part.places] or part.expected_names
+        return not names or any(map(self._serves, names))
 
     def _serves_nothing(self, loaded: LoadedRegistry) -> bool:
         worker = self._worker
@@ -233,7 +263,7 @@ class Discovery:
 
         with suppress(TimeoutError):
             async with (
-                asyncio.timeout(_START_SECONDS if self._worker else None),
+                asyncio.timeout(None if self._checking else _START_SECONDS),
                 asyncio.TaskGroup() as group,
             ):
                 for name in names:
@@ -256,7 +286,9 @@ class Discovery:
                     loaded.refused |= {name}
             except (SandboxFailed, MissingSecret) as error:
                 served_before = previous is not None and name in previous.parts
-                if self._partial and not served_before:
+                # A check must fail for a tool that it was asked about, where a worker can go on without.
+                asked_about = self._checking and any(map(self._serves, part.expected_names))
+                if self._partial and not (served_before or asked_about):
                     loaded.missing[name] = f"{name}: {error}"
                 else:
                     problems.append(str(error) if str(error).startswith(name) else f"{name}: {error}")
@@ -267,7 +299,7 @@ class Discovery:
         await asyncio.gather(*(resolve(name, part) for name, part in parts if not part.remote))
         if problems:
             raise RegistryError(sorted(problems))
-        loaded.parts = dict(sorted(loaded.parts.items()))
+        loaded.parts = await asyncio.to_thread(with_data_rules, dict(sorted(loaded.parts.items())))
         loaded.registry.check(loaded.parts)
         loaded.check_starts()
 

@@ -10,9 +10,10 @@ from reach_workers.connectors.base import restored_connector
 from reach_workers.connectors.python.runtime import AsyncContext, ToolResources
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.confinement import require_confinement
+from reach_workers.sandbox.environment import ToolEnvironment
 from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
-from reach_workers.sandbox.runtime import Runtime, Sandbox
+from reach_workers.sandbox.runtime import Outgrown, Runtime, Sandbox
 
 
 class InstalledRuntime(Runtime[str]):
@@ -21,6 +22,7 @@ class InstalledRuntime(Runtime[str]):
     def __init__(self, sandbox: Sandbox) -> None:
         super().__init__(sandbox)
         require_confinement(sandbox.setup)
+        self._environment = ToolEnvironment(sandbox.spec.env, sandbox.secrets)
         self._connector = restored_connector(sandbox.spec)
 
     async def start(self) -> None:
@@ -30,6 +32,8 @@ class InstalledRuntime(Runtime[str]):
         return str(operation.config["action"])
 
     async def run(self, job: Job, plan: str, shaper: Shaper) -> Outcome:
+        if not self._environment.follow(self.sandbox.secrets):
+            raise Outgrown
         arguments, context = msgspec.json.decode(job.arguments), AsyncContext(self._resources, job)
         background_work.set(started := BackgroundWork())
         try:

@@ -1,6 +1,5 @@
 """Upstreams that are MCP servers. What a server says about its tools is untrusted."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,7 +23,6 @@ from reach_workers.registry.fields import (
     Key,
     Number,
     SecretAlias,
-    Text,
     Texts,
     any_case,
     as_list,
@@ -35,7 +33,6 @@ from reach_workers.registry.fields import (
 )
 from reach_workers.registry.models import SERVER_FIELDS, ImportingUpstream, ToolFields
 from reach_workers.registry.tools import (
-    SECRET_VARIABLE,
     ImportFilter,
     Part,
     Project,
@@ -45,6 +42,7 @@ from reach_workers.registry.tools import (
     tool_names,
     with_masks,
 )
+from reach_workers.registry.variables import Variables
 
 
 class _Listed(Struct):
@@ -64,22 +62,11 @@ def _command(value: Any) -> list[str]:
     return words
 
 
-def _variables(env: Any) -> Any:
-    for name in env if isinstance(env, dict) else ():
-        if not re.fullmatch(r"[^=\0]+", name):
-            raise invalid(f"{name!r} is not the name of a variable", name)
-        # A value in `env` would be masked nowhere.
-        if SECRET_VARIABLE.search(name):
-            raise invalid(f"{name} looks like a credential; list it under `secrets`, not `env`", name)
-    return env
-
-
 def _by_variable(secrets: Any) -> Any:
     return secrets if isinstance(secrets, dict) else {text(alias): alias for alias in comma_list(secrets)}
 
 
 CommandLine = Annotated[tuple[str, ...], BeforeValidator(_command)]
-Variables = Annotated[dict[Key, Text], BeforeValidator(_variables)]
 SecretVariables = Annotated[
     dict[Key, SecretAlias],
     BeforeValidator(_by_variable, json_schema_input_type=dict[str, str] | tuple[str, ...]),

@@ -75,6 +75,9 @@ class PythonFile(Part):
         self._file, self._handled, self._project = file, handled, project
         config = {"file": file, "functions": sorted({entry.handler[1] for entry in handled})}
         self._reserved = reserved
+        marked = project.imports.facts(f"{project.code.folder}/{file}").tools
+        if None not in marked:
+            self.expected_names = [*filter(None, marked), *(entry.name for entry in handled)]
         self.probe = SandboxSpec(
             name=file,
             kind="python",

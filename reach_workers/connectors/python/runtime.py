@@ -24,10 +24,11 @@ from reach_workers.file import NOT_A_HANDLE, File, FileError, id_in, received
 from reach_workers.results.encoding import UnstoredFiles, encode
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox.confinement import confines_files
+from reach_workers.sandbox.environment import ToolEnvironment
 from reach_workers.sandbox.files import JobFiles
 from reach_workers.sandbox.jobs import BackgroundWork, background_work
 from reach_workers.sandbox.protocol import Job
-from reach_workers.sandbox.runtime import Runtime, Sandbox
+from reach_workers.sandbox.runtime import Outgrown, Runtime, Sandbox
 
 if TYPE_CHECKING:
     from reach_workers.connectors.python.clients import Clients
@@ -46,6 +47,7 @@ class PythonRuntime(Runtime[None]):
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         if sandbox.spec.code and confines_files():
             enable_process_pools(sandbox.spec.code, sandbox.setup.root, self._file)
+        self._environment = ToolEnvironment(sandbox.spec.env, sandbox.secrets)
         sandbox.modules.load(self._file)
         self._signature: Signature | None = None
         if name := sandbox.spec.config.get("function"):
@@ -74,6 +76,8 @@ class PythonRuntime(Runtime[None]):
     async def run(self, job: Job, plan: None, shaper: Shaper) -> Outcome:
         signature = self._signature
         assert signature
+        if not self._environment.follow(self.sandbox.secrets):
+            raise Outgrown
         run = self._run_async if signature.is_async else self._run_blocking
         files = JobFiles(self.sandbox, job)
         try:
