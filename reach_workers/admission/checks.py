@@ -68,7 +68,8 @@ class Admission:
         try:
             tool = self._check(call, tool, shared, unreadable)
         except Refusal as refusal:
-            call.rule = refusal.rule
+            # The audit keeps no other trace of it, and a replay must ask as the call did.
+            call.rule = f"{refusal.rule}; require_confirmation" if call.require_confirmation else refusal.rule
             if call.sensitive and call.arguments:
                 _widen_sensitive(call, tool)
             return refusal.error
@@ -237,7 +238,7 @@ def _label(call: Call, tool: Tool | None, shared: bool) -> None:
     if tool is None:
         call.digest, call.sensitive, call.cost = "", (), 0
         return
-    call.digest, call.sensitive, call.cost = tool.digest, tool.sensitive, tool.cost
+    call.digest, call.sensitive, call.cost = tool.version, tool.sensitive, tool.cost
     if not shared:
         call.digest = ""  # it counts as no call of that tool
     # The result repeats the name, and mapping an alias back would show that a hidden tool exists.

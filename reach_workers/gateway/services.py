@@ -374,5 +374,5 @@ def as_pending(parked: AwaitingCall, admission: Admission) -> PendingApproval:
         reasons=call.reasons,
         asked_at=iso_time(parked.asked_at) or "",
         expires_at=iso_time(parked.expires_at) or "",
-        outdated=tool is None or tool.digest != call.digest,
+        outdated=tool is None or not tool.is_version(call.digest),
     )

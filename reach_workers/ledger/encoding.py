@@ -278,6 +278,8 @@ def _tool_gate(tool: Tool) -> dict[str, Any]:
         "timeout": _ms(tool.timeout_seconds),
         "approval_timeout": _ms(tool.approval_timeout_seconds),
     }
+    if tool.revision:
+        gate["revision"] = tool.revision
     if tool.hidden:
         gate["hidden"] = True
     if tool.upstream:

@@ -72,7 +72,7 @@ class Attempt:
         if call.team != team:
             message = "The tool has passed to another team since the call was made. Make the call again."
             return self.refusal(CallError("Conflict", message, False))
-        if self.approved and (call.digest != asked[0] or call.approval not in (None, asked[1])):
+        if self.approved and (not decision.is_version(asked[0]) or call.approval not in (None, asked[1])):
             message = "The tool's definition changed after the call was approved. Make the call again."
             return self.refusal(CallError("Conflict", message, False))
         if call.charges != charged and (uncharged := self._uncharged(charged)):

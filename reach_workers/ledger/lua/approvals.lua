@@ -115,9 +115,10 @@ register('decide', function()
   if input.record then command('SET', 'reach:decision:' .. call.id, input.record, 'PX', HISTORY_LIFETIME) end
   local reason = input.reason and ',"detail":{"reason":' .. cjson.encode(input.reason) .. '}'
   audit.about(call, input.approve and 'approved' or 'rejected', nil, reason)
+  local spec = gates.of_tool(call).spec
   if not input.approve then
     calls.fail(call, 'Rejected', input.person .. ' rejected the call' .. (input.reason and ': ' .. input.reason or '.'))
-  elseif gates.of_tool(call).spec.digest ~= call.digest then
+  elseif call.digest ~= spec.digest and call.digest ~= spec.revision then -- as `Tool.is_version`
     calls.fail(call, 'Conflict', "The tool's definition changed while the call awaited approval. Make the call again.")
   else
     calls.begin_waiting(call)
