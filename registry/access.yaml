@@ -11,6 +11,10 @@ agents:
       - crm.create_ticket
       - messages.send
       - {tool: orders.refund, when: {amount: {maximum: 20}}}
+    # Small calls add up.
+    budgets:
+      - {tools: [orders.refund], of: amount, max: 100, per: day, each: user, then: approval}
+      - {of: cost, max: 400, per: month}
   faq-bot:
     scopes: [order.read]
 

@@ -50,4 +50,5 @@ tools:
       order_id: {type: string, required: true, pattern: '^SO-\d{4}-\d{4}$', examples: [SO-2025-0003]}
       text: {type: string, required: true, max_length: 500}
     sensitive: [text]
+    cost: 0.05
     rate_limit: 5/s

@@ -185,6 +185,10 @@ class PooledSandbox:
         if error := outcome.error:
             message = self._scrubber.text(error.message)[:_MAX_MESSAGE_CHARS]
             wait, status = outcome.hold_seconds or None, error.upstream_status
+            if (
+                attempt.tool.agent and error.type == "OverBudget"
+            ):  # the ledger's own figure, which holds nobody
+                wait = error.retry_after
             outcome.error = CallError(error.type, message, error.retryable, wait, upstream_status=status)
             return outcome
         if len(outcome.data) > MAX_RESULT_BYTES:

@@ -1,4 +1,4 @@
-"""The demo: starts a fleet in a temporary folder, and sends eight steps of real calls through it.
+"""The demo: starts a fleet in a temporary folder, and sends real calls, step by step, through it.
 
 A step's docstring is its heading. Each claim is checked against the requests that the shop's API received.
 """
@@ -176,6 +176,24 @@ async def approval(demo: Demo) -> None:
     confirm(result.status == "success" and paid == [refund], "The shop paid once, exactly what dana saw.")
 
 
+async def budget(demo: Demo) -> None:
+    """Small refunds add up to a budget"""
+    refund = {"order_id": "SO-2025-0002", "amount": 20}
+    before = len(demo.api.requests_to("/refunds"))
+    print_line("→", "cyan", "support-bot: 6 refunds of 20 for erin at once; each alone needs no approval")
+    calls = [demo.call_quietly("support-bot", "orders.refund", refund, user="erin") for _ in range(6)]
+    results = await asyncio.gather(*calls)
+    held = [result for result in results if result.status == "need_approval"]
+    print_line("←", "cyan", f"{sum(result.status == 'success' for result in results)} succeeded")
+    async with demo.through_gateway("person", "erin") as erin:
+        for result in held:
+            print_line("←", "yellow", f"need_approval: {' '.join(result.reasons)}")
+            print_line("→", "cyan", "erin, with her key: reject it")
+            await erin.reject(result.call_id)
+    paid = sum(seen.body["amount"] for seen in demo.api.requests_to("/refunds")[before:])
+    confirm(len(held) == 1 and paid == 100, "The shop paid 100, and no more without a person.")
+
+
 async def rate_limit(demo: Demo) -> None:
     """A rate limit holds across both workers"""
     print_line(
@@ -274,6 +292,7 @@ STEPS = (
     refusal,
     repeated_refund,
     approval,
+    budget,
     rate_limit,
     killed_worker,
     audit_trail,
