@@ -27,7 +27,8 @@ from reach_workers.sandbox.protocol import (
     SetupFailed,
     ToWorker,
 )
-from reach_workers.sandbox.warden import BUSY, BUSY_SECONDS, CANCELLED, Limits
+from reach_workers.sandbox.usage import free_space
+from reach_workers.sandbox.warden import ALWAYS_ALLOWED_TEMP_BYTES, BUSY, BUSY_SECONDS, CANCELLED, Limits
 from reach_workers.settings import Settings
 from reach_workers.tls import certificate_variables
 from reach_workers.worker.output import OutputLog
@@ -131,6 +132,14 @@ class SandboxProcess:
         """Those of its descendants whose parent has ended."""
         if self._lifeline:
             self._lifeline.tell(CANCELLED)
+
+    def fills_the_disk(self) -> bool:
+        """Whether the disk is all but full, with files of this sandbox on it."""
+        assert self._temp
+        folder = self._temp.path
+        with suppress(OSError):
+            return free_space(folder) < ALWAYS_ALLOWED_TEMP_BYTES and any(Path(folder).iterdir())
+        return False
 
     def kill(self) -> None:
         if self._lifeline:

@@ -154,6 +154,7 @@ class PooledSandbox:
         if attempt.interruption:
             self.process.kill_orphans()
         if outcome.error:
+            self.retired |= self.process.fills_the_disk()
             if self.retired and len(self.attempts) == 1:
                 # `_on_exit` reports it, once the sandbox's programs and files are gone.
                 attempt.interruption = outcome

@@ -1,6 +1,7 @@
 """A full disk, under Redis or under the audit store, loses nothing and heals when there is room again."""
 
 import re
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,15 @@ from tests.support.programs import need
 from tests.support.upstream import Upstream
 
 REGISTRY = registry(write("pay"))
+FILLER = """
+    import tempfile
+
+    @tool(level="L1")
+    def fill(megabytes: int) -> None:
+        "Leaves a temporary file."
+        with tempfile.NamedTemporaryFile(delete=False) as file:
+            file.write(bytes(megabytes << 20))
+"""
 
 
 @pytest.fixture
@@ -64,6 +74,20 @@ def test_when_redis_cannot_write_new_calls_are_told_that_they_did_not_run(tmp_pa
         assert {outcome(clients[0].wait(each, PATIENCE)) for each in accepted} == {("success", "yes")}
         assert (len(api.log), audited_ids(fleet)) == (2, sorted(accepted))
         assert clients[1].call("pay").status == "success"
+
+
+def test_a_tool_that_fills_the_disk_of_redis_fails_alone(tmp_path, disk):
+    (tmp_path / ".reach").mkdir()
+    (disk / "redis").mkdir()
+    (tmp_path / ".reach" / "redis").symlink_to(disk / "redis")
+    with Fleet(tmp_path, registry(python=FILLER)) as fleet:
+        fleet.worker(env={"TMPDIR": str(disk)})
+        bot = fleet.client()
+        for _ in range(3):
+            error = bot.call("fill", {"megabytes": 100}).error
+            assert error.type == "ToolError" and re.search("No space left|temporary files", error.message)
+            assert shutil.disk_usage(disk).used < 1 << 20
+            assert bot.call("fill", {"megabytes": 0}).status == "success"
 
 
 def test_when_the_audit_store_cannot_write_its_events_wait_in_redis(tmp_path, disk):
