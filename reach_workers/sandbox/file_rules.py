@@ -164,7 +164,8 @@ def _is_hidden(name: str) -> bool:
 
 
 def _walk(top: str) -> Iterator[os.DirEntry[str]]:
-    folders, seen = [top], 0
+    # Nobody can put a file in /proc, and the folders of a process that has ended cannot be listed.
+    folders, seen = [] if within(top, ["/proc"]) else [top], 0
     while folders:
         entries = _entries(folders.pop())
         if (seen := seen + len(entries)) > _MAX_GRANTED_ENTRIES:

@@ -86,6 +86,7 @@ class TemplateProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        threading.Thread(target=self._process.wait, name="reach-template", daemon=True).start()
 
     def is_current(self, env: dict[str, str]) -> bool:
         serves = self._requests.fileno() != -1 and self._process.poll() is None
@@ -105,7 +106,6 @@ class TemplateProcess:
     def retire(self) -> None:
         """It forks no more, and ends with its last sandbox."""
         self._requests.close()
-        threading.Thread(target=self._process.wait, daemon=True).start()
 
     def kill(self) -> None:
         self._process.kill()
