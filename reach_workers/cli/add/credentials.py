@@ -1,5 +1,6 @@
 """Tells a credential from a setting, in a configuration that keeps both as plain text."""
 
+import os
 import re
 from urllib.parse import unquote
 
@@ -16,7 +17,9 @@ _ABOUT_A_SECRET = re.compile(
     r"(file|path|dir|url|uri|endpoint|type|mode|method|name|tokens|limit|ttl|izer)$", re.IGNORECASE
 )
 _PLAIN_VALUE = re.compile(r"(?i)true|false|yes|no|on|off|none|\d{1,3}")
-_PAIR = re.compile(r"""([\w-]{1,80})["']?\s*[=:]\s*["']?([^\s"'&;,/][^\s"'&;,]*)""")
+_PAIR = re.compile(
+    r"""([\w-]{1,80})["']?\s*[=:]\s*["']?(?i:bearer |basic |token )?+([^\s"'&;,/][^\s"'&;,]*)"""
+)
 _PLACEHOLDER = re.compile(
     r"(?i)<[^<>]*>|\[your[^\]]*\]|(\w{2,4}[-_])?(your[-_ ][a-z_ -]+|x{3,}|\*{3,}|\.{3})|[a-z_ -]+[-_ ]here"
 )
@@ -30,9 +33,8 @@ def is_secret(name: str, value: str) -> bool:
     """`name` is that of the variable, option, header or parameter, or "" if the value has none."""
     if SECRET_VARIABLE.search(name) and not name.startswith("-"):
         return True
-    if value.startswith(("/", "./", "../", "~/")) and re.search(
-        r"(?:/[\w. -]+)+\.\w{1,5}$|^[\w./~-]+$", value
-    ):
+    is_path = value.startswith(("/", "./", "../", "~/", "{project}"))
+    if is_path and (re.search(r"\.\w{1,5}$", value) or os.path.exists(value)):  # noqa: PTH110 - it may be long
         return False
     if names_a_secret(name) and value and not _PLAIN_VALUE.fullmatch(value):
         return True

@@ -20,7 +20,8 @@ from reach_workers.worker.file_watch import files_in
 
 # In `.env` these would be settings of Reach or of its libraries, or too vague to tell whose they are.
 _NOT_A_NAME = re.compile(
-    r"(REACH|OTEL|VAULT|SSL|UV|PIP|NPM_CONFIG)_.*|.*_PROXY|PG[A-Z]*|\d.*"
+    r"(REACH|OTEL|VAULT|SSL|UV|PIP|NPM_CONFIG|AWS|AZURE|OPENAI|ANTHROPIC|GEMINI|MISTRAL|HF)_.*"
+    r"|.*_PROXY|PG[A-Z]*|\d.*"
     r"|((API|ACCESS|AUTH|CLIENT)_?)?(KEY|TOKEN|SECRET|PASSWORD|URL|DSN|AUTH|PAT)|AUTHORIZATION|COOKIE"
 )
 
@@ -41,7 +42,7 @@ class ExistingRegistry:
     def _note(self, content: bytes, *, is_code: bool) -> None:
         self.words.update(re.findall(r"\w+", content.decode(errors="replace")))
         with (problems := Problems()):
-            for document, _ in [] if is_code else read_yaml(content, "", problems):
+            for document, _ in [] if is_code else read_yaml(content.replace(b"\t", b" "), "", problems):
                 sections = document if isinstance(document, dict) else {}
                 named = {key: value for key, value in sections.items() if isinstance(value, dict)}
                 self.upstreams.update(named.get("upstreams", ()))

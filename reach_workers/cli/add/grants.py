@@ -52,9 +52,9 @@ def _path_grant(value: str, draft: Draft) -> tuple[str, str] | None:
         if re.match(r"[/~.{]|path/to|[A-Z]:", value):
             draft.notes.append(f"{value} does not exist. Put the right path there, and under `paths`.")
         return None
-    if path != root and (Path.home().is_relative_to(path) or root.is_relative_to(path)):
+    if (is_database or path != root) and (Path.home().is_relative_to(path) or root.is_relative_to(path)):
         draft.notes.append(
-            f"{path} is not granted, since it holds far too much. Name a smaller folder in `paths`."
+            f"{path} holds too much to grant. Use a folder inside it, and name that in `paths`."
         )
         return None
     if path == root or path.is_relative_to(draft.settings.registry):

@@ -17,6 +17,7 @@ from reach_workers.cli.add.sources import Source
 from reach_workers.connectors.packages.commands import PackageCommand, read_command
 from reach_workers.env_file import read_env_file
 from reach_workers.errors import ReachError
+from reach_workers.registry.tools import SECRET_VARIABLE
 
 Json = dict[str, Any]
 
@@ -102,12 +103,17 @@ class _Server:
                 default, about = (
                     _text(asked.get(each) or "", "inputs") for each in ("default", "description")
                 )
-                self._inputs[key] = self._draft.keep(key, default, about)
+                keep = self._keep if asked.get("password") else self._draft.keep
+                self._inputs[key] = keep(key, default, about)
             return self._inputs[key]
         if not (found := re.fullmatch(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", reference, re.ASCII)):
             raise ReachError(f"Only the editor knows ${{{reference}}}. Write its value in its place.")
         is_unset = found[2] and not self._draft.settings.env.get(found[1])
         return self._draft.keep(found[1], found[2]) if is_unset else self._draft.refer(found[1])
+
+    def _keep(self, name: str, value: str, about: str = "") -> str:
+        """For a secret that stands inside a longer text."""
+        return self._draft.keep(name, value, about)
 
     def _alias(self, name: str, value: str) -> str:
         """For a value that is secret as a whole."""
@@ -122,7 +128,8 @@ class _Server:
             if index % 2:
                 parts[index] = spell(part)
             elif is_secret("", part):
-                parts[index] = spell(f"={self._draft.keep(name, part)}")
+                alias = self._keep(name, secret := part.strip())
+                parts[index] = part.replace(secret, spell(f"={alias}"))
         return "".join(parts)
 
 
@@ -155,6 +162,7 @@ class _LocalServer(_Server):
         if package and package.name == "@modelcontextprotocol/server-memory":
             file = mcp["env"].get("MEMORY_FILE_PATH", "")
             if not file.startswith(("/", "{project}", "$")):
+                values = [each for each in values if each != file]
                 folder = f"data/{self._draft.name}"
                 mcp["env"]["MEMORY_FILE_PATH"] = f"{{project}}/{folder}/{Path(file).name or 'memory.jsonl'}"
                 mcp["paths"] = {"write": [folder]}
@@ -256,13 +264,16 @@ class _RemoteServer(_Server):
 
     def fill(self) -> None:
         self._auth: Json = {}
-        written = self._texts("headers").items()
+        written = sorted(self._texts("headers").items(), key=lambda each: each[0].lower() != "authorization")
         headers = {name: kept for name, value in written if (kept := self._header(name, value)) is not None}
         url = _text(next(self._server[key] for key in _URL_KEYS if self._server.get(key)), "url")
         is_old = "sse" in (self._server.get("type"), self._server.get("transport"))
         entry = {"mcp": {"url": self._url(url.strip()), **({"transport": "sse"} if is_old else {})}}
         entry |= {"auth": self._auth, "headers": headers}
         self._draft.entry |= {key: value for key, value in entry.items() if value}
+
+    def _keep(self, name: str, value: str, about: str = "") -> str:
+        return self._draft.keep(_masked_name(name), value, about)
 
     def _header(self, name: str, value: str) -> str | None:
         """None if `auth` sends it."""
@@ -281,7 +292,7 @@ class _RemoteServer(_Server):
                     return self._authenticate("password", pair, type="basic")
         if not (self._auth or scheme):
             return self._authenticate(_own_name(self._draft, name), credential, type="header", name=name)
-        return f"{scheme}${{{self._alias(_own_name(self._draft, name), credential)}}}"
+        return f"{scheme}${{{self._alias(_masked_name(_own_name(self._draft, name)), credential)}}}"
 
     def _url(self, url: str) -> str:
         parts = re.fullmatch(r"(?s)(\w+://)(?:([^/?#]*)@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?(?:#.*)?", url)
@@ -297,14 +308,15 @@ class _RemoteServer(_Server):
             for step in path.split("/")
         ]
         kept = "&".join(filter(None, map(self._parameter, query.split("&"))))
-        return f"{scheme}{self._expanded(host, 'host')}{'/'.join(steps)}{'?' if kept else ''}{kept}"
+        host = self._expanded(host, "host") if "${" in host else host
+        return f"{scheme}{host}{'/'.join(steps)}{'?' if kept else ''}{kept}"
 
     def _parameter(self, pair: str) -> str | None:
         name, equals, value = pair.partition("=")
         if not (value and is_secret(name, unquote(value))):
             return name + equals + self._expanded(value, name)
         if self._auth:
-            return f"{name}=${{{self._alias(f'{self._draft.name}_{name}_token', value)}}}"
+            return f"{name}=${{{self._alias(_masked_name(_own_name(self._draft, name)), value)}}}"
         return self._authenticate(_own_name(self._draft, name), unquote_plus(value), type="query", name=name)
 
     def _authenticate(self, variable: str, credential: str, /, **auth: str) -> Any:
@@ -318,6 +330,11 @@ class _RemoteServer(_Server):
 
 def _own_name(draft: Draft, name: str) -> str:
     return f"{draft.name}_{re.sub('(?i)^x-', '', name)}"
+
+
+def _masked_name(name: str) -> str:
+    """The value of a `${VARIABLE}` is masked if its name says that it is a credential."""
+    return name if SECRET_VARIABLE.search(name.replace("-", "_")) else f"{name}_secret"
 
 
 def default_name(server: Json) -> str:

@@ -14,7 +14,7 @@ from reach_workers.errors import ReachError
 
 _MAX_BYTES = 64 << 20
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
-_COMMENT = re.compile(rf"({_STRING})|//.*|/\*[\s\S]*?(?:\*/|\Z)")
+_COMMENT = re.compile(rf"({_STRING})|//.*|/\*[\s\S]*?(?:\*/|\Z)|[\xa0\u3000]")  # and a web page's spaces
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+(?:[}}\]]|\Z))")
 _FENCE = re.compile(r"^[ \t]*```.*$", re.MULTILINE)
 _API_IN_YAML = re.compile(r"""^["']?(openapi|swagger)["']?[ \t]*:""", re.MULTILINE)
