@@ -35,6 +35,8 @@ class WorkerStatus(Struct, kw_only=True):
     def warnings(self) -> list[str]:
         risk = "runs tool code unconfined (REACH_UNCONFINED=1), so any tool can read all of its secrets."
         notes = [f"{self.name} {risk}"] if self.unconfined else []
+        if "files" in self.confinement and "hosts" not in self.confinement:
+            notes.append(f"{self.name} cannot keep tool code to the hosts that it declares.")
         return notes + [f"{self.name}: {problem}" for problem in self.problems]
 
     def runs(self, tool: Tool) -> bool:

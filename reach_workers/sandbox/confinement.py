@@ -1,7 +1,7 @@
 """What a sandbox may reach, and how the kernel is told to enforce it.
 
-`confine` drops all capabilities, applies Landlock rules for files, TCP ports and signals, and limits memory.
-`file_rules` works out the paths for those rules.
+`confine` drops all capabilities, hands the network to a supervisor, applies Landlock rules for files, TCP
+ports and signals, and limits memory. `file_rules` works out the paths for those rules.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from reach_workers.errors import ConfigError
 from reach_workers.proxies import Proxies
 from reach_workers.sandbox.environment import prepare_for_programs
 from reach_workers.sandbox.file_rules import Access, FileRules
+from reach_workers.sandbox.network import seccomp
 from reach_workers.sandbox.network.rules import NetworkRules
 from reach_workers.sandbox.protocol import Setup
 
@@ -30,30 +31,37 @@ _SINCE_LANDLOCK_VERSION = {"files": 1, "ports": 4, "signals": 6}
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_SET_NO_NEW_PRIVS = 38
 _DNS_PORT = 53
+_WITHOUT_LANDLOCK = (
+    "This kernel cannot confine files (it has no Landlock), so Python tools, summary functions and "
+    "stdio MCP servers are not run: they could read every secret of the worker. Use Linux 5.13 or "
+    "later with Landlock allowed, or set REACH_UNCONFINED=1 to accept that risk."
+)
+_WITHOUT_SUPERVISOR = (
+    "This kernel cannot keep tool code to the hosts in `network`, so it is not run. That needs Linux 5.14 or "
+    "later on x86-64, ARM64 or RISC-V, with seccomp's user notification, and kernel.yama.ptrace_scope at 0 "
+    "or 1. Set REACH_UNCONFINED=1 to accept that tools can reach other hosts."
+)
 
 
 class NotConfined(ConfigError):
     """Code that is not ours was about to run where the kernel cannot confine it."""
 
-    def __init__(self) -> None:
-        super().__init__(
-            "This kernel cannot confine files (it has no Landlock), so Python tools, summary functions and "
-            "stdio MCP servers are not run: they could read every secret of the worker. Use Linux 5.13 or "
-            "later with Landlock allowed, or set REACH_UNCONFINED=1 to accept that risk."
-        )
+    def __init__(self, message: str = _WITHOUT_LANDLOCK) -> None:
+        super().__init__(message)
 
 
 def in_force() -> list[str]:
-    """What this kernel confines, of: files, ports, signals, capabilities, memory."""
+    """What this kernel confines, of: files, ports, signals, hosts, capabilities, memory."""
     if sys.platform != "linux":
         return []
     version = _landlock_version()
     by_landlock = [name for name, since in _SINCE_LANDLOCK_VERSION.items() if version >= since]
-    return [*by_landlock, "capabilities", "memory"]
+    hosts = ["hosts"] if version and seccomp.can_supervise() else []
+    return [*by_landlock, *hosts, "capabilities", "memory"]
 
 
 def confines_files() -> bool:
-    return "files" in in_force()
+    return sys.platform == "linux" and bool(_landlock_version())
 
 
 def require_confinement(setup: Setup) -> None:
@@ -71,8 +79,19 @@ def confine(setup: Setup, runtime: "type[Runtime[Any]]") -> None:
     _drop_capabilities()
     if version := _landlock_version():
         files = FileRules(setup, runtime.program_paths(setup), runtime.hides_env_files)
+        _confine_network(setup)
         _apply_landlock(files, NetworkRules(setup.spec.network), landlock.ABIVersion(version))
     _limit_memory(setup.spec.memory_mb << 20)
+
+
+def _confine_network(setup: Setup) -> None:
+    if setup.supervisor:
+        writable = [os.path.realpath(each) for each in (setup.temp, *setup.spec.write)]
+        seccomp.hand_over(setup.supervisor, setup.spec.network, writable)
+    elif seccomp.runs_foreign_code(setup.spec) and not setup.unconfined:
+        if setup.spec.network or not seccomp.can_filter():
+            raise NotConfined(_WITHOUT_SUPERVISOR)
+        seccomp.close_network()
 
 
 def _drop_capabilities() -> None:

@@ -5,6 +5,7 @@ If confinement caused the exception, the message names the line to add to the to
 
 import contextlib
 import errno
+import socket
 import sys
 import traceback
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.masking import mask_tokens
 from reach_workers.sandbox.confinement import NotConfined
 from reach_workers.sandbox.environment import variable_advice
-from reach_workers.sandbox.network.rules import NetworkRules, network_advice
+from reach_workers.sandbox.network.rules import GENERAL_ADVICE, NetworkRules, network_advice
 from reach_workers.sandbox.path_advice import PathAdvice
 from reach_workers.sandbox.protocol import Setup, SetupFailed
 from reach_workers.sandbox.runtime import Failed, Sandbox
@@ -189,11 +190,11 @@ def confinement_advice(error: BaseException, setup: Setup) -> str | None:
         return advice
     if denials and (address := _address(chain)):
         return None if NetworkRules(setup.spec.network).allows(*address) else network_advice(*address)
+    unresolved = any(isinstance(each, socket.gaierror) for each in chain)
+    if unresolved and setup.supervisor and (address := _address(chain)):
+        return None if NetworkRules(setup.spec.network).allows(address[0]) else network_advice(*address)
     if denials or any(_mentions_denial(each) for each in chain):
-        return (
-            "The sandbox may have blocked this. A tool reaches only what it declares: "
-            'network: ["HOST:PORT"], paths: {read: [PATH], write: [PATH]}'
-        )
+        return GENERAL_ADVICE
     return None
 
 

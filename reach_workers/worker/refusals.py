@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from reach_workers.calls import Outcome
 from reach_workers.results.masking import Scrubber
+from reach_workers.sandbox.network.rules import GENERAL_ADVICE
 from reach_workers.worker.attempts import Attempt
 
 _MOST_SHOWN = 3
@@ -40,6 +41,6 @@ def with_latest(texts: list[str], text: str) -> list[str]:
 
 def explained(message: str, refusals: Iterable[str]) -> str:
     """A Python tool's own exception may have named the host already, and its port too."""
-    if "add to the tool: network:" in message:
+    if not (lines := list(refusals)) or "add to the tool: network:" in message:
         return message
-    return "\n".join([message, *refusals])
+    return "\n".join([message.removesuffix(f"\n{GENERAL_ADVICE}"), *lines])

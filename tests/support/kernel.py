@@ -8,9 +8,9 @@ from reach_workers.sandbox.confinement import confines_files, in_force
 from tests.support.without_landlock import hide_landlock
 
 # Tests hold no real secrets, so their tools may run on any kernel.
-UNCONFINED_IF_NEEDED = {} if confines_files() else {"REACH_UNCONFINED": "1"}
+UNCONFINED_IF_NEEDED = {} if "hosts" in in_force() else {"REACH_UNCONFINED": "1"}
 
-_SINCE_LINUX = {"files": "5.13", "ports": "6.7", "signals": "6.12"}
+_SINCE_LINUX = {"files": "5.13", "hosts": "5.14", "ports": "6.7", "signals": "6.12"}
 
 
 def needs_landlock(feature="files"):

@@ -33,6 +33,7 @@ from reach_workers.connectors.sql.database import (
     escape_account,
 )
 from reach_workers.connectors.sql.spec import Database
+from reach_workers.sandbox.network.rules import network_entry
 from reach_workers.sandbox.runtime import Failed
 
 # Decimals, dates and times stay in the server's own words.
@@ -180,7 +181,7 @@ class MysqlDriver(Driver):
         )
         self._files = {key: str(Path(root, given[key])) for key in _FILE_OPTIONS if key in given}
         self._options: dict[str, Any] = {
-            "unix_socket": given.get("unix_socket"),
+            "unix_socket": given.get("unix_socket") and str(Path(root, given["unix_socket"])),
             "host": parts.hostname,
             "port": port,
             "user": unquote(parts.username or ""),
@@ -194,7 +195,9 @@ class MysqlDriver(Driver):
         }
 
     def grant(self, spec: SandboxSpec) -> SandboxSpec:
-        return replace(spec, network=(f"*:{self._options['port']}",), read=tuple(self._files.values()))
+        options = self._options
+        server = options["unix_socket"] or network_entry(options["host"] or "localhost", options["port"])
+        return replace(spec, network=(server,), read=tuple(self._files.values()))
 
     @cached_property
     def _tls(self) -> ssl.SSLContext | None:

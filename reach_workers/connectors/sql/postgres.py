@@ -33,10 +33,12 @@ from reach_workers.connectors.sql.database import (
 )
 from reach_workers.connectors.sql.spec import Database
 from reach_workers.results.encoding import decode_json
+from reach_workers.sandbox.network.rules import network_entry
 from reach_workers.sandbox.runtime import Failed
 
 # All other types stay in the server's own words: Python's have no room for `infinity`, 44 BC or `1 month`.
 _DECODED = {"bool", "int2", "int4", "int8", "float4", "float8", "bytea", "json", "jsonb"}
+_SOCKET_FOLDERS = ("/var/run/postgresql", "/tmp")
 _FILE_OPTIONS = ("sslrootcert", "sslcert", "sslkey", "sslcrl", "passfile")
 _WIDEST_FIRST = ("text", "numeric", "bigint", "integer", "boolean")
 _TRY_AGAIN = ("40001", "40P01", "55P03")  # a conflict with another transaction
@@ -221,7 +223,14 @@ class PostgresDriver(Driver):
 
     def grant(self, spec: SandboxSpec) -> SandboxSpec:
         files = tuple(self._options[key] for key in _FILE_OPTIONS if key in self._options)
-        return replace(spec, network=tuple(f"*:{port}" for port in self._ports), read=files)
+        named = ",".join(str(self._options[key]) for key in ("host", "hostaddr") if key in self._options)
+        hosts = {host for each in named.split(",") for host in ([each] if each else _SOCKET_FOLDERS)}
+        network = (
+            f"{host}/.s.PGSQL.{port}" if host.startswith("/") else network_entry(host, port)
+            for host in sorted(hosts)
+            for port in self._ports
+        )
+        return replace(spec, network=tuple(network), read=files)
 
     def connect(self) -> DriverConnection:
         try:

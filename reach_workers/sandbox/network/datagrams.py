@@ -23,8 +23,6 @@ _MOST_PARTS = 1024
 _MOST_SOURCES = 512
 _MESSAGE = struct.Struct("PIPNPNi")  # struct msghdr
 _NAME_SIZE_AT, _CONTROL_SIZE_AT, _SENT_SIZE_AT = 8, 40, 56
-# Resolvers sort addresses by connecting to these ports, without sending anything.
-_PROBED_PORTS = (0, 9, DNS_PORT)
 Parts = list[tuple[int, int]]  # the pointer and size of each buffer
 
 
@@ -70,8 +68,7 @@ class DatagramSocket:
         self._peer = None
         if family_of(raw) != socket.AF_UNSPEC:
             peer = Address.parse(raw)
-            if peer.port not in _PROBED_PORTS:
-                self._check(peer)
+            # This sends nothing, so it needs no check. Programs do it to learn which routes there are.
             with socket.socket(self._family, socket.SOCK_DGRAM) as probe:
                 probe.connect(peer.for_family(self._family))
                 self._local, self._peer = Address(*probe.getsockname()[:2]), peer
@@ -124,10 +121,6 @@ class DatagramSocket:
         call.write(message + _CONTROL_SIZE_AT, struct.pack("Ni", 0, socket.MSG_TRUNC if rest else 0))
         call.succeed(len(data) - len(rest))
 
-    def _check(self, address: Address) -> None:
-        if address[:2] not in self._contacted and not self._hosts.check(address.host, address.port):
-            raise error(errno.EACCES)
-
     def _send(self, call: SystemCall, parts: Parts, name: int, name_size: int) -> int:
         if sum(size for _, size in parts) > _LARGEST:
             raise error(errno.EMSGSIZE)
@@ -148,7 +141,8 @@ class DatagramSocket:
             raise error(errno.EDESTADDRREQ)
         if to.port == DNS_PORT:
             return self._spawn(self._answer_query(data, to))
-        self._check(to)
+        if to[:2] not in self._contacted and not self._hosts.check(to.host, to.port):
+            raise error(errno.EACCES)
         if len(self._contacted) > _MOST_SOURCES:
             self._contacted.pop()
         self._contacted.add(to[:2])

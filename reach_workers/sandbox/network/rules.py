@@ -6,6 +6,11 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from ipaddress import IPv6Address, ip_address
 
+GENERAL_ADVICE = (
+    "The sandbox may have blocked this. A tool reaches only what it declares: "
+    'network: ["HOST:PORT"], paths: {read: [PATH], write: [PATH]}'
+)
+
 
 class NetworkRules:
     """A tool's `network` entries: each is `host:port`, with any `*` in it, or the path of a Unix socket."""
