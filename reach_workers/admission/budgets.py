@@ -13,7 +13,6 @@ from reach_workers.catalog.definitions import AGENT_PREFIX, BUILT_IN_PREFIX, Cat
 from reach_workers.catalog.names import matches
 
 _DECIMAL = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?")  # as a tool's `Decimal` argument is sent
-_DEFINITIONS = {"$defs", "definitions"}
 
 
 class _Sum(NamedTuple):
@@ -78,14 +77,14 @@ def covers(budget: Budget, tool: Tool) -> bool:
     return budget.of in (COST, CALLS) or argument_schema(tool, budget.of) is not None
 
 
-def argument_schema(tool: Tool, path: str) -> Any:
+def argument_schema(tool: Tool, path: str) -> schemas.Schema | None:
     """Of an argument, or of a field inside one such as `payment.amount`; None if the tool has none."""
-    root = found = tool.input_schema
+    found = tool.input_schema
+    definitions = {key: found[key] for key in found.keys() & {"$defs", "definitions"}}
     for step in path.split("."):
-        if not isinstance(found, dict):
+        if (inner := schemas.properties(found).get(step)) is None:
             return None
-        # Its references point into the whole schema.
-        found = schemas.properties({key: root[key] for key in root.keys() & _DEFINITIONS} | found).get(step)
+        found = definitions | (inner if isinstance(inner, dict) else {})  # so that its references resolve
     return found
 
 

@@ -88,9 +88,12 @@ class LoadedRegistry:
         """Those of `missing`, named as in `sources`."""
         return [source_name(self.registry.team, name) for name in self.missing]
 
-    def check_starts(self) -> None:
+    def check_uses(self) -> None:
+        """Of the tools, by budgets, schedules and triggers."""
         complete = self.parts.keys() >= self.registry.parts.keys()
-        self.registry.check_starts(list(self.sources.values()), complete)
+        sources = list(self.sources.values())
+        self.registry.check_budgets(sources, complete)
+        self.registry.check_starts(sources, complete)
 
 
 @dataclass
@@ -213,7 +216,7 @@ class Discovery:
 
     async def report(self) -> CheckReport:
         loaded = await self.load()
-        loaded.check_starts()  # now with the tools of outside systems
+        loaded.check_uses()  # now with the tools of outside systems
         secrets = self._secrets(loaded.registry)
         checked = {name: each for name, each in loaded.bindings.items() if self._serves(name)}
         parts = loaded.registry.parts
@@ -301,7 +304,7 @@ class Discovery:
             raise RegistryError(sorted(problems))
         loaded.parts = await asyncio.to_thread(with_data_rules, dict(sorted(loaded.parts.items())))
         loaded.registry.check(loaded.parts)
-        loaded.check_starts()
+        loaded.check_uses()
 
     async def _describe(self, spec: SandboxSpec, registry: Registry, token: str | None = None) -> Any:
         listing = {LISTING_TOKEN: token} if token else {}

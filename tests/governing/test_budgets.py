@@ -42,6 +42,7 @@ TOOLS = """
         results = [await ctx.call("pay", {"amount": amount / parts}) for _ in range(parts)]
         return [each.error.type if each.error else each.status for each in results]
 """
+TRIGGER = {"event": "due", "agent": "triggered", "tool": "pay", "from_event": {"amount": "data.amount"}}
 AGENTS = {
     "decimal": agent(budget(0.3)),
     "odd": agent(budget(10)),
@@ -55,6 +56,7 @@ AGENTS = {
     "doors": agent(budget(3)),
     "edited": agent(budget(10), {"of": "calls", "max": 100, "per": "day"}),
     "late": agent(),
+    "triggered": agent(budget(10), sends_events=["*"]),
     **{per: agent({"of": "calls", "max": 1, "per": per}) for per in ("hour", "day", "week", "month")},
 }
 
@@ -64,7 +66,12 @@ def files(agents=AGENTS):
     retried = {"max_retries": 2, "backoff_seconds": 0.01}
     tools = pay, refund, read("look", cost=0.02, retry_policy=retried), read("free")
     manual = {f"manual{number}.yaml": text for number, text in enumerate(examples(PAGE, "yaml"))}
-    return registry(*tools, python=TOOLS, agents=agents, people={"root": {"admin": True}}) | manual
+    return (
+        registry(
+            *tools, python=TOOLS, agents=agents, people={"root": {"admin": True}}, triggers={"due": TRIGGER}
+        )
+        | manual
+    )
 
 
 @pytest.fixture(scope="module")
@@ -243,6 +250,15 @@ def test_http_mcp_and_send_task_share_one_sum(fleet, api):
     with Celery(broker=fleet.url, backend=fleet.url, set_as_current=False) as app:
         refused = ["OverBudget" in call() for call in (by_mcp, by_http, by_celery) * 2]
     assert (refused, len(api.log)) == ([False] * 3 + [True] * 3, 3)
+
+
+def test_the_calls_that_the_keeper_starts_count(fleet, api):
+    for amount in (6, 6, 4):
+        fleet.client("triggered").send_event("due", {"amount": amount})
+    ended = "agent_id = 'triggered' AND event = 'finished'"
+    rows = eventually(lambda: len(found := fleet.audit(ended)) == 3 and found, PATIENCE)
+    assert sorted(row["error_type"] or "" for row in rows) == ["", "", "OverBudget"]
+    assert (len(api.log), used(fleet, "triggered")) == (2, 10)
 
 
 def test_an_edit_keeps_what_is_used_and_holds_the_calls_that_were_waiting(fleet, api):
