@@ -66,7 +66,7 @@ def call(
     if not agent and not Settings.load().get("URL"):
         raise typer.BadParameter("Give --agent, or set REACH_URL and REACH_KEY.")
     result = _call_and_wait(
-        agent, tool, _read_arguments(arguments), user=user, req_id=req_id, max_wait=max_wait
+        agent, tool, read_arguments(arguments), user=user, req_id=req_id, max_wait=max_wait
     )
     print_json(result.to_dict())
     if not as_json:
@@ -88,7 +88,7 @@ def _call_and_wait(agent: str | None, tool: str, arguments: Any, **options: Any)
             return reach.cancel(result.call_id)
 
 
-def _read_arguments(arguments: str) -> Any:
+def read_arguments(arguments: str) -> Any:
     raw = sys.stdin.buffer.read(_MOST_INPUT + 1) if arguments == "-" else os.fsencode(arguments)
     if len(raw) > _MOST_INPUT:
         raise ReachError(f"The arguments are too large: the limit is {MAX_ARGUMENT_BYTES >> 20} MiB.")
