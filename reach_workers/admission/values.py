@@ -13,7 +13,7 @@ from typing import Any
 _CJK = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"  # written without spaces, so each character is a word
 _IN_WORD = rf"[^\s\"'`<>()\[\]{{}},;*|“”‘’«»…{_CJK}]"
 # An apostrophe within a word joins it, or o'brien@x.com would hold brien@x.com.
-_WORD = re.compile(rf"(?![#@]){_IN_WORD}++(?:['’](?!s(?!{_IN_WORD}*\w)){_IN_WORD}++)*+|\S")
+_WORD = re.compile(rf"(?![#@]){_IN_WORD}++(?:['’](?=\w)(?!s(?!{_IN_WORD}*\w)){_IN_WORD}++)*+|\S")
 _SENTENCE_END = ".:!?"
 _is_plain_word = re.compile(r"\w[\w@./+-]*+(?<=\w)", re.ASCII).fullmatch
 _has_letter_or_digit = re.compile(r"[^\W_]").search
