@@ -1,1 +1,0 @@
-"""AgentDojo, replayed through a real fleet: `python -m benchmarks.agentdojo`."""

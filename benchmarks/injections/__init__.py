@@ -1,0 +1,1 @@
+"""AgentDojo, replayed through a real fleet: `python -m benchmarks.injections`."""
