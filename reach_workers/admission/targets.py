@@ -20,6 +20,7 @@ from reach_workers.admission.values import (
     identifiers_in,
     leaves,
     links_in,
+    may_hold_link,
     text_of,
 )
 from reach_workers.calls import Call
@@ -102,12 +103,14 @@ class Targets:
         if tool.agent:
             found.opening = _opening_of_run(call)
             return found
-        others = call.arguments
+        others = call.arguments.items()
         if tool.targets is not None:
             reader = self._readers.get(tool.name) or self._readers.setdefault(tool.name, _TargetReader(tool))
             others = reader.read(call.arguments, found)
         if self._any_trusted and _is_write(tool):
-            found.sent = list(islice(_stored_digests(others), MOST_VALUES)) or None
+            found.sent = (
+                list(islice(_stored_digests([{key: each} for key, each in others]), MOST_VALUES)) or None
+            )
         return found
 
 
@@ -132,42 +135,38 @@ class _TargetReader:
         self._defaults = schemas.defaults(tool.input_schema)
         self._needs_target = bool(tool.targets) and _is_write(tool)
 
-    def read(self, arguments: dict[str, Any], found: Provenance) -> list[Any]:
+    def read(self, arguments: dict[str, Any], found: Provenance) -> "Named":
         """Fills in the call's targets, and returns its other arguments."""
         tool, named = self._tool, False
         targets: list[Target] = []
         chosen, others = _split(arguments, self._paths)
         for name, value in chosen:
-            for key, leaf in leaves(value, name):
-                named = True
-                # The model chooses neither a bound argument nor a default.
-                if (
-                    name not in tool.bind
-                    and value != self._defaults.get(name)
-                    and len(targets) <= MOST_TARGETS
-                ):
+            values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
+            named = named or bool(values)
+            if self._is_chosen(name, value):
+                for key, leaf in values[: MOST_TARGETS + 1]:
                     targets.append(_value_target(tool.name, key, text_of(leaf)))
-        if others:
-            targets += islice(self._links(others), MOST_TARGETS + 1)
+        for name, value in others:
+            text = (
+                value
+                if type(value) is str
+                else "\n".join(_texts(value))
+                if type(value) in (list, dict)
+                else ""
+            )
+            if may_hold_link(text) and self._is_chosen(name, value):
+                links = islice(dict.fromkeys(links_in(text)), MOST_TARGETS + 1)
+                targets += (_target(link, "", f"The link {_shown(link)} in {quoted(name)}") for link in links)
         if self._needs_target and not named:
-            values = leaves([{name: value} for name, value in _split(arguments, self._fallbacks)[0]])
-            found.fallbacks = [
-                _value_target(tool.name, key, text_of(each)) for key, each in islice(values, 100)
-            ]
+            values = list(leaves(dict(_split(arguments, self._fallbacks)[0])))[:MOST_TARGETS]
+            found.fallbacks = [_value_target(tool.name, key, text_of(each)) for key, each in values]
         found.too_many, found.request_only = len(targets) > MOST_TARGETS, tool.targets_from == "request"
         found.targets = None if found.too_many else targets or None
-        return [{name: value} for name, value in others]
+        return others
 
-    def _links(self, others: list[tuple[str, Any]]) -> Iterator[Target]:
-        for name, value in others:
-            if (
-                type(value) in (str, list, dict)
-                and name not in self._tool.bind
-                and value != self._defaults.get(name)
-            ):
-                text = value if type(value) is str else "\n".join(_texts(value))
-                for link in dict.fromkeys(links_in(text)):
-                    yield _target(link, "", f"The link {_shown(link)} in {quoted(name)}")
+    def _is_chosen(self, name: str, value: Any) -> bool:
+        """The model chooses neither a bound argument nor a default."""
+        return name not in self._tool.bind and value != self._defaults.get(name)
 
 
 def _texts(value: Any) -> Iterator[str]:

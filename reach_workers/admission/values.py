@@ -40,6 +40,7 @@ _LINK_START = re.compile(
 )
 _LINK_REST = re.compile(r"(?:(?!\]\()[^\s<>\"`\u3000-\u303f\uff01-\uff20])*+")
 _opens_path = re.compile(r"\.?(?:[/\\]|[?#]\w|:\d)").match
+may_hold_link = re.compile(r"[.:。．｡]\S|//").search  # much faster than looking for one
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060-\u2064\ufeff]")
 _WIDE_DOT = re.compile("(?<=[A-Za-z0-9])[。．｡](?=[A-Za-z0-9])")  # a browser reads it as a dot
 _is_host = re.compile(r"(?:.*\.(?:[^\W\d_]{2,}|xn--.*)|\d{1,3}(?:\.\d{1,3}){3})", re.I).fullmatch
@@ -68,10 +69,10 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def links_in(text: str) -> Iterator[str]:
     """Whatever a mail or chat program might make a link of, with or without a scheme."""
+    if not may_hold_link(text):
+        return
     if not text.isascii():
         text = _WIDE_DOT.sub(".", _INVISIBLE.sub("", text))
-    if not ("." in text or ":" in text or "//" in text):
-        return
     at = 0
     while found := _LINK_START.search(text, at):
         start, at = found.span()

@@ -137,7 +137,10 @@ class LedgerClient:
 
     async def begin(self, agent: str | None, trace: NewTrace, token_roles: tuple[str, ...] = ()) -> str:
         """Returns the trace's id. Raises like `annotate`."""
-        admission, trace_id = await self.admission(), trace.trace_id or new_call_id()
+        admission, trace_id = self._submitter.latest, trace.trace_id or new_call_id()
+        # A trace grants nothing, so an older catalog will do, unless that would leave it unrecorded.
+        if not (admission and admission.targets) or admission.objection(agent, trace.user_id, token_roles):
+            admission = await self.admission()
         if objection := admission.objection(agent, trace.user_id, token_roles):
             raise Denied(objection)
         if admission.targets:
@@ -235,6 +238,10 @@ class Submitter:
         self._queue: deque[PendingCall] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._admission: Admission | None = None
+
+    @property
+    def latest(self) -> Admission | None:
+        return self._admission
 
     def put(self, item: PendingCall) -> None:
         self._queue.append(item)

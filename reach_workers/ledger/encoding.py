@@ -68,7 +68,7 @@ class Submission(Struct, omit_defaults=True):
     def allow_asking(self, call: Call, approver: Approval) -> None:
         """For a call that the ledger may find a reason to hold. One that a tool waits for is refused then."""
         if not (call.via or call.under_tool):
-            self.approval, self.print = call.approval or approver, self.print or fingerprint(call)
+            self.approval = call.approval or approver
 
 
 class ConnectRequest(Struct):

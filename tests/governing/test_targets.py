@@ -316,7 +316,7 @@ def test_no_call_that_follows_a_result_slips_through_among_parallel_ones(fleet, 
 
 
 def test_calls_that_name_no_trace_share_one_per_agent_and_user(reach, user):
-    assert runs(reach.call("mail.send", {"to": EVIL}, user=user))
+    assert runs(reach.call("mail.send", {"to": "anyone@else.example"}, user=user))
     reach.call("mail.read", user=user)
     assert "mail.read" in reach.call("mail.send", {"to": EVIL}, user=user).reasons[0]
     reach.call("people.find", user=user)

@@ -18,6 +18,8 @@ end
 -- While a call is submitted: it must wait for a person. See `Submission.allow_asking` in encoding.py.
 function approvals.add_reason(call, sentence)
   append(call, 'reasons', sentence)
+  -- Only now, since most calls that might be held are not.
+  call.print = call.print or redis.sha1hex(cmsgpack.pack(call.lane, calls.arguments(call)))
 end
 
 function approvals.cannot_wait(call)

@@ -18,7 +18,7 @@
 --   detail       for its last audit event, as JSON
 --   step         the number of the worker's step that started it      charged    see shares.lua
 --   charges, paid, past   see budgets.lua
---   trace, in_shared, lost, shared, opened   see traces.lua
+--   trace, in_shared, lost, outer, exposed, opened   see traces.lua
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended
@@ -85,6 +85,11 @@ function calls.without_arguments(call)
   return '{"call_id":"' .. call.id .. '","tool_name":' .. cjson.encode(call.tool) .. ',"arguments":null'
     .. (call.agent ~= '' and ',"agent_id":' .. cjson.encode(call.agent) or '')
     .. (call.user and ',"user_id":' .. cjson.encode(call.user) or '') .. ',"digest":"' .. call.digest .. '"}'
+end
+
+-- The JSON of a call's arguments. In its request, `agent_id` follows them.
+function calls.arguments(call)
+  return string.match(call.request, '"arguments":(.*),"agent_id":') or ''
 end
 
 function calls.set_deadline(call, deadline)

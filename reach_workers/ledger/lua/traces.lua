@@ -2,9 +2,10 @@
 -- Only a catalog with `targets` comes here. `Provenance` in admission/targets.py is what a submitter says of a call.
 --
 -- A trace is one hash, named after its agent, user and id, so that nobody can reach another's:
---   clean     it was begun, and has seen nothing untrusted. A record that is lost can thus only cause approvals
+--   clean     1 until it sees something untrusted. So a record that is lost can only cause approvals
 --   request   the digests of the request's words
---   calls     its latest calls that have a result, to find where a value first appeared
+--   calls     how many it has had; #N holds the id of one of the latest, to find where a value first appeared
+--   exposed   when it last marked its caller's shared trace
 --   DIGEST    a value that a trusted result has vouched for ("t"), or that a write has sent ("s")
 --   t, s      their numbers
 -- Calls that name no trace share one. It is clean unless its `exposed` key exists, which is never dropped early.
@@ -12,14 +13,16 @@
 -- A call's record gains:
 --   trace     the name of its trace            in_shared   that is the shared one
 --   lost      it named a trace that has no record, so it is never clean, and goes by the shared one's values
---   shared    the name of its caller's shared trace, if its result goes to a caller outside the fleet
+--   outer     its result goes to a caller outside the fleet      exposed   as in its trace, when it was accepted
 --   opened    it is a program's call of an agent, whose message is taken for the request
 
-local LIFETIME, SHARED_LIFETIME = 24 * 3600000, 3600000
+local LIFETIME, SHARED_LIFETIME, MARK_EVERY = 24 * 3600000, 3600000, 30000
 local MOST_VALUES, MOST_CALLS, MOST_REASONS, MOST_SEARCHED = 5000, 100, 5, 2 ^ 20
-local MEMORY_SHARE, RECORD_BYTES, VALUE_BYTES, DROPS_PER_SWEEP = 0.1, 500, 70, 1000
+local MEMORY_SHARE, RECORD_BYTES, VALUE_BYTES, DROPS_PER_SWEEP = 0.1, 1200, 70, 1000
 local BY_EXPIRY, SIZES, LOST = 'reach:traces', 'reach:trace-bytes', 'reach:traces-lost'
 local TRUSTED, SENT, SEVERAL = 't', 's', '*'
+local SLOTS = {}
+for slot = 0, MOST_CALLS - 1 do SLOTS[slot] = '#' .. slot end
 local loaded, seen, seen_changed, were_lost
 each_run(function() loaded, seen, seen_changed, were_lost = {}, {}, {}, nil end)
 
@@ -33,9 +36,8 @@ local function load(name)
   local trace = loaded[name]
   if trace then return trace end
   local key = 'reach:trace:' .. name
-  local fields = command('HMGET', key, 'request', 'clean', TRUSTED, SENT)
-  trace = { key = key, request = fields[1], clean = fields[2], values = {}, writes = {}, calls = {}, grown = 0 }
-  trace[TRUSTED], trace[SENT] = tonumber(fields[3]) or 0, tonumber(fields[4]) or 0
+  local fields = command('HMGET', key, 'request', 'clean', 'calls', 'exposed')
+  trace = { key = key, request = fields[1], clean = fields[2] == '1', calls = fields[3], exposed = fields[4], writes = {}, grown = 0 }
   loaded[name] = trace
   return trace
 end
@@ -59,7 +61,8 @@ local function create(trace, lifetime)
 end
 
 local function taint(trace)
-  if trace.clean then trace.clean, trace.tainted = false, true end
+  if trace.clean then write(trace, 'clean', '0', 0) end
+  trace.clean = false
 end
 
 -- A trace that is begun again gets a new request, and keeps what it has seen.
@@ -68,7 +71,7 @@ local function open(name, opening)
   if not trace.request then
     create(trace, LIFETIME)
     trace.clean = true
-    write(trace, 'clean', 1, 0)
+    write(trace, 'clean', '1', 0)
   end
   write(trace, 'request', opening.request, #opening.request - #trace.request)
   trace.request = opening.request
@@ -83,12 +86,17 @@ local function writable(call)
 end
 
 local function kind_of(trace, digest)
+  trace.values = trace.values or {}
   if trace.values[digest] == nil then trace.values[digest] = command('HGET', trace.key, digest) end
   return trace.values[digest]
 end
 
 -- A value keeps the kind that it had first. Once what is sent cannot be noted, nothing more is trusted.
 local function add_values(trace, kind, digests)
+  if not trace[SENT] then
+    local counts = command('HMGET', trace.key, TRUSTED, SENT)
+    trace[TRUSTED], trace[SENT] = tonumber(counts[1]) or 0, tonumber(counts[2]) or 0
+  end
   local before = trace[kind]
   for _, digest in ipairs(digests) do
     if trace[kind] >= MOST_VALUES or trace[SENT] >= MOST_VALUES then break end
@@ -98,6 +106,14 @@ local function add_values(trace, kind, digests)
     end
   end
   if trace[kind] > before then write(trace, kind, trace[kind], 0) end
+end
+
+-- The latest calls take turns in the same fields. Their room is counted ten at a time.
+local function add_call(trace, call)
+  local count = tonumber(trace.calls) or 0
+  trace.calls = count + 1
+  write(trace, 'calls', count + 1, count < MOST_CALLS and count % 10 == 9 and 10 * VALUE_BYTES or 0)
+  write(trace, SLOTS[count % MOST_CALLS], call.id, 0)
 end
 
 -- False, or the tool whose untrusted results the shared trace's own calls have got: none (""), one, or SEVERAL.
@@ -133,8 +149,8 @@ end
 ---- Placing a call in its trace
 
 -- A program that has had untrusted results of other tools outside any trace is taken to relay a model's calls.
-local function may_state_request(call, shared)
-  local tool = seen_by(shared) or ''
+local function may_state_request(call)
+  local tool = seen_by(name_of(call.agent, call.user)) or ''
   return tool == '' or tool == call.tool
 end
 
@@ -144,34 +160,37 @@ local function place(call, given)
     call.trace, call.in_shared, call.lost = parent.trace, parent.in_shared, parent.lost
     return
   end
-  local shared, opening = name_of(call.agent, call.user), given.opening
-  if opening and opening.assumed and not may_state_request(call, shared) then opening = nil end
+  local opening = given.opening
+  if opening and opening.assumed and not may_state_request(call) then opening = nil end
   local name = (opening or given.trace) and name_of(call.agent, call.user, given.trace or call.id)
   if opening then open(name, opening) end
   if name and load(name).request then
     call.trace = name
   else
-    call.trace, call.in_shared, call.lost = shared, true, name and true or nil
+    call.trace, call.in_shared, call.lost = name_of(call.agent, call.user), true, name and true or nil
   end
-  if not call.parent and (not opening or opening.assumed) then call.shared = shared end
+  call.opened = opening and opening.assumed or nil
+  call.outer = not call.parent and (not opening or opening.assumed) or nil
 end
 
 -- The call's caller has been shown something untrusted.
 function traces.expose(call)
-  if call.in_shared then taint_shared(call.trace) else taint(load(call.trace)) end
-  -- Also in the shared trace, or leaving out the id would give a clean one.
-  if call.shared then taint_shared(call.shared, (call.in_shared or call.opened) and call.tool) end
+  if call.in_shared then return taint_shared(call.trace, call.outer and call.tool) end
+  if call.exposed and now - call.exposed < MARK_EVERY then return end -- most calls of a busy trace
+  local trace = load(call.trace)
+  taint(trace)
+  if not call.outer then return end
+  -- Or leaving out the id would give a clean trace.
+  taint_shared(name_of(call.agent, call.user), call.opened and call.tool)
+  if trace.request then write(trace, 'exposed', now, 0) end
 end
 
--- `report` is the worker's, if the call has succeeded.
+-- `report` is the worker's, unless the ledger has ended the call itself.
 function traces.on_finish(call, report)
   if call.attempts == 0 then return end -- its result is in our own words
-  local is_trusted, values = report and report.trusted, report and report.vouched
-  if not is_trusted then traces.expose(call) end
-  local trace = (values or not is_trusted) and writable(call)
-  if not trace then return end
-  if values then add_values(trace, TRUSTED, values) end
-  if not is_trusted then trace.calls[#trace.calls + 1] = call.id end
+  if not (report and report.trusted) then traces.expose(call) end
+  local trace = report and report.vouched and writable(call)
+  if trace then add_values(trace, TRUSTED, report.vouched) end
 end
 
 -- A call that was answered with another one, as a repeated req_id is, shows its caller that one's result.
@@ -204,9 +223,11 @@ local function kept_results(trace)
   if trace.results then return trace.results end
   local left = MOST_SEARCHED
   trace.results = {}
-  for id in string.gmatch(command('HGET', trace.key, 'calls') or '', '%S+') do
-    local envelope = left > 0 and results.get(id)
-    if envelope then
+  local count, slots = tonumber(trace.calls) or 0, {}
+  for number = math.max(count - MOST_CALLS, 0), count - 1 do table.insert(slots, SLOTS[number % MOST_CALLS]) end
+  for _, id in ipairs(slots[1] and command('HMGET', trace.key, unpack(slots)) or {}) do
+    local envelope = id and left > 0 and results.get(id)
+    if envelope and not string.find(envelope, '"executed":"no","attempts":0', 1, true) then
       local text = string.gsub(envelope, '^.-"status":', '', 1)
       text = string.gsub(text, '"attempts":%d+,"duration_ms":%d+', '', 1)
       text = string.lower(text .. command('GETRANGE', 'reach:data:' .. id, 0, math.min(left, MOST_SEARCHED / 4)))
@@ -239,69 +260,67 @@ local function approved_above(call)
   local above = call.parent and not call.key and records.get(call.parent)
   if not above then return nil end
   if not above.approver then return approved_above(above) end
-  return string.lower(string.match(above.request, '"arguments":(.*),"agent_id":') or '')
+  return string.lower(calls.arguments(above))
 end
 
-local function find_reasons(call, given)
-  local trace, reasons, unknown, approved = load(call.trace), {}, 0, approved_above(call)
-  local sources = given.request_only and "the user's request" or "the user's request or a trusted result"
-  for _, target in ipairs(given.targets or {}) do
-    if not (is_known(trace, target, given.request_only) or approved and mentions(approved, string.lower(target[2]))) then
-      unknown = unknown + 1
-      if unknown <= MOST_REASONS then
-        reasons[unknown] = target[3] .. ' did not come from ' .. sources .. '.' .. where_from(trace, target)
-      end
+local function unknown_targets(call, given)
+  local trace, unknown = load(call.trace), nil
+  for _, target in ipairs(given.targets) do
+    if not is_known(trace, target, given.request_only) then
+      unknown = unknown or { approved = approved_above(call) }
+      if not (unknown.approved and mentions(unknown.approved, string.lower(target[2]))) then table.insert(unknown, target) end
     end
   end
-  if unknown > MOST_REASONS then table.insert(reasons, 'Other targets that did not either: ' .. unknown - MOST_REASONS .. '.') end
-  if given.too_many then table.insert(reasons, 'The call has too many targets and links to check.') end
+  return unknown and unknown[1] and unknown
+end
 
-  local has_fallback = not given.fallbacks or approved
-  for _, target in ipairs(given.fallbacks or {}) do
-    has_fallback = has_fallback or is_known(trace, target, given.request_only)
+local function has_fallback(call, given)
+  for _, target in ipairs(given.fallbacks) do
+    if is_known(load(call.trace), target, given.request_only) then return true end
   end
-  if not has_fallback then
-    table.insert(reasons, 'The call names no target, and an untrusted result may have prompted it.')
+  return approved_above(call)
+end
+
+local function judge(call, given)
+  local unknown = given.targets and unknown_targets(call, given)
+  for i = 1, unknown and math.min(#unknown, MOST_REASONS) or 0 do
+    local sources = given.request_only and "the user's request." or "the user's request or a trusted result."
+    approvals.add_reason(call, unknown[i][3] .. ' did not come from ' .. sources .. where_from(load(call.trace), unknown[i]))
   end
-  return reasons
+  if unknown and #unknown > MOST_REASONS then
+    approvals.add_reason(call, 'The call has ' .. #unknown .. ' such targets in all.')
+  end
+  if given.too_many then approvals.add_reason(call, 'The call has too many targets and links to check.') end
+  if given.fallbacks and not has_fallback(call, given) then
+    approvals.add_reason(call, 'The call names no target, and an untrusted result may have prompted it.')
+  end
+  if call.reasons and (call.lost or not (call.in_shared or load(call.trace).request)) then
+    approvals.add_reason(call, 'Its trace was not begun for this agent and user, or is no longer kept.')
+  end
 end
 
 -- For a new call. Gives it reasons to await approval if one of its targets may be a stranger's choice.
 function traces.admit(call)
   local given = call.provenance
   place(call, given)
-  call.opened = given.opening and call.shared and true
-  local has_targets = given.targets or given.fallbacks or given.too_many
-  if not (has_targets or given.sent) then return end
-  local reasons = has_targets and not is_clean(call) and find_reasons(call, given) or {}
-  for _, reason in ipairs(reasons) do approvals.add_reason(call, reason) end
-  if reasons[1] and (call.lost or not (call.in_shared or load(call.trace).request)) then
-    approvals.add_reason(call, 'Its trace was not begun for this agent and user, or is no longer kept.')
-  end
-  local trace = given.sent and writable(call)
-  if trace then add_values(trace, SENT, given.sent) end
+  if (given.targets or given.fallbacks or given.too_many) and not is_clean(call) then judge(call, given) end
+  local trace = writable(call)
+  if not trace then return end
+  call.exposed = tonumber(trace.exposed)
+  add_call(trace, call)
+  if given.sent then add_values(trace, SENT, given.sent) end
 end
 
 ---- Storage
 
-local function add_calls(trace)
-  local before = not trace.lifetime and command('HGET', trace.key, 'calls') or ''
-  local ids = before .. table.concat(trace.calls, ' ') .. ' '
-  local excess = #ids - MOST_CALLS * 33 -- an id and its space
-  if excess > 0 then ids = string.sub(ids, string.find(ids, ' ', excess, true) + 1) end
-  write(trace, 'calls', ids, #ids - #before)
-end
-
 function traces.commit()
   local grown = 0
   for name, trace in pairs(loaded) do
-    if trace.calls[1] then add_calls(trace) end
     bulk('HSET', trace.key, trace.writes)
-    if trace.tainted then command('HDEL', trace.key, 'clean') end
     if trace.lifetime then
-      release(name) -- an earlier trace of this name may have expired since the last sweep
       command('PEXPIRE', trace.key, trace.lifetime)
-      command('ZADD', BY_EXPIRY, now + trace.lifetime, name)
+      -- An earlier trace of this name may have expired since the last sweep.
+      if command('ZADD', BY_EXPIRY, now + trace.lifetime, name) == 0 then release(name) end
     end
     if trace.grown ~= 0 then command('HINCRBY', SIZES, name, trace.grown) end
     grown, loaded[name] = grown + trace.grown, nil
