@@ -57,7 +57,11 @@ def measure(folder, megabytes, env):
         gateway = Gateway(fleet)
         bot = gateway.client()
         assert bot.call("make", {"megabytes": 0}).status == bot.call("check").status == "success"
-        pids = {"gateway": gateway.process.pid, "Redis": fleet.server.process.pid, "client": psutil.Process().pid}
+        pids = {
+            "gateway": gateway.process.pid,
+            "Redis": fleet.server.process.pid,
+            "client": psutil.Process().pid,
+        }
         for tool, worker in workers.items():
             pids[f"worker of {tool}"] = worker.pid
             pids |= {f"sandbox {n} of {tool}": each.pid for n, each in enumerate(sandboxes_of(worker), 1)}

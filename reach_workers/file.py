@@ -16,6 +16,7 @@ from reach_workers.calls import ErrorType
 from reach_workers.errors import ToolError
 
 MAX_FILE_BYTES = 1 << 30
+MOST_FILES = 500  # that one call may read and store
 CHUNK_BYTES = 1 << 19
 ANY_TYPE = "application/octet-stream"
 # The time at which it was stored, then 96 random bits.

@@ -26,12 +26,14 @@ from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.file import (
     CHUNK_BYTES,
     FILE_ID,
+    MOST_FILES,
     NOT_A_HANDLE,
     FileError,
     Handle,
     check_size,
     clean_name,
     clean_type,
+    ids_in,
 )
 from reach_workers.ledger import Ledger
 from reach_workers.logs import warn
@@ -46,6 +48,7 @@ _CHECKED_SECONDS = 2
 _SPARE_DISK_BYTES = 256 << 20  # Redis and the audit may be on the same disk
 _BUCKET_URL = re.compile(r"(?i:s3)://(?:([^:@]+):([^@]+)@)?([\w.-]+)(?:/([^?@]*))?(?:\?([^@]*))?")
 _URL_FORM = "a folder, or look like s3://KEY:SECRET@bucket/prefix?region=eu-west-1&endpoint=https://host"
+_COPY_EXACTLY = " Copy the handle exactly as it was given."
 _NOT_SHARED = (
     "Files cannot be passed, because the processes of this fleet do not all see the same folder of files. "
     "Set REACH_FILES_URL to an S3 bucket, or to a folder that every worker, gateway and Redis client mounts."
@@ -142,6 +145,21 @@ class FileStore:
         if not (owner(record.owner) if callable(owner) else record.owner == owner):
             raise _absent(file_id)
         return record.handle
+
+    async def given_to(self, call: Call) -> tuple[tuple[Handle, ...], tuple[str, ...]]:
+        """For an approver: the files that the call's arguments name, and why any others cannot be shown."""
+        ids = ids_in(msgspec.json.encode(call.arguments))
+        files, problems = [], []
+        if len(ids) > MOST_FILES:
+            return (), (f"The call names {len(ids):,} files, and may read only {MOST_FILES}.",)
+        for file_id in ids:
+            try:
+                files.append(await self.find(file_id, FileOwner.of(call)))
+            except FileError as error:
+                problems.append(str(error).removesuffix(_COPY_EXACTLY))
+            except Unavailable as error:
+                return (), (f"The call's files cannot be shown. {error}",)
+        return tuple(files), tuple(dict.fromkeys(problems))
 
     async def read(self, handle: Handle) -> AsyncGenerator[bytes]:
         """The content of a file that `find` gave."""
@@ -255,7 +273,7 @@ def _translated(file_id: str | None = None) -> Iterator[None]:
 def _absent(file_id: str) -> FileError:
     return FileError(
         "NotFound",
-        f"There is no file {file_id} for this agent and user. Copy the handle exactly as it was given.",
+        f"There is no file {file_id} for this agent and user.{_COPY_EXACTLY}",
     )
 
 

@@ -193,11 +193,16 @@ def _report_decision(result: Result, as_wanted: bool, note: str, as_json: bool) 
 
 def show_call(call: "PendingApproval") -> None:
     from reach_workers.console.formatting import spelled_out
+    from reach_workers.file import size_text
 
     say(Styled(call.call_id, "bold"), "  ", Styled(call.tool_name, "bold"), " ", call.level)
     facts = {
         "by": spelled_out(" for ".join(filter(None, (call.agent_id, call.user_id)))),
         "arguments": spelled_out(json_text(call.arguments)),
+        "files": spelled_out(
+            ", ".join(f"{each.name} ({each.type}, {size_text(each.size)})" for each in call.files)
+        ),
+        "warning": " ".join(call.file_problems),
         "why": spelled_out(" ".join(call.reasons)),
         "expires": call.expires_at,
         "note": call.outdated and "The tool has changed since, so this call cannot run.",

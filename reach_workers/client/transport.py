@@ -52,6 +52,8 @@ class PendingApproval(Struct, frozen=True, kw_only=True):
     asked_at: str
     expires_at: str
     outdated: bool  # the tool's definition has changed since, so approving gives `Conflict`
+    files: tuple[Handle, ...] = ()  # those that the arguments name, as the store describes them
+    file_problems: tuple[str, ...] = ()  # why another that they name is not among them
 
 
 class NewTrace(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

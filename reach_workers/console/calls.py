@@ -12,10 +12,12 @@ from reach_workers.calls import Call, Request, Result
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Tool
 from reach_workers.client.requests import new_call
 from reach_workers.console.cards import Card, card_of, cards_of
+from reach_workers.console.files import own_files_in
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.console.try_form import fields_of
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.events import CallLog, Event
+from reach_workers.file import Handle
 from reach_workers.gateway.auth import Identity
 from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.gateway.signing import Signer
@@ -77,6 +79,7 @@ class CallView(NamedTuple):
     receipt: str  # a call's id is no secret, so only this shows that the person made the call
     cards: list[Card]
     secret: list[str]  # the arguments that were typed into password fields
+    files: list[Handle]  # in the result
     log: CallLog | None = None  # for an admin of the tool's team
     log_is_due: bool = False  # the keeper has yet to store the call
 
@@ -129,7 +132,8 @@ async def call_view(request: PageRequest, result: Result) -> CallView:
     if not result.approval_url and await request.services.session.ledger.decision(result.call_id):
         with suppress(Denied):
             cards.append(await card_of(request, result.call_id))
-    view = CallView(result, f"{result.call_id}.{signature}", cards, secret)
+    files = await own_files_in(request, result.for_model())
+    view = CallView(result, f"{result.call_id}.{signature}", cards, secret, files)
     if result.attempts and request.runs(tool.team if tool else ""):
         with suppress(Unavailable):  # a result is worth showing while the database is away
             log = await request.services.read_audit(request.identity, lambda it: it.call_log(result.call_id))

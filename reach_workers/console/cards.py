@@ -18,7 +18,7 @@ from reach_workers.client.transport import PendingApproval
 from reach_workers.console.pages import PageRequest
 from reach_workers.errors import Denied, Unavailable
 from reach_workers.gateway.http_io import HttpProblem
-from reach_workers.gateway.services import as_pending, may_decide, not_waiting
+from reach_workers.gateway.services import may_decide, not_waiting
 from reach_workers.ledger import AwaitingCall
 from reach_workers.ledger.operations import Decision
 from reach_workers.store import Filters
@@ -80,7 +80,7 @@ async def cards_of(request: PageRequest, result: Result) -> list[Card]:
 
 
 async def _open_card(request: PageRequest, awaiting: AwaitingCall, admission: Admission) -> Card:
-    call, pending = awaiting.call, as_pending(awaiting, admission)
+    call, pending = awaiting.call, await request.services.approvals.describe(awaiting, admission)
     if pending.outdated:
         warnings = [
             "This tool has changed since the call was made, so it cannot run. The agent has to ask again."
@@ -93,6 +93,7 @@ async def _open_card(request: PageRequest, awaiting: AwaitingCall, admission: Ad
         warnings = [
             f"The tool is not running calls ({note}), so this one may never run." for note in stoppages
         ]
+    warnings += pending.file_problems
     return Card(call=call, asked_at=awaiting.asked_at, pending=pending, warnings=warnings)
 
 

@@ -13,7 +13,9 @@ from reach_workers.calls import Call, CallError, Result
 from reach_workers.catalog.definitions import MAX_MESSAGE_CHARS, Tool
 from reach_workers.console.calls import ActingAs, call_for, make_call, new_form_id, rights_of
 from reach_workers.console.cards import Card, cards_of
+from reach_workers.console.files import own_files_in
 from reach_workers.console.pages import PageRequest, page
+from reach_workers.file import Handle
 from reach_workers.gateway.http_io import CALL_BYTES, HttpProblem
 from reach_workers.ledger.chats import KEPT_SECONDS, chat_key
 from reach_workers.ledger.encoding import Owner
@@ -40,6 +42,7 @@ class Message(Struct):
     at: int
     result: Result
     cards: list[Card] = []
+    files: list[Handle] = []  # that the answer names
 
 
 class ChatSummary(Struct):
@@ -131,6 +134,7 @@ async def _open(request: PageRequest) -> _Chat:
         if not message.result.done:
             message.result = await _result(request, message, turns)
             message.cards = await cards_of(request, message.result)
+            message.files = await own_files_in(request, str(message.result.data))
             if message.result.done and message.result.error != _NO_RECORD:
                 await services.chats.replace(key, number, msgspec.json.encode(message))
     return _Chat(tool, conversation, key, messages, turns)

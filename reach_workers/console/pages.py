@@ -24,6 +24,7 @@ from reach_workers.catalog.definitions import MAX_MESSAGE_CHARS, limits_text, ra
 from reach_workers.console import charts
 from reach_workers.console.formatting import markdown, moment, one_line, prose, visible
 from reach_workers.errors import Denied, ReachError
+from reach_workers.file import size_text
 from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.gateway.auth.single_sign_on import ATTEMPT_SECONDS, SignInAttempt
 from reach_workers.gateway.http_io import (
@@ -238,7 +239,8 @@ def page(path: str, audience: Audience = "people", *, form_bytes: int = SMALL_BY
             response = await views.get(http.method.lower(), views.get("get"))(request)  # type: ignore[misc]
         except ReachError as error:
             response = _explain(request, error, audience)
-        response.headers.update(_HEADERS)
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
         return response
 
     return Route(path, endpoint, methods=[method.upper() for method in views])
@@ -292,7 +294,18 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    helpers = (visible, one_line, markdown, moment, prose, duration, latency, throughput, rate_text)
+    helpers = (
+        size_text,
+        visible,
+        one_line,
+        markdown,
+        moment,
+        prose,
+        duration,
+        latency,
+        throughput,
+        rate_text,
+    )
     environment.filters |= {each.__name__: each for each in helpers} | {"count": "{:,}".format}
     environment.globals |= {"share": share, "limits_text": limits_text, "charts": charts}
     environment.globals |= {"longest_reason": MAX_REASON_CHARS, "longest_message": MAX_MESSAGE_CHARS}

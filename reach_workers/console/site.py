@@ -9,7 +9,7 @@ from starlette.routing import BaseRoute, Match, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from reach_workers.console import approvals, audit, calls, chat, connections, overview, sign_in, tools
+from reach_workers.console import approvals, audit, calls, chat, connections, files, overview, sign_in, tools
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.errors import ReachError
 from reach_workers.gateway import api
@@ -34,7 +34,7 @@ def routes(services: Services) -> list[BaseRoute]:
     return [
         *(
             route
-            for module in (overview, tools, calls, approvals, connections, audit, chat, sign_in)
+            for module in (overview, tools, calls, approvals, files, connections, audit, chat, sign_in)
             for route in module.ROUTES
         ),
         page("/openapi.json", "key holders", get=as_json),

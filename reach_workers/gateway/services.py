@@ -75,7 +75,7 @@ class Services:
         self._redis_url = settings.redis_url
         self._database_url = settings.database_url
         self.fleet = FleetIdentity.of(settings, self.secret_key)
-        self.files = FileStore(settings)
+        FileStore(settings)
         self.tokens = TokenVerifier.from_settings(settings)
         self.single_sign_on = SingleSignOn.from_settings(settings, self.tokens, public_url)
         # The same token must give the same text, by which workers remember what they got for it.
@@ -88,11 +88,11 @@ class Services:
         self.keys = KeyIndex(self._redis_url, self._database_url, self.secret_key, self.store)
         self.session = LedgerClient(self._redis_url, self.public_url)
         self.calls = Calls(self.session)
-        self.approvals = Approvals(self.session)
+        self.files = FileStore(self.settings, self.session.ledger)
+        self.approvals = Approvals(self.session, self.files)
         self.events = EventAccess(self._redis_url, self.session.admission)
         self.sign_ins = SignIns(self._redis_url)
         self.chats = Chats(self._redis_url)
-        self.files = FileStore(self.settings, self.session.ledger)
         ours = asyncio.Event()
         tasks = [asyncio.create_task(self.keys.run(ours)), asyncio.create_task(self._announce(ours))]
         try:
@@ -268,9 +268,10 @@ class Calls:
 class Approvals:
     """Seeing and deciding calls. Raises `Denied`, or `HttpProblem` for one that awaits no decision."""
 
-    def __init__(self, session: LedgerClient) -> None:
+    def __init__(self, session: LedgerClient, files: FileStore) -> None:
         self._session = session
         self._ledger = session.ledger
+        self._files = files
 
     async def person(self, identity: Identity) -> str:
         if identity.person is None:
@@ -290,7 +291,7 @@ class Approvals:
             if len(found) >= _PAGE_SIZE:
                 return found, page
             mine = (each for each in parked if may_decide(admission, each.call, person, identity))
-            found += (as_pending(each, admission) for each in mine)
+            found += await asyncio.gather(*(self.describe(each, admission) for each in mine))
             page += 1
         return found, None
 
@@ -305,7 +306,11 @@ class Approvals:
         return parked
 
     async def get(self, identity: Identity, call_id: str) -> PendingApproval:
-        return as_pending(await self._require(identity, call_id), await self._session.admission())
+        return await self.describe(await self._require(identity, call_id), await self._session.admission())
+
+    async def describe(self, parked: AwaitingCall, admission: Admission) -> PendingApproval:
+        files, problems = await self._files.given_to(parked.call)
+        return msgspec.structs.replace(_as_pending(parked, admission), files=files, file_problems=problems)
 
     async def decide(self, identity: Identity, call_id: str, approve: bool, reason: str | None) -> Result:
         """The call as the decision leaves it. Its data is for the agent alone."""
@@ -358,7 +363,7 @@ def not_waiting(call_id: str, result: Result | None) -> HttpProblem:
     return HttpProblem(409, "Conflict", f"This call no longer awaits approval: it {fate}.", call_id)
 
 
-def as_pending(parked: AwaitingCall, admission: Admission) -> PendingApproval:
+def _as_pending(parked: AwaitingCall, admission: Admission) -> PendingApproval:
     call = parked.call
     tool = admission.find(call.tool_name)
     return PendingApproval(

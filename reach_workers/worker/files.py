@@ -11,13 +11,12 @@ import msgspec
 from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError
 from reach_workers.errors import Unavailable
-from reach_workers.file import FileError, Handle, clean_name, ids_in
+from reach_workers.file import MOST_FILES, FileError, Handle, clean_name, ids_in
 from reach_workers.file_store import FileOwner, FileStore
 from reach_workers.results.masking import Scrubber, mask_result
 from reach_workers.sandbox.protocol import FileReply, FileRequest
 from reach_workers.worker.attempts import Attempt
 
-MOST_FILES = 500  # that one call may read and store
 # Searched again with the next chunk, so that a secret which lies across two is found.
 _OVERLAP_BYTES = 1 << 16
 _HOLDS_SECRET = "{} holds one of the tool's secrets, so it was not stored."

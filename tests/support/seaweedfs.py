@@ -42,8 +42,15 @@ class SeaweedFs:
             **{f"{part}.port.grpc": free_port() for part in ("master", "volume", "filer", "s3")},
             **{f"{part}.localSocket": f"{folder}/{part}.sock" for part in ("filer", "s3")},
         }
-        command = [weed, f"-logdir={folder}", "server", *(f"-{name}={each}" for name, each in options.items())]
-        self._process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        command = [
+            weed,
+            f"-logdir={folder}",
+            "server",
+            *(f"-{name}={each}" for name, each in options.items()),
+        ]
+        self._process = subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         endpoint = f"http://127.0.0.1:{port}"
         self.url = f"s3://{KEY}:{SECRET}@{BUCKET}/reach?endpoint={endpoint}"
         self.s3 = boto3.client(
