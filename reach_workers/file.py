@@ -24,7 +24,7 @@ FILE_ID = re.compile(r"file_[0-9a-f]{8}_[0-9a-f]{24}")
 # In the `_meta` of a blob whose bytes have also been stored as a file.
 META_KEY = "reach/file"
 HOW_TO_PASS = "A file's handle, as a tool or an upload gave it: the text that begins with file_."
-NOT_A_HANDLE = "That is not a file's handle, whose `file` begins with file_."
+NOT_A_HANDLE = "That is not a file's handle. Copy the text that begins with file_ exactly as it was given."
 
 _QUOTED_ID = re.compile(f'"({FILE_ID.pattern})"'.encode())
 _MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9.+_-]{0,63}/[a-z0-9][a-z0-9.+_-]{0,126}")

@@ -11,7 +11,7 @@ import msgspec
 from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError
 from reach_workers.errors import Unavailable
-from reach_workers.file import MOST_FILES, FileError, Handle, clean_name, ids_in
+from reach_workers.file import FILE_ID, MOST_FILES, NOT_A_HANDLE, FileError, Handle, clean_name, ids_in
 from reach_workers.file_store import FileOwner, FileStore
 from reach_workers.results.masking import Scrubber, mask_result
 from reach_workers.sandbox.protocol import FileReply, FileRequest
@@ -74,6 +74,8 @@ class CallFiles:
         raise FileError("InternalError", "The sandbox asked for a transfer that is not under way.")
 
     async def _open(self, request: FileRequest) -> FileReply:
+        if not FILE_ID.fullmatch(request.name):
+            raise FileError("NotFound", NOT_A_HANDLE)
         if request.name not in self.given:
             problem = "A tool can read only the files in its arguments, or in the results of its own calls."
             raise FileError("Forbidden", problem)

@@ -29,6 +29,7 @@ _SOURCES = {
     "llama-server": (_CONDA, "llama.cpp"),
     "temporal": (_CONDA, "temporalio-cli"),
     "vault": (_CONDA, "vault"),
+    "weed": (_CONDA, "seaweedfs"),
     "schemathesis": ("pipx install", "schemathesis"),
     "tests/node": ("npm install --prefix", "tests/node"),
 }

@@ -78,7 +78,10 @@ class SeaweedFs:
     def _made_bucket(self):
         assert self._process.poll() is None, "SeaweedFS has exited"
         try:
-            return self.s3.create_bucket(Bucket=BUCKET)
+            if not self.s3.list_buckets()["Buckets"]:
+                self.s3.create_bucket(Bucket=BUCKET)
+            # It makes buckets some time before it has anywhere to put their content.
+            return self.s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
         except (BotoCoreError, ClientError):
             return None
 
