@@ -225,7 +225,7 @@ def _track_blocking_programs() -> None:
         start(program, *args, **kwargs)
         _track_program((program, None))
 
-    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign, assignment]
 
 
 def tie_to_worker() -> None:

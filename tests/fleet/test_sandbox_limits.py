@@ -1,5 +1,7 @@
 """Memory and temporary space are bounded for a tool as a whole, and idle sandboxes for a worker."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,9 @@ from tests.fleet.support import is_alive, outcome, registry
 from tests.support.fleet import eventually
 from tests.support.processes import sandboxes_of
 
+needs_room = pytest.mark.skipif(
+    shutil.disk_usage(tempfile.gettempdir()).free < 10 << 30, reason="a smaller disk lowers the bound"
+)
 MANY = MOST_IDLE + 5
 SMALL_TOOL = """
     @tool(level="L1")
@@ -81,6 +86,7 @@ def test_the_default_process_pool_of_python_3_14_works(bot):
     assert bot.call("run", {"code": "fork_server()"}).error is None
 
 
+@needs_room
 @pytest.mark.parametrize("files", ["nameless_files(5)", "[open(tempfile.mktemp(), 'w') for _ in range(5)]"])
 def test_a_tool_is_stopped_when_its_temporary_files_pass_their_bound(bot, files):
     _, folder = bot.call("run", {"code": "0"}).data
@@ -90,6 +96,7 @@ def test_a_tool_is_stopped_when_its_temporary_files_pass_their_bound(bot, files)
     assert bot.call("run", {"code": "0"}).status == "success"
 
 
+@needs_room
 def test_a_sandbox_is_replaced_before_its_leftover_files_fail_a_later_call(bot):
     pid, folder = bot.call("run", {"code": "reserve([open(tempfile.mktemp(), 'w')], 2100, 0)"}).data
     eventually(lambda: not Path(folder).exists())

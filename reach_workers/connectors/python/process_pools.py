@@ -6,7 +6,7 @@ could read the memory of others. Here they become files in the sandbox's tempora
 This replaces private parts of the standard library; `tests/sandbox/test_process_pools.py` is the contract.
 """
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import ctypes
 import mmap
 import os
@@ -58,7 +58,7 @@ def _path(name: str) -> Path:
     return Path(tempfile.gettempdir(), f"shm.{name.lstrip('/')}")
 
 
-class FileSemaphore(_multiprocessing.SemLock):
+class FileSemaphore(_multiprocessing.SemLock):  # type: ignore[misc]
     """The standard library's semaphore, in a mapped file. Another process finds it by its `handle`."""
 
     _path: str
@@ -78,15 +78,15 @@ class FileSemaphore(_multiprocessing.SemLock):
         return semaphore
 
     @classmethod
-    def _rebuild(cls, path: str, kind: int, maxvalue: int, name: None, /) -> Self:  # type: ignore[override]
+    def _rebuild(cls, path: str, kind: int, maxvalue: int, name: None, /) -> Self:
         with Path(path).open("r+b") as file:
             memory = mmap.mmap(file.fileno(), _SEMAPHORE_BYTES)
-        semaphore = super()._rebuild(_address(memory), kind, maxvalue, None)
+        semaphore: Self = super()._rebuild(_address(memory), kind, maxvalue, None)
         semaphore._path, semaphore._memory = path, memory
         return semaphore
 
     @property
-    def handle(self) -> str:  # type: ignore[override]
+    def handle(self) -> str:
         return self._path
 
 
