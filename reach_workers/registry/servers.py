@@ -111,11 +111,13 @@ def account_provider(upstream: str, auth: Auth, address: str, **facts: Any) -> A
 
 
 def network_address(value: Any) -> str:
-    """`host:port` or `host:*`. A bare host means port 443, and a URL means its own host and port."""
+    """`host:port`, `host:*` or a Unix socket's path. A bare host means port 443, and a URL its own port."""
+    if text(value).startswith("/") and text(value).isprintable():
+        return text(value)
     written = text(value).removesuffix(":*")
     parts = _split(written if "://" in written else f"https://{written}")
     if not parts or not _address(parts) or "@" in parts.netloc:
-        raise ValueError("must be a host and port, such as api.example.com:443")
+        raise ValueError("must be a host and port, such as api.example.com:443, or the path of a Unix socket")
     return _address(parts) if written == text(value) else f"{_address(parts).rpartition(':')[0]}:*"
 
 
@@ -206,7 +208,9 @@ class PathsEntry(Entry):
 class SandboxFields(Entry):
     """What a sandbox that runs someone else's code may use."""
 
-    network: Network = field((), "Each host:port that it may connect to. A bare host means port 443.")
+    network: Network = field(
+        (), "Each host:port or Unix socket that it may connect to. A bare host means port 443."
+    )
     paths: PathsEntry | None = field(
         None, "The files that it may use, from the folder that holds the registry."
     )

@@ -21,7 +21,15 @@ PRELUDE = "import asyncio, os, sys, time; from reach_workers import Context, Too
 
 class Box:
     def __init__(
-        self, root, spec, secrets=None, private=(), python=sys.executable, env=None, supervised=True
+        self,
+        root,
+        spec,
+        secrets=None,
+        private=(),
+        python=sys.executable,
+        env=None,
+        supervised=True,
+        unconfined=True,
     ):
         self.root, self._ids = root, itertools.count(1)
         self.temp = root.parent / f"{root.name}-temp-{time.monotonic_ns()}"
@@ -45,7 +53,7 @@ class Box:
         self.supervisor = supervisor_for(spec, self.refusals.append) if supervised else None
         address = self.supervisor and self.supervisor.address
         setup = protocol.Setup(spec, secrets or {}, str(root), closed, str(self.temp), supervisor=address)
-        setup.unconfined = supervised  # so that tests run on any kernel
+        setup.unconfined = unconfined  # so that tests run on any kernel
         self.send(setup)
         self.learned = []
         self.greeting = self.receive()

@@ -256,10 +256,12 @@ def test_psycopg_works_unchanged(python_tool):
 
 def test_without_a_supervisor_only_a_tool_with_no_network_runs(root, start, listen, short):
     unix = listen(f"{short}/s")
-    box = start(python_spec(root, RUNS), supervised=False).define()
+    box = start(python_spec(root, RUNS), supervised=False, unconfined=False).define()
     assert "PermissionError" in refusal(box, f"socket.socket(AF_UNIX).connect('{short}/s')")
     assert "PermissionError" in refusal(box, "socket.socket(AF_INET, SOCK_DGRAM)")
     assert box.data(code="result = len(socket.socketpair())") == 2 and untouched(unix)
-    with closing(start(python_spec(root, RUNS, network=("127.0.0.1:1",)), supervised=False)) as refused:
+    with closing(
+        start(python_spec(root, RUNS, network=("127.0.0.1:1",)), supervised=False, unconfined=False)
+    ) as refused:
         assert isinstance(refused.greeting, protocol.SetupFailed) and refused.greeting.not_confined
         assert "REACH_UNCONFINED=1" in refused.greeting.message

@@ -137,6 +137,8 @@ def inside_dns_is_no_way_out(python_tool, asked):
             "dns.resolver.resolve('leak.test', 'A', tcp=True)",
         ):
             assert box.run(how="eval", url=code).error and "leak.test" in box.refusals[-1]
+        other_server = "dns.resolver.resolve_at('127.0.0.54', 'leak.test', lifetime=0.1)"
+        assert box.run(how="eval", url=other_server).error and "127.0.0.54:53" in box.refusals[-1]
     assert not any("leak" in name for name in asked)
 
 

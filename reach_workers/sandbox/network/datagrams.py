@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from reach_workers.sandbox.network.hosts import DNS_PORT, Hosts
+from reach_workers.sandbox.network.hosts import Hosts, is_dns_server
 from reach_workers.sandbox.network.seccomp import DATAGRAM_NUMBERS
 from reach_workers.sandbox.network.system_calls import Address, SystemCall, error, family_of
 
@@ -139,7 +139,7 @@ class DatagramSocket:
     def _relay(self, data: bytes, to: Address | None) -> None:
         if not to:
             raise error(errno.EDESTADDRREQ)
-        if to.port == DNS_PORT:
+        if is_dns_server(to):
             return self._spawn(self._answer_query(data, to))
         if to[:2] not in self._contacted and not self._hosts.check(to.host, to.port):
             raise error(errno.EACCES)

@@ -1,7 +1,7 @@
 """From names to addresses: a sandbox's DNS server, and which addresses its declared names stand for.
 
-Whatever DNS server a sandbox asks, it is answered from here. A name that it has not declared is never looked
-up, so a query cannot carry data away.
+What a sandbox asks of the machine's DNS server is answered from here. A name that it has not declared is
+never looked up, so a query cannot carry data away.
 """
 
 import asyncio
@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reach_workers.sandbox.network.rules import NetworkRules, canonical, lookup_advice, network_advice
+from reach_workers.sandbox.network.system_calls import Address
 
 if TYPE_CHECKING:
     import dns.message
 
-DNS_PORT = 53
+_DNS_PORT = 53
 _MOST_ADDRESSES = 20_000
 _TTL_SECONDS = 5  # getaddrinfo does not tell the real one
 
@@ -85,10 +86,7 @@ class Hosts:
 
     def _refuse_name(self, name: str) -> None:
         # A resolver also tries a name with each search domain after it, and asks for the names of addresses.
-        domains = [
-            each for key, *rest in _lines("/etc/resolv.conf") if key in ("search", "domain") for each in rest
-        ]
-        wanted = min((name.removesuffix(f".{canonical(each)}") for each in domains), key=len, default=name)
+        wanted = _without_search_domain(name)
         if not (self._may_look_up(wanted) or name.endswith(".arpa")):
             self._refuse(lookup_advice(wanted if "." in wanted else name))
 
@@ -96,8 +94,9 @@ class Hosts:
         import dns.rrset
 
         [question] = response.question
+        whole = name if _without_search_domain(name) == name else f"{name}."  # or it would be searched twice
         # Both families, since only that tells a name without IPv6 from a name that does not exist.
-        found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        found = await asyncio.get_running_loop().getaddrinfo(whole, None, type=socket.SOCK_STREAM)
         family = socket.AF_INET if question.rdtype == dns.rdatatype.A else socket.AF_INET6
         addresses = [str(address[0]).partition("%")[0] for each, *_, address in found if each == family]
         for address in map(canonical, addresses):
@@ -122,6 +121,23 @@ class Hosts:
             response.set_rcode(dns.rcode.NXDOMAIN)
         else:
             response.answer += found.response.answer
+
+
+def is_dns_server(address: Address) -> bool:
+    if address.port != _DNS_PORT:
+        return False
+    return address.host in [
+        each.partition("%")[0] for each in _resolver_option("nameserver") or ["127.0.0.1"]
+    ]
+
+
+def _without_search_domain(name: str) -> str:
+    shortened = (name.removesuffix(f".{each}") for each in _resolver_option("search", "domain"))
+    return min(shortened, key=len, default=name)
+
+
+def _resolver_option(*keys: str) -> list[str]:
+    return [canonical(each) for key, *values in _lines("/etc/resolv.conf") if key in keys for each in values]
 
 
 def _lines(path: str) -> list[list[str]]:

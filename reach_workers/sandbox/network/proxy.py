@@ -1,6 +1,7 @@
 """A sandbox's way to the egress proxy, which would otherwise take it to any host at all."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import closing
@@ -12,6 +13,7 @@ from reach_workers.sandbox.network.rules import NetworkRules, network_advice
 
 _CHUNK = 1 << 18
 _CONNECT_SECONDS = 10
+_PLAIN_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[1-9]\d*)?")
 
 
 class ProxyRelay:
@@ -32,7 +34,7 @@ class ProxyRelay:
         wanted = urlsplit(f"https://{target}" if tunnel else target)
         host, port = wanted.hostname or "", _port_of(wanted)
         # The proxy might find another host than we do in a name with a user or an escape in it.
-        if not host or set(wanted.netloc) & set("@\\%") or (tunnel and wanted.netloc != target):
+        if not (_PLAIN_HOST.fullmatch(wanted.netloc) and wanted.scheme in ("http", "https")):
             return _answer(writer, "400 Bad Request", "The request does not name one host.")
         if not self._rules.allows(host, port):
             self._refuse(advice := network_advice(host, port))
@@ -77,9 +79,11 @@ def _for_proxy(request: h11.Request, wanted: SplitResult) -> h11.Request:
     names = {name for name, _ in request.headers}
     if {b"content-length", b"transfer-encoding"} <= names:
         raise h11.RemoteProtocolError("With two lengths, a body could hide a second request")
+    target = wanted.netloc
     if request.method != b"CONNECT":
+        target = wanted._replace(path=wanted.path or "/", fragment="").geturl()
         headers.append((b"Connection", b"close"))
-    return h11.Request(method=request.method, target=request.target, headers=headers)
+    return h11.Request(method=request.method, target=target, headers=headers)
 
 
 def _closing(head: bytes) -> bytes:

@@ -23,7 +23,7 @@ from reach_workers.proxies import Proxies
 from reach_workers.sandbox.confinement import confines_files
 from reach_workers.sandbox.file_rules import within
 from reach_workers.sandbox.network.datagrams import DatagramSocket, free_number, timeout_of
-from reach_workers.sandbox.network.hosts import DNS_PORT, Hosts
+from reach_workers.sandbox.network.hosts import Hosts, is_dns_server
 from reach_workers.sandbox.network.proxy import ProxyRelay
 from reach_workers.sandbox.network.rules import NetworkRules, canonical, entry_advice
 from reach_workers.sandbox.network.seccomp import SOCKET_TYPE_MASK, Handover, can_supervise, runs_foreign_code
@@ -281,7 +281,7 @@ class Sockets:
         for proxy in self._proxies:
             if proxy.port == wanted.port and canonical(proxy.host) in self._hosts.names_of(wanted.host):
                 return await self._local_server(proxy.serve_stream)
-        if wanted.port == DNS_PORT:
+        if is_dns_server(wanted):
             return await self._local_server(self._hosts.serve_stream)
         if not self._hosts.check(wanted.host, wanted.port):
             raise error(errno.EACCES)
