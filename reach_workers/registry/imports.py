@@ -13,13 +13,22 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from importlib.util import find_spec
 from os.path import dirname, join, realpath
+from typing import NamedTuple
 
 from reach_workers.catalog.definitions import Code
-from reach_workers.registry.source import Import, SourceFacts, facts_of
+from reach_workers.registry.source import SourceFacts, facts_of
 from reach_workers.sandbox.file_rules import within
 
 _OWN_PACKAGE = "reach_workers"
 _MOST_FOLDERS = 500  # that are searched for a module; a project folder may be someone's whole home folder
+_MODULE_ENDINGS = (".py", "/__init__.py")
+
+
+class SearchPath(NamedTuple):
+    """What a sandbox has on `sys.path` before the project folder."""
+
+    folders: tuple[str, ...]
+    extended: bool  # the code adds to it, so a module may be in any folder
 
 
 class ImportGraph:
@@ -31,22 +40,19 @@ class ImportGraph:
         self._registry = {join(code.folder, name): text for name, text in code.files.items()}
         self.modules: dict[str, str] = {}  # the texts of those in the project, outside the registry
         self.watched: set[str] = set()  # their paths, and those where an import would find a new one
-        self._direct: dict[str, set[str]] = {}
+        self._direct: dict[tuple[str, SearchPath], set[str]] = {}
         self._installed: dict[str, list[str] | None] = {}
-        self._extends_path = False
-        self._follow_all()
-        if any(self.facts(path).extends_path for path in self._direct):
-            self._extends_path = True
-            self._follow_all()
+        for file in code.files:
+            self.imported_by(file)
 
     def imported_by(self, *files: str) -> set[str]:
-        """These files of the registry, and all that they import."""
-        found = [join(self._folder, file) for file in files]
-        seen = set(found)
-        for path in found:
-            found += (new := self._direct[path] - seen)
-            seen |= new
-        return seen
+        """These files of the registry, and all that they import in a sandbox that loads them."""
+        paths = [join(self._folder, file) for file in files]
+        search = SearchPath((*dict.fromkeys([*map(dirname, paths), self._folder]),), extended=False)
+        found = self._follow(paths, search)
+        if any(self.facts(path).extends_path for path in found):
+            return self._follow(paths, search._replace(extended=True))
+        return found
 
     def text(self, path: str) -> str:
         return self._registry[path] if path in self._registry else self.modules[path]
@@ -58,38 +64,49 @@ class ImportGraph:
         """From the registry folder, so that it is the same on every machine."""
         return os.path.relpath(path, self._folder if path in self._registry else realpath(self._folder))
 
-    def _follow_all(self) -> None:
-        self._direct, waiting = {}, list(self._registry)
-        while waiting:
-            if (path := waiting.pop()) not in self._direct:
-                self._direct[path] = set(self._imports_of(path))
-                waiting += self._direct[path]
+    def _follow(self, paths: list[str], search: SearchPath) -> set[str]:
+        found, waiting = set(paths), list(paths)
+        for path in waiting:
+            if (path, search) not in self._direct:
+                self._direct[path, search] = set(self._imports_of(path, search))
+            waiting += self._direct[path, search] - found
+            found |= self._direct[path, search]
+        return found
 
-    def _imports_of(self, path: str) -> Iterator[str]:
+    def _imports_of(self, path: str, search: SearchPath) -> Iterator[str]:
         facts, folder = self.facts(path), dirname(path)
         if path in self._registry:  # importing it runs the packages that it is in
             above = self._up_to_the_registry(folder)
             yield from filter(self._registry.__contains__, (join(each, "__init__.py") for each in above))
-        for each in facts.imports:
-            for start in self._starts(each, folder):
-                yield from self._along(start, each.name)
+        for level, name in facts.imports:
+            starts = (
+                [os.path.normpath(join(folder, *[".."] * (level - 1)))]
+                if level
+                else self._starts(name, search)
+            )
+            yield from (found for start in starts for found in self._along(start, name))
         for package in facts.computed:
-            yield from self._computed(package, path)
+            yield from self._computed(package, path, search)
 
-    def _starts(self, wanted: Import, folder: str) -> list[str]:
+    def _starts(self, name: str, search: SearchPath) -> list[str]:
         """The folders in which the first part of a name may be found."""
-        if wanted.level:
-            return [os.path.normpath(join(folder, *[".."] * (wanted.level - 1)))]
-        top = wanted.name.partition(".")[0]
+        top = name.partition(".")[0]
         if top in sys.stdlib_module_names or top == _OWN_PACKAGE:
             return []
         if top not in self._installed:
             self._installed[top] = self._installed_in(top)
         if (installed := self._installed[top]) is None:
-            return []
-        # A tool's own folder is on its path, also for the helper files that it imports.
-        near = [each for each in self._registry_folders if folder.startswith(each) or each.startswith(folder)]
-        return [*installed, *near, self._root, *(self._project_folders if self._extends_path else ())]
+            # An image often installs a copy of the project, whose source then stands for it.
+            is_copy = any(os.path.isfile(join(self._root, top) + end) for end in _MODULE_ENDINGS)
+            return [self._root] if is_copy else []
+        if search.extended:
+            return [*installed, *self._all_folders]
+        near = []
+        for folder in search.folders:
+            near.append(folder)
+            if any(join(folder, top) + end in self._registry for end in _MODULE_ENDINGS):
+                break
+        return [*installed, *near, self._root]
 
     def _installed_in(self, top: str) -> list[str] | None:
         """The folders of an editable install within the project. None for a package from elsewhere."""
@@ -111,11 +128,11 @@ class ImportGraph:
             if not os.path.isdir(folder):
                 return
 
-    def _computed(self, package: str, importer: str) -> Iterator[str]:
+    def _computed(self, package: str, importer: str, search: SearchPath) -> Iterator[str]:
         """All that an import may mean whose name is known only as it runs."""
         folders = [dirname(importer)]
         if package:
-            starts = self._starts(Import(0, package), dirname(importer))
+            starts = self._starts(package, search)
             folders = [join(start, *package.split(".")) for start in starts]
             yield from (path for start in starts for path in self._along(start, package))
         else:
@@ -152,12 +169,9 @@ class ImportGraph:
             folder = dirname(folder)
 
     @cached_property
-    def _registry_folders(self) -> set[str]:
-        return {each for path in self._registry for each in self._up_to_the_registry(dirname(path))}
-
-    @cached_property
-    def _project_folders(self) -> list[str]:
-        return [*self._registry_folders, *_code_folders(self._root)]
+    def _all_folders(self) -> set[str]:
+        own = (each for path in self._registry for each in self._up_to_the_registry(dirname(path)))
+        return {*own, *_code_folders(self._root)}
 
 
 def _code_folders(top: str) -> list[str]:

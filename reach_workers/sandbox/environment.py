@@ -76,7 +76,7 @@ def variable_advice(errors: Iterable[BaseException]) -> str | None:
     """What to add to the tool, if one of the errors came from `os.environ[name]`."""
     for error in errors:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if isinstance(error, KeyError) and frames and frames[-1].f_locals.get("self") is os.environ:
+        if isinstance(error, KeyError) and frames and frames[-1].f_globals is vars(os):
             name = error.args[0]
             return (
                 f'A tool gets only the variables that it declares. Add to the tool: secrets: ["{name}"], '

@@ -100,9 +100,10 @@ class PathAdvice:
 
     def _shown(self, path: str) -> str:
         """As a registry would name it, so that the line also holds on another machine."""
-        for folder, prefix in ((self._spec.base or self._setup.root, ""), (self._spec.home, "~")):
-            if folder and (real := realpath(folder)) != "/" and within(path, [real]):
-                return str(Path(prefix, Path(path).relative_to(real)))
+        starts = {realpath(self._spec.home or "/"): "~", realpath(self._spec.base or self._setup.root): ""}
+        for folder in sorted(starts.keys() - {"/"}, key=len, reverse=True):
+            if within(path, [folder]):
+                return str(Path(starts[folder], Path(path).relative_to(folder)))
         return path
 
 
