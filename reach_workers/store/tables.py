@@ -51,7 +51,7 @@ class AuditRow(Struct, kw_only=True, omit_defaults=True, gc=False):
     sealed: bytes | None = None  # the unmasked arguments: encrypted when the row joins the chain
     team: str | None = None  # see `Call`; None is the platform
     caller_team: str | None = None
-    tool_version: str | None = None  # `Tool.digest`
+    tool_version: str | None = None  # `Tool.version`
 
 
 def hashed(values: Sequence[Any]) -> tuple[Any, ...]:

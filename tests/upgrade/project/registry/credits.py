@@ -1,3 +1,5 @@
+from scheme import FACTOR
+
 from reach_workers import Context, tool
 
 
@@ -11,4 +13,4 @@ async def grant(ctx: Context, tag: str, points: int = 10) -> dict:
 @tool(name="credits.double", level="L1")
 def double(points: int) -> int:
     """Double a number of points."""
-    return points * 2
+    return points * FACTOR

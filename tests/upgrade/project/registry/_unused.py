@@ -1,0 +1,1 @@
+"""Nothing imports this, yet the release counted it in every Python tool's digest."""
