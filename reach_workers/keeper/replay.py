@@ -223,6 +223,7 @@ class _History:
         if key not in self._by_caller:
             index = self._by_caller[key] = defaultdict(list)
             for each in self._store.replays.ended_like(row, self._since):
-                for name in filter(None, (each.req_id, each.fingerprint)):
-                    index[name].append(each)
+                index[each.fingerprint].append(each)
+                if each.req_id:
+                    index[each.req_id].append(each)
         return self._by_caller[key]

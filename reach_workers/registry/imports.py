@@ -5,6 +5,7 @@ This decides whose approvals an edit voids, and which modules are kept as texts 
 """
 
 # ruff: noqa: PTH112, PTH113, PTH118, PTH120 - every import asks about several paths, and pathlib is slower
+import hashlib
 import os
 import site
 import sys
@@ -42,6 +43,7 @@ class ImportGraph:
         self.watched: set[str] = set()  # their paths, and those where an import would find a new one
         self._direct: dict[tuple[str, SearchPath], set[str]] = {}
         self._installed: dict[str, list[str] | None] = {}
+        self._digests: dict[str, tuple[str, str]] = {}
         for file in code.files:
             self.imported_by(file)
 
@@ -63,6 +65,16 @@ class ImportGraph:
     def name(self, path: str) -> str:
         """From the registry folder, so that it is the same on every machine."""
         return os.path.relpath(path, self._folder if path in self._registry else realpath(self._folder))
+
+    def digest(self, path: str) -> tuple[str, str]:
+        """Its name, and a hash of that and its text. Hundreds of tools may import the same large package."""
+        if path not in self._digests:
+            name = self.name(path)
+            self._digests[path] = (
+                name,
+                hashlib.sha256(os.fsencode(f"{name}\0") + self.text(path).encode()).hexdigest(),
+            )
+        return self._digests[path]
 
     def _follow(self, paths: list[str], search: SearchPath) -> set[str]:
         found, waiting = set(paths), list(paths)

@@ -118,10 +118,8 @@ class Project:
         """Covers these Python files and all that they import. With no import or helper, it is the digest."""
         if not files:
             return []
-        texts = {
-            self.imports.name(path): self.imports.text(path) for path in self.imports.imported_by(*files)
-        }
-        others = (_sha256(f"{name}\0{texts[name]}") for name in sorted(texts.keys() - set(files)))
+        digests = dict(map(self.imports.digest, self.imports.imported_by(*files)))
+        others = (digests[name] for name in sorted(digests.keys() - set(files)))
         return [*(self._file_digests[file] for file in files), _sha256("".join(others))]
 
     @cached_property

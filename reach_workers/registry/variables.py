@@ -1,6 +1,7 @@
 """A tool's environment variables: the `env` field, and which ones its code reads but does not get."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -60,14 +61,15 @@ def unset_variables(spec: SandboxSpec, graph: ImportGraph) -> Iterator[tuple[str
     """Those that a Python tool reads as it is imported, or in a function that it may call, and where."""
     paths = sorted(graph.imported_by(spec.config["file"]))
     given = {*spec.secrets, *spec.env, *_PASSED_ON}.union(*(graph.facts(path).sets for path in paths))
+    scopes = defaultdict(list)
+    for path in paths:
+        for name, scope in graph.facts(path).scopes.items():
+            scopes[name].append((path, scope))
     reached = ["", spec.config["function"]]
-    seen = set(reached)
     for name in reached:
-        for path in paths:
-            if scope := graph.facts(path).scopes.get(name):
-                reached += sorted(scope.mentions - seen)
-                seen |= scope.mentions
-                for read in scope.reads:
-                    if read.name not in given and not read.name.lower().endswith("_proxy"):
-                        given.add(read.name)
-                        yield read.name, Place(graph.name(path), read.line)
+        for path, scope in scopes.pop(name, ()):
+            reached += sorted(scope.mentions & scopes.keys())
+            for read in scope.reads:
+                if read.name not in given and not read.name.lower().endswith("_proxy"):
+                    given.add(read.name)
+                    yield read.name, Place(graph.name(path), read.line)

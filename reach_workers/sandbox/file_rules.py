@@ -16,6 +16,7 @@ Access = Literal["list", "read", "write"]
 
 _CODE_SUFFIXES = (".py", ".pyc", ".so")
 _EXAMPLE_WORDS = frozenset(("example", "sample", "template", "dist", "tmpl", "tpl"))
+_CREDENTIAL_ENDINGS = (".env", ".key", ".pem", ".p12", ".pfx")
 _DATABASE_ENDINGS = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")
 _SQLITE_HEADER = b"SQLite format 3\0"
 _SMALLEST_SQLITE_PAGE = 512
@@ -94,7 +95,7 @@ class FileRules:
                     withheld.add(entry.path)
                 elif entry.is_dir():
                     folders.append(entry.path)
-                elif is_database(entry.path):
+                elif entry.name.lower().endswith(_CREDENTIAL_ENDINGS) or is_database(entry.path):
                     withheld.add(entry.path)
         withheld.update(folders)  # those that were not searched
         self._grant(top, "read", withheld)

@@ -76,6 +76,8 @@ CLOSED = [
     "registry/.git/config",
     "registry/staff/salaries.csv",
     "registry/stock.data-wal",
+    "registry/production.env",
+    "shop/client.key",
     "shop/.env",
     "shop/.netrc",
     "shop/state/secret-key",
