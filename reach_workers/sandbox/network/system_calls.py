@@ -122,7 +122,7 @@ class SystemCall:
         """Adds the socket to the caller's descriptors, at `number` or else at the lowest that is free."""
         how = (_AT_NUMBER if number else 0) | (_AS_RESULT if as_result else 0)
         request = struct.pack("QIIII", self._id, how, given.fileno(), number, flags & CLOSE_ON_EXEC)
-        return fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
+        return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request)))
 
     def succeed(self, result: int = 0) -> None:
         self._answer(result, 0, 0)
