@@ -92,7 +92,10 @@ def main():
     options = parser.parse_args()
     for store in options.store or ["folder", "s3"]:
         with ExitStack() as stack:
-            env = {"REACH_FILES_URL": stack.enter_context(SeaweedFs()).url} if store == "s3" else {}
+            env = {}
+            if store == "s3":
+                (server := stack.enter_context(SeaweedFs())).wait_for_writes()
+                env["REACH_FILES_URL"] = server.url
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             seconds, growth = measure(folder, options.megabytes, env)
         print(f"{options.megabytes} MB, {store}")

@@ -21,7 +21,8 @@ RUN apt-get update \
     && node=$(if grep -qs '"launcher": "npx"' registry/packages.lock; then echo nodejs npm; fi) \
     && apt-get install --yes --no-install-recommends tini $node ${APT_PACKAGES} \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp reach
+    && useradd --uid 10001 --user-group --no-create-home --home-dir /tmp reach \
+    && install --directory --owner reach --group reach --mode 700 /files
 COPY --from=build /opt/reach /opt/reach
 ARG REACH_UNCONFINED=
 # The packages of npx and uvx servers. The two optional secrets name private indexes, and stay out of the image.

@@ -75,11 +75,20 @@ class File:
         if isinstance(self._content, int):
             weakref.finalize(self, os.close, self._content)
         own_name = getattr(self._path or source, "name", None)
-        self.name = clean_name(name or (own_name if isinstance(own_name, str) else ""))
+        # Kept for masking, which would miss a secret that cleaning has cut at a slash.
+        self.given_name = name or (own_name if isinstance(own_name, str) else "")
         self.type = clean_type(type or getattr(source, "type", None), self.name)
 
     def __repr__(self) -> str:
         return f"<File {self.name!r}, {self.type}, {size_text(self.size)}>"
+
+    @property
+    def name(self) -> str:
+        return clean_name(self.given_name)
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.given_name = name
 
     @property
     def size(self) -> int:

@@ -50,7 +50,7 @@ _BUCKET_URL = re.compile(r"(?i:s3)://(?:([^:@]+):([^@]+)@)?([\w.-]+)(?:/([^?@]*)
 _URL_FORM = "a folder, or look like s3://KEY:SECRET@bucket/prefix?region=eu-west-1&endpoint=https://host"
 _COPY_EXACTLY = " Copy the handle exactly as it was given."
 _NOT_SHARED = (
-    "Files cannot be passed, because the processes of this fleet do not all see the same folder of files. "
+    "Files cannot be passed, because the processes of this fleet do not all see the same store of files. "
     "Set REACH_FILES_URL to an S3 bucket, or to a folder that every worker, gateway and Redis client mounts."
 )
 
@@ -82,12 +82,13 @@ def expiry_of(file_id: str) -> int:
 class FileStore:
     """Its methods raise `FileError` or `Unavailable`.
 
-    With a `ledger`, a folder is used only if it is the one that every live worker has.
+    With a `ledger`, it first checks that the live workers have the same store.
     """
 
     def __init__(self, settings: Settings, ledger: Ledger | None = None) -> None:
         self._folder = settings.files_folder
         self._bucket = None if self._folder else _Bucket.read(settings.get("FILES_URL") or "")
+        self._bucket_mark = f"s3://{self._bucket.name}/{self._bucket.prefix}" if self._bucket else ""
         self._is_default = not settings.get("FILES_URL")
         self._ledger = ledger
         self._checked_until = 0.0
@@ -95,7 +96,7 @@ class FileStore:
     def announcement(self) -> tuple[str, str]:
         """For a worker's status: its folder, and the random mark by which others know that they share it."""
         if not self._folder:
-            return "", "bucket"
+            return "", self._bucket_mark
         with suppress(OSError):  # a fleet that passes no files needs no folder
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -172,15 +173,15 @@ class FileStore:
                 yield chunk
 
     async def keep_sweeping(self) -> None:
+        """Deletes what has expired. Any number of processes may do so."""
+        folder = self._folder
         while True:
             with suppress(Unavailable), _translated():
-                await (
-                    asyncio.to_thread(_sweep_folder, self._folder) if self._folder else self._sweep_bucket()
-                )
+                await (asyncio.to_thread(_sweep_folder, folder) if folder else self._sweep_bucket())
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _sweep_bucket(self) -> None:
-        objects = await self._objects()
+        objects = self._opened
         async for page in objects.list(offset="file_", chunk_size=500):
             paths = [each["path"] for each in page]
             if expired := list(filter(_has_expired, paths)):
@@ -190,7 +191,7 @@ class FileStore:
                 return
 
     async def _objects(self) -> "LocalStore | S3Store":
-        if self._folder and time.monotonic() > self._checked_until:
+        if time.monotonic() > self._checked_until:
             workers = await self._ledger.workers() if self._ledger else []
             self._agree_with([each.files for each in workers if each.files])
             self._checked_until = time.monotonic() + _CHECKED_SECONDS
@@ -198,7 +199,10 @@ class FileStore:
             return self._opened
 
     def _agree_with(self, announced: list[tuple[str, str]]) -> None:
-        assert self._folder
+        if not self._folder:  # a pool that is given no bucket refuses files itself
+            if announced and ("", self._bucket_mark) not in announced:
+                raise FileError("Unavailable", _NOT_SHARED)
+            return
         if not announced:
             self.announcement()
         elif self._is_default and announced[0][0] and self._folder != Path(announced[0][0]):

@@ -9,7 +9,7 @@ imagePullSecrets: []
 publicUrl: ""
 
 # A Secret of yours with REACH_REDIS_URL, REACH_DATABASE_URL and REACH_SECRET_KEY. The gateway and the keeper get
-# every key in it, such as REACH_WEBHOOK_SECRET. Workers get only what their pool needs.
+# every key in it, such as REACH_FILES_URL. Workers get only what their pool needs.
 secret: reach
 # A Secret of yours with the tools' secrets. A pool gets only the keys that it lists.
 toolSecret: reach-tools
@@ -52,6 +52,7 @@ poolDefaults:
   secrets: [] # keys of toolSecret
   database: false # whether it gets the database, which only the memory.* tools need
   connections: false # whether it gets the database and the secret key, for upstreams whose `auth` is per user
+  files: false # whether it gets REACH_FILES_URL from `secret`, for tools that take or make files; add the bucket to `egress`
   egress: [] # NetworkPolicy rules, besides those for DNS and Redis
   env: {}
   volumes: []

@@ -5,6 +5,7 @@ x-addresses: &addresses
   REACH_REDIS_URL: redis://:${REDIS_PASSWORD:?run ./make-passwords}@redis:6379/0
   REACH_DATABASE_URL: postgresql://reach:${POSTGRES_PASSWORD:?run ./make-passwords}@postgres:5432/reach
   REACH_FLEET: ${REACH_FLEET:-}
+  REACH_FILES_URL: ${REACH_FILES_URL:-/files}
   REACH_PUBLIC_URL: ${REACH_PUBLIC_URL:-http://127.0.0.1:${GATEWAY_PORT:-8000}}
 
 x-reach: &reach
@@ -71,6 +72,7 @@ services:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]
       interval: 10s
       start_period: 1m
+    volumes: ["files:/files"]
     ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
 
   keeper:
@@ -84,6 +86,7 @@ services:
     stop_grace_period: 3610s # it exits as soon as its running calls have ended
     env_file: [{path: tools.env, required: false}]
     environment: *addresses
+    volumes: ["files:/files"]
     healthcheck:
       test: [CMD, reach, health]
       interval: 30s
@@ -121,6 +124,7 @@ networks:
   monitoring:
 
 volumes:
+  files:
   redis:
   postgres:
   prometheus:

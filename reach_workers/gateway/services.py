@@ -75,7 +75,7 @@ class Services:
         self._redis_url = settings.redis_url
         self._database_url = settings.database_url
         self.fleet = FleetIdentity.of(settings, self.secret_key)
-        FileStore(settings)
+        FileStore(settings)  # refuses a wrong REACH_FILES_URL
         self.tokens = TokenVerifier.from_settings(settings)
         self.single_sign_on = SingleSignOn.from_settings(settings, self.tokens, public_url)
         # The same token must give the same text, by which workers remember what they got for it.
@@ -95,6 +95,7 @@ class Services:
         self.chats = Chats(self._redis_url)
         ours = asyncio.Event()
         tasks = [asyncio.create_task(self.keys.run(ours)), asyncio.create_task(self._announce(ours))]
+        tasks.append(asyncio.create_task(self.files.keep_sweeping()))  # the workers may be scaled to zero
         try:
             await self.keys.catch_up()
             log("gateway_ready", "The gateway is taking requests.")

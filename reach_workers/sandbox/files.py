@@ -1,5 +1,6 @@
 """A job's files, as its sandbox sees them: bytes that come from the worker, or go to it, in chunks."""
 
+import asyncio
 import shutil
 import tempfile
 from collections.abc import AsyncIterable, AsyncIterator
@@ -12,7 +13,7 @@ import msgspec
 from reach_workers.calls import Executed, failure
 from reach_workers.errors import Unavailable
 from reach_workers.file import File, FileError, Handle, check_size, ids_in
-from reach_workers.results.encoding import UnstoredFiles
+from reach_workers.results.encoding import UnstoredFiles, well_formed
 from reach_workers.sandbox.protocol import FileReply, FileRequest, Job
 from reach_workers.sandbox.runtime import Failed, Sandbox
 
@@ -22,12 +23,13 @@ _transfers = count()
 class JobFiles:
     """Its methods raise `FileError` or `Unavailable`. Use them on the event loop only."""
 
-    __slots__ = ("_folders", "_job", "_sandbox")
+    __slots__ = ("_folders", "_job", "_sandbox", "_storing")
 
     def __init__(self, sandbox: Sandbox, job: Job) -> None:
         self._sandbox = sandbox
         self._job = job
         self._folders: list[str] = []
+        self._storing: asyncio.Lock | None = None  # the worker takes one file at a time
 
     async def open(self, file_id: str) -> tuple[Handle, AsyncIterator[bytes]]:
         transfer = next(_transfers)
@@ -75,10 +77,12 @@ class JobFiles:
 
     async def put(self, name: str, type: str, chunks: AsyncIterable[bytes]) -> Handle:
         transfer = next(_transfers)
-        await self._ask(transfer, "create", name, type)
-        async for chunk in chunks:
-            await self._ask(transfer, "write", data=chunk)
-        handle = (await self._ask(transfer, "commit")).handle
+        self._storing = self._storing or asyncio.Lock()
+        async with self._storing:
+            await self._ask(transfer, "create", well_formed(name), well_formed(type))
+            async for chunk in chunks:
+                await self._ask(transfer, "write", data=chunk)
+            handle = (await self._ask(transfer, "commit")).handle
         assert handle
         return handle
 
@@ -90,7 +94,7 @@ class JobFiles:
             handle = file.handle
             # The handle on a File that the tool has kept from an earlier call may be another user's.
             if not (handle and handle.name == file.name and handle.file.encode() in self._job.arguments):
-                handle = await self.put(file.name, file.type, file.stream())
+                handle = await self.put(file.given_name, file.type, file.stream())
             data = data.replace(f'"{placeholder}"'.encode(), msgspec.json.encode(handle))
         return data
 

@@ -48,10 +48,14 @@ class CallFiles:
     def close(self) -> None:
         """What was not sent in full is not stored."""
         self._closed = True
-        for transfer in self._transfers.values():
+        self._abandon_uploads()
+        self._transfers.clear()
+
+    def _abandon_uploads(self) -> None:
+        for number, transfer in list(self._transfers.items()):
             if isinstance(transfer, _Upload):
                 transfer.abandon()
-        self._transfers.clear()
+                del self._transfers[number]
 
     async def _answer(self, request: FileRequest) -> FileReply:
         if self._closed:
@@ -84,6 +88,7 @@ class CallFiles:
         return FileReply(handle)
 
     def _create(self, request: FileRequest) -> FileReply:
+        self._abandon_uploads()  # each holds megabytes of the worker's memory
         # Masked before it is cleaned, which could cut a secret in two, and after, which could join one.
         name = self._masked(clean_name(self._masked(request.name)))
         upload = _Upload(self._store, self._owner, name, self._masked(request.media_type), self._scrubber)

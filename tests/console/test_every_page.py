@@ -39,6 +39,7 @@ PAGES = [
 NOT_PAGES = {"/chat", "/openapi.json", "/sign-in/oidc", "/sign-in/callback"}  # redirects and downloads
 # tests/connections has an upstream to connect to, and checks these pages in the same way.
 NOT_PAGES |= {"/connect/{upstream}", "/connect/{upstream}/callback", "/client-metadata.json"}
+NOT_PAGES |= {"/files/{file}", "/approvals/{call_id}/files/{file}"}
 SIZES = {"phone": {"width": 360, "height": 740}, "desktop": {"width": 1280, "height": 800}}
 
 ANSWER = "I refunded **SO-1**:\n\n| order | amount |\n|---|--:|\n| SO-1 | 60 |\n\nSee [the terms](https://a.example)."

@@ -18,7 +18,7 @@ BANK = {"to": [{"ipBlock": {"cidr": "192.0.2.0/24"}}], "ports": [{"port": 443}]}
 POOLS = {
     "default": {"secrets": ["SHOP_TOKEN"]},
     "pay": {"tools": ["pay.*"], "secrets": ["PAY_TOKEN"], "egress": [BANK], "minReplicas": 0},
-    "search": {"tools": ["*search_*", "web.get"]},
+    "search": {"tools": ["*search_*", "web.get"], "files": True},
 }
 
 
@@ -107,7 +107,8 @@ def test_a_pool_gets_only_its_own_secrets(pools):
         container = pools.container(f"worker-{name}")
         keys = [each["valueFrom"]["secretKeyRef"]["key"] for each in container["env"] if "valueFrom" in each]
         database = ["REACH_DATABASE_URL"] if name == "default" else []
-        assert keys == ["REACH_REDIS_URL", *database, *pool.get("secrets", [])]
+        files = ["REACH_FILES_URL"] if pool.get("files") else []
+        assert keys == ["REACH_REDIS_URL", *database, *files, *pool.get("secrets", [])]
         assert "envFrom" not in container
     assert "reach-tools" not in json.dumps([pools.container("gateway"), pools.container("keeper")])
 

@@ -64,6 +64,15 @@ def test_workers_alone_hold_the_tools_secrets_and_not_the_secret_key(services):
     assert not services["worker"]["networks"].keys() & services["prometheus"]["networks"].keys()
 
 
+def test_the_gateway_and_the_workers_share_a_folder_for_files(services):
+    for name in ("gateway", "worker"):
+        [mount] = services[name]["volumes"]
+        assert (mount["source"], mount["target"]) == (
+            "files",
+            services[name]["environment"]["REACH_FILES_URL"],
+        )
+
+
 def test_redis_takes_its_options_and_keeps_every_write(services, tmp_path):
     _, flag, password, *options = services["redis"]["command"]
     assert flag == "--requirepass"

@@ -17,7 +17,7 @@ from tests.support.gateway import Gateway
 from tests.support.manual import examples
 
 PAGE = "how-to/pass-files.md"
-TOKEN = "tok-5e1d7c90a4b3f268"
+TOKEN = "tok-5e1d7c90/a4b3f268"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
 BINARY = {"type": "string", "format": "binary"}
 

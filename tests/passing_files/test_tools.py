@@ -140,6 +140,14 @@ def test_a_small_download_is_still_a_blob_and_the_model_sees_its_handle(bot, wha
     assert bot.call("take.one", {"file": result.data}).data[0] == f"{what}.png"
 
 
+def test_an_mcp_client_gets_the_image_and_its_model_the_handle(fleet, bot):
+    params = {"name": "api__get", "arguments": {"what": "logo"}}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers = fleet.gateway.headers() | {"Accept": "application/json, text/event-stream"}
+    image, text = fleet.gateway.http.post("/mcp", json=request, headers=headers).json()["result"]["content"]
+    assert base64.b64decode(image["data"]) == content(bot, json.loads(text["text"])) == PNG
+
+
 @pytest.mark.parametrize("what", ["large.zip", "packed"])
 def test_a_download_that_no_result_could_hold_is_a_handle(bot, what):
     assert content(bot, bot.call("api.get", {"what": what}).data) == PNG * 50_000

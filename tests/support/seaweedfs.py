@@ -78,12 +78,14 @@ class SeaweedFs:
     def _made_bucket(self):
         assert self._process.poll() is None, "SeaweedFS has exited"
         try:
-            if not self.s3.list_buckets()["Buckets"]:
-                self.s3.create_bucket(Bucket=BUCKET)
-            # It makes buckets some time before it has anywhere to put their content.
-            return self.s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
+            return self.s3.create_bucket(Bucket=BUCKET)
         except (BotoCoreError, ClientError):
             return None
+
+    def wait_for_writes(self):
+        """After its first write, it holds up the others until it is 15 seconds old."""
+        for _ in range(2):
+            self.s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
 
     def names(self):
         return [each["Key"] for each in self.s3.list_objects_v2(Bucket=BUCKET).get("Contents", ())]

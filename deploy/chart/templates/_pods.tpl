@@ -82,6 +82,11 @@ template:
             valueFrom:
               secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_DATABASE_URL}
           {{- end }}
+          {{- if .own.files }}
+          - name: REACH_FILES_URL
+            valueFrom:
+              secretKeyRef: {name: {{ quote $values.secret }}, key: REACH_FILES_URL}
+          {{- end }}
           {{- if .own.connections }}
           - name: REACH_SECRET_KEY
             valueFrom:

@@ -14,6 +14,7 @@ from reach_workers.calls import Result
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.transport import Undelivered
 from reach_workers.errors import Unavailable
+from reach_workers.file import id_in
 from reach_workers.gateway.http_io import error_reply
 from reach_workers.gateway.mcp.protocol import INTERNAL_ERROR, Json
 from reach_workers.results import content
@@ -65,6 +66,8 @@ def _whole(data: Any, with_structure: bool = True) -> Json:
     answer: Json = {"content": [_text(data)], "isError": False} if blocks is None else _result(data, blocks)
     if as_structure := with_structure and isinstance(structure, dict):
         answer["structuredContent"] = structure
+    if blocks and id_in(data):  # a client shows its model nothing of `_meta`
+        answer["content"] = [*blocks, _text(content.described(data))]
     if blocks is not None and structure is not None:
         texts = [block["text"] for block in blocks if block["type"] == "text"]
         if not texts or not (as_structure or any(_repeats(text, structure) for text in texts)):
