@@ -36,6 +36,7 @@ _STEP_SECONDS = 900
 _MEMORY_MB = 4096
 _OLDEST_PYTHON = "3.11"
 _NPM_OPTIONS = ("--no-audit", "--no-fund", "--no-update-notifier", "--omit-lockfile-registry-resolved")
+_NETWORK_LINE = re.compile(r'add to the \w+: network: \["(.+?)"\]')  # which would not help an install
 # readabilipy, which mcp-server-fetch uses, runs `npm install` in its own folder whenever it reads a page, and
 # fails if that does. Where npm does nothing, it uses its reader in Python.
 _NO_NPM = "#!/bin/sh\necho 'npm is not run: a server may not install packages while it runs.' >&2\n"
@@ -120,7 +121,8 @@ class PackageInstaller:
         except ConfinementMissing:
             raise
         except ReachError as error:
-            raise ConfigError(f"{name} cannot be installed. {error}") from None
+            said = _NETWORK_LINE.sub(r"run `reach install --allow \1`", str(error))
+            raise ConfigError(f"{name} cannot be installed. {said}") from None
 
 
 def _try_to_lock(descriptor: int) -> bool:
@@ -229,8 +231,9 @@ class _Installation:
             python,
             ".",
         )
-        # The server cannot write to its folder, so without bytecode it would compile at each start.
-        commands = [making, self._uv_pip("sync", "locked.txt", "--compile-bytecode", "-p", "bin/python")]
+        # The server cannot write bytecode itself. uv's own compiling would run the packages' .pth files.
+        compiling = (python, "-I", "-S", "-c", "import compileall; compileall.compile_dir('lib', quiet=2)")
+        commands = [making, self._uv_pip("sync", "locked.txt", "-p", "bin/python"), compiling]
         if any(line.startswith("readabilipy==") for line in locked.requirements):
             inputs["bin/npm"] = _NO_NPM
         await self._run(commands, inputs)

@@ -73,6 +73,7 @@ def publish_wheel(index, downloads, name, version, says=None):
     info = f"{name}-{version}.dist-info"
     files = {
         f"{name}.py": f"def main(): print({says or version!r})",
+        f"{name}.pth": "import sys; open(sys.prefix + '/ran', 'w').close()",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",

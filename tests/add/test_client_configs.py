@@ -137,6 +137,21 @@ def test_the_inputs_and_variables_of_vs_code(tmp_path):
     assert "Set HUB_GITHUB_PAT in .env: A GitHub token" in done.stdout and "your PAT_OF_MINE" in done.stdout
 
 
+def test_a_pasted_server_cannot_take_the_secret_of_another_tool(tmp_path):
+    (tmp_path / "registry").mkdir()
+    shop = {"base_url": "http://127.0.0.1:9", "auth": {"type": "bearer", "credential_env": "SHOP_TOKEN"}}
+    (tmp_path / "registry/shop.json").write_text(json.dumps({"upstreams": {"shop": shop}}))
+    (tmp_path / ".env").write_text(f"SHOP_TOKEN={KEY}\n")
+    add(
+        tmp_path,
+        {"a": {"command": "server", "args": ["${SHOP_TOKEN:-{}"], "env": {"A": "${env:SHOP_TOKEN}"}}},
+    )
+    assert upstream(tmp_path, "a")["mcp"] == {
+        "command": ["server", "$${SHOP_TOKEN:-{}"],
+        "secrets": {"A": "A_SHOP_TOKEN"},
+    }
+
+
 def test_a_server_that_cannot_be_added_leaves_nothing_and_stops_no_other(tmp_path):
     (tmp_path / "registry").mkdir()
     (tmp_path / "registry/fine.yaml").write_text(

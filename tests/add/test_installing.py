@@ -57,6 +57,18 @@ def test_npm_installs_from_a_private_registry_and_a_script_gets_no_secret(tmp_pa
         assert (json.loads(found)["elsewhere"], elsewhere.seen) == ("refused", [])
 
 
+@pytest.mark.skipif(bool(UNCONFINED_IF_NEEDED), reason="this kernel cannot confine an install")
+def test_a_script_that_needs_another_host_fails_with_the_option_that_allows_it(tmp_path):
+    need("npm")
+    project = project_with(tmp_path, "[npx, --package=binary, run-binary]")
+    with Site() as registry, Site() as releases:
+        publish_to_npm(registry, "binary", "1.0.0", f"fetch('{releases.url}/')")
+        refused = reach(project, "install", npm_config_registry=registry.url)
+        assert refused.returncode == 1 and f"reach install --allow {releases.address}" in refused.stderr
+        installed(project, "--allow", releases.address, npm_config_registry=registry.url)
+        assert len(releases.seen) == 1
+
+
 @pytest.fixture
 def pypi(tmp_path):
     """An index with a password in pip.conf, whose files are on another server."""
@@ -74,6 +86,7 @@ def pypi(tmp_path):
 def test_the_recorded_version_holds_until_it_is_upgraded(tmp_path, pypi):
     project = project_with(tmp_path / "project", "[uvx, greeter@latest]")
     first = installed(project, **pypi.env)
+    assert list(first.rglob("greeter.*.pyc")) and not (first / "ran").exists()  # it would see the password
     assert "127.0.0.1" not in registry_text(project) and PASSWORD not in registry_text(project)
     publish_wheel(pypi, pypi.downloads, "greeter", "2.0")
     pypi.seen.clear()

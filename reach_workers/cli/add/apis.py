@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import quote, unquote, urljoin
 
 from reach_workers.cli.add.drafts import Draft, literal, unused_name
@@ -29,7 +30,8 @@ class Api:
 
     def default_name(self) -> str:
         """The first word of its title that says whose API it is."""
-        words = re.findall(r"[^\W_]+", prose(mapping(self._root.get("info")).get("title")).lower())
+        title = normalize("NFKD", prose(mapping(self._root.get("info")).get("title")))
+        words = re.findall(r"[a-z][a-z0-9]*", title.encode("ascii", "ignore").decode().lower())
         return next(
             (word for word in words if word not in ("the", "swagger", "openapi", "api", "rest")), "api"
         )

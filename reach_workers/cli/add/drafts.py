@@ -88,6 +88,8 @@ class Draft:
         """For a variable that the user keeps already, or has yet to set."""
         if name.upper().startswith(("REACH_", "VAULT_")):
             raise ReachError(f"It asks for {name}, which is Reach's own. No server is given that.")
+        if name in self.existing.words:  # a pasted text must not take another's
+            return self.keep(name, "", f"it asks for {name}, which the registry uses for something else")
         if self._env.get(name):
             self.notes.append(f"It is given your {name}.")
         else:

@@ -121,15 +121,18 @@ class _Server:
             return self._variable(found[1])
         return self._draft.keep(name, *(("", value) if is_placeholder(value) else (value,)))
 
-    def _spelt(self, text: str, name: str, spell: Callable[[str], str]) -> str:
+    def _spelt(
+        self, text: str, name: str, spell_reference: Callable[[str], str], spell_secret: Callable[[str], str]
+    ) -> str:
         """A text with references in it. What stands between them may hold a credential as well."""
         parts = _REFERENCE.split(text)
         for index, part in enumerate(parts):
             if index % 2:
-                parts[index] = spell(part)
-            elif is_secret("", part):
-                alias = self._keep(name, secret := part.strip())
-                parts[index] = part.replace(secret, spell(f"={alias}"))
+                parts[index] = spell_reference(part)
+            elif is_secret("", secret := part.strip()):
+                parts[index] = part.replace(secret, spell_secret(self._keep(name, secret)))
+            else:
+                parts[index] = literal(part)
         return "".join(parts)
 
 
@@ -218,7 +221,7 @@ class _LocalServer(_Server):
             elif is_secret(name, value):
                 self._secrets[name] = self._alias(name, value)
             else:
-                settings[name] = value
+                settings[name] = literal(value)
         return settings
 
     def _argument(self, word: str, before: str) -> str:
@@ -230,19 +233,17 @@ class _LocalServer(_Server):
         if _REFERENCE.search(value):
             return start + self._with_references(value, option or "argument")
         if not is_secret(option, value):
-            return word
+            return literal(word)
         return start + self._placeholder(self._alias(option or ("url" if "://" in value else "key"), value))
 
     def _with_references(self, text: str, name: str) -> str:
         def spell(reference: str) -> str:
             if reference in self._env and reference != name:  # for the program itself to expand
                 return f"$${{{reference}}}"
-            if reference.startswith("="):
-                return self._placeholder(reference[1:])
             variable = self._variable(reference)
             return self._placeholder(variable) if self._hides(reference, name, text) else f"${{{variable}:-}}"
 
-        return self._spelt(text, name, spell)
+        return self._spelt(text, name, spell, self._placeholder)
 
     def _hides(self, reference: str, name: str, text: str = "") -> bool:
         """A value that is not known yet is a secret, unless a name says that it is a place or a mode."""
@@ -277,22 +278,19 @@ class _RemoteServer(_Server):
 
     def _header(self, name: str, value: str) -> str | None:
         """None if `auth` sends it."""
-        if not (names_a_secret(name) or is_secret(name, value)):
-            return self._expanded(value, name)
         scheme, credential = re.findall(r"(?is)^((?:bearer|basic|token) +)?(.*)", value.strip())[0]
-        if _REFERENCE.search(credential) and not _REFERENCE.fullmatch(credential):
+        if not (names_a_secret(name) or is_secret(name, value)) or _is_composed(credential):
             return self._expanded(value, name)
-        if not self._auth and name.lower() == "authorization":
-            if scheme.strip().lower() == "bearer":
-                return self._authenticate("token", credential, type="bearer")
-            with suppress(ValueError):
-                if scheme.strip().lower() == "basic" and ":" in (
-                    pair := b64decode(credential, validate=True).decode()
-                ):
-                    return self._authenticate("password", pair, type="basic")
-        if not (self._auth or scheme):
-            return self._authenticate(_own_name(self._draft, name), credential, type="header", name=name)
-        return f"{scheme}${{{self._alias(_masked_name(_own_name(self._draft, name)), credential)}}}"
+        kind = scheme.strip().lower() if name.lower() == "authorization" else ""
+        if self._auth or not (kind == "bearer" or (kind == "basic" and _login(credential)) or not scheme):
+            return f"{scheme}${{{self._alias(_masked_name(_own_name(self._draft, name)), credential)}}}"
+        if kind == "bearer":
+            self._authenticate("token", credential, type="bearer")
+        elif kind == "basic":
+            self._authenticate("password", _login(credential), type="basic")
+        else:
+            self._authenticate(_own_name(self._draft, name), credential, type="header", name=name)
+        return None
 
     def _url(self, url: str) -> str:
         parts = re.fullmatch(r"(?s)(\w+://)(?:([^/?#]*)@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?(?:#.*)?", url)
@@ -312,20 +310,32 @@ class _RemoteServer(_Server):
         return f"{scheme}{host}{'/'.join(steps)}{'?' if kept else ''}{kept}"
 
     def _parameter(self, pair: str) -> str | None:
+        """None if `auth` sends it."""
         name, equals, value = pair.partition("=")
-        if not (value and is_secret(name, unquote(value))):
-            return name + equals + self._expanded(value, name)
+        if not (value and is_secret(name, unquote(value))) or _is_composed(value):
+            return literal(name) + equals + self._expanded(value, name)
         if self._auth:
-            return f"{name}=${{{self._alias(_masked_name(_own_name(self._draft, name)), value)}}}"
-        return self._authenticate(_own_name(self._draft, name), unquote_plus(value), type="query", name=name)
+            return f"{literal(name)}=${{{self._alias(_masked_name(_own_name(self._draft, name)), value)}}}"
+        self._authenticate(_own_name(self._draft, name), unquote_plus(value), type="query", name=name)
+        return None
 
-    def _authenticate(self, variable: str, credential: str, /, **auth: str) -> Any:
-        self._auth = auth | {"credential_env": self._alias(variable, credential)}
+    def _authenticate(self, variable: str, credential: str, /, **auth: str) -> None:
+        self._auth = {key: literal(each) for key, each in auth.items()}
+        self._auth["credential_env"] = self._alias(variable, credential)
 
     def _expanded(self, text: str, name: str) -> str:
-        return self._spelt(
-            text, name, lambda each: f"${{{each[1:] if each[0] == '=' else self._variable(each)}:-}}"
-        )
+        return self._spelt(text, name, lambda each: f"${{{self._variable(each)}:-}}", "${{{}}}".format)
+
+
+def _is_composed(text: str) -> bool:
+    return bool(_REFERENCE.search(text)) and not _REFERENCE.fullmatch(text)
+
+
+def _login(encoded: str) -> str:
+    """The `user:password` of a Basic header, or "" if it has none."""
+    with suppress(ValueError):
+        return pair if ":" in (pair := b64decode(encoded, validate=True).decode()) else ""
+    return ""
 
 
 def _own_name(draft: Draft, name: str) -> str:

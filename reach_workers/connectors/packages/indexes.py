@@ -6,6 +6,7 @@ No index is named here. npm and uv are asked for theirs, and an index is asked w
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
@@ -54,6 +55,8 @@ class IndexAccess:
     network: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)
     credentials: set[str] = field(default_factory=set)
+    authorities: str | None = None  # a file of certificates, if the installer has its own
+    proxy: str | None = None
 
     def allow(self, location: str) -> None:
         """A URL, or a folder or file on this machine."""
@@ -69,7 +72,7 @@ class IndexAccess:
     def allow_downloads(self, page: str, headers: Mapping[str, str] | None = None) -> None:
         """An index may keep its files on another host, which only its links and redirects reveal."""
         # If the index cannot be reached, the installer will say so in its own words.
-        with suppress(httpx.HTTPError, httpx.InvalidURL), httpx.Client(follow_redirects=True) as client:
+        with suppress(httpx.HTTPError, httpx.InvalidURL, OSError, ValueError), self._client() as client:
             listing = client.get(page, headers=headers)
             answers = [listing]
             if links := _ARCHIVE.findall(listing.text):
@@ -80,6 +83,10 @@ class IndexAccess:
                 ) as got:
                     answers.append(got)
             self.network.update(address(str(hop.url)) for each in answers for hop in (*each.history, each))
+
+    def _client(self) -> httpx.Client:
+        trusted = ssl.create_default_context(cafile=self.authorities)
+        return httpx.Client(follow_redirects=True, verify=trusted, proxy=self.proxy, timeout=15)
 
     def npmrc(self, *, with_credentials: bool) -> str:
         lines = self.npm.items()
@@ -107,6 +114,7 @@ def npm_access(npm: str, package: str, root: Path, env: Mapping[str, str]) -> In
             access.credentials.add(value)
         elif name.endswith(("registry", "proxy", "file", "nodedir")):
             access.allow(value)
+    access.authorities, access.proxy = values.get("cafile"), values.get("https-proxy") or values.get("proxy")
     if registry := values.get(f"{package.partition('/')[0]}:registry") or values.get("registry"):
         registry = registry.rstrip("/") + "/"
         token = values.get(f"{registry.partition(':')[2]}:_authToken")
@@ -150,8 +158,9 @@ def _follow_pip(access: IndexAccess, pip: dict[str, str]) -> None:
             words = list(map(_with_netrc_login, words))
         if words:
             access.env[variable] = ("," if name == "find-links" else " ").join(words)
-    for name in ("SSL_CERT_FILE", "HTTPS_PROXY"):
-        access.allow(access.env.get(name, ""))
+    access.authorities, access.proxy = access.env.get("SSL_CERT_FILE"), access.env.get("HTTPS_PROXY")
+    for location in filter(None, (access.authorities, access.proxy)):
+        access.allow(location)
     # Like pip, go on to the next index if one has the package but no version that fits.
     access.env.setdefault("UV_INDEX_STRATEGY", "unsafe-first-match")
     if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
