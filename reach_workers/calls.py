@@ -62,13 +62,14 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     max_wait: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = DEFAULT_MAX_WAIT
 
 
-class Charge(Struct, frozen=True, omit_defaults=True):
+class Charge(Struct, frozen=True, array_like=True, gc=False):
     """What a call counts for in one sum of an agent's budgets."""
 
+    whole: int  # -1 if the amount cannot be counted
+    trillionths: int
     agent: str
     sum: str  # see `Budget.sum_id`
-    amount: tuple[int, int] | None = None  # see `fixed_point`; None if it cannot be counted
-    approver: Approval | None = None  # who may let it pass a budget with `then: approval`
+    approver: Approval | None  # who may let it pass a budget with `then: approval`
 
 
 class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=False):

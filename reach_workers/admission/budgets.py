@@ -13,6 +13,7 @@ from reach_workers.catalog.definitions import AGENT_PREFIX, BUILT_IN_PREFIX, Cat
 from reach_workers.catalog.names import matches
 
 _DECIMAL = re.compile(r"[0-9]{1,40}(\.[0-9]{1,40})?")  # as a tool's `Decimal` argument is sent
+_ZERO, _ONE, _UNCOUNTABLE = (0, 0), (1, 0), (-1, 0)
 
 
 class _Sum(NamedTuple):
@@ -33,14 +34,12 @@ class Charges:
         """For a call whose arguments are final. The agents that handed the work down pay too."""
         can_wait, charges = not (call.via or call.under_tool), []
         for agent, sum_id, of, approver in self._sums(call.agent_id or "", call.chain, tool.name):
-            amount: Decimal | int | None
             if of == CALLS:
-                amount = 0 if call.under_guard else 1  # the registry has made those, and not the agent
+                amount = _ZERO if call.under_guard else _ONE  # the registry has made those, and not the agent
             else:
                 amount = _amount(tool.cost if of == COST else _argument(call.arguments, of))
-            if amount != 0:
-                exact = None if amount is None else fixed_point(amount)
-                charges.append(Charge(agent, sum_id, exact, approver if can_wait else None))
+            if amount != _ZERO:
+                charges.append(Charge(*amount, agent, sum_id, approver if can_wait else None))
         return tuple(charges)
 
     def _list_sums(self, agent_id: str, chain: tuple[str, ...], tool_name: str) -> tuple[_Sum, ...]:
@@ -94,8 +93,14 @@ def _argument(value: Any, path: str) -> Any:
     return value
 
 
-def _amount(value: Any) -> Decimal | None:
-    """None for what cannot be counted. Taken as 0, a missing amount could be a refund in full."""
+def _amount(value: Any) -> tuple[int, int]:
+    """A missing amount is not taken for 0, since it could be a refund in full."""
     if type(value) in (int, float):
-        return Decimal(repr(value)) if value >= 0 else None
-    return Decimal(value) if type(value) is str and _DECIMAL.fullmatch(value) else None
+        return _number(value) if value >= 0 else _UNCOUNTABLE
+    return fixed_point(Decimal(value)) if type(value) is str and _DECIMAL.fullmatch(value) else _UNCOUNTABLE
+
+
+@lru_cache(maxsize=1024)
+def _number(value: float) -> tuple[int, int]:
+    """By its shortest digits, which are the ones that the caller wrote."""
+    return fixed_point(Decimal(repr(value)))

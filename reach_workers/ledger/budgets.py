@@ -30,7 +30,7 @@ def budget_specs(agent: str, budgets: tuple[Budget, ...]) -> dict[str, Any]:
     """For the agent's limits: each sum by its id, as `lua/budgets.lua` reads it."""
     sums: dict[str, Any] = {}
     for budget in budgets:
-        spec = {"per": budget.per, "each_user": budget.each == "user", "budgets": []}
+        spec: dict[str, Any] = {"per": budget.per, "each_user": budget.each == "user", "budgets": []}
         limit = {"of": budget.of, "max": fixed_point(budget.max), "asks": budget.then == "approval"}
         sums.setdefault(budget.sum_id(agent), spec)["budgets"].append(limit | {"label": budget.label(agent)})
     return {"budgets": sums} if sums else {}
@@ -78,7 +78,7 @@ class BudgetLedger:
         if not (sums := model_sums(catalog, agent, _chain(run))):
             return Allowance(wanted.most)
         arguments = _spending(sums, agent, wanted.user_id, wanted.id, max(wanted.least, wanted.most))
-        if wanted.most:
+        if wanted.most or wanted.least:
             arguments["least"] = _exact(wanted.least)
         if run:
             arguments |= {"run": run.call_id} | ({} if run.via or run.under_tool else {"approver": "user"})

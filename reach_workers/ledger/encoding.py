@@ -137,15 +137,11 @@ def submission(call: Call, refusal: CallError | None, write: bool = False) -> Su
         entry.refusal = verdict(refusal)
         return entry
     entry.ask = call.approval is not None
-    entry.parent, entry.write = call.parent_id, write
+    entry.parent, entry.write, entry.charges = call.parent_id, write, call.charges
     if call.req_id:
         entry.req = digest_of([call.agent_id, call.req_id])
     if entry.req or entry.ask or (write and entry.parent):
         entry.print = fingerprint(call)
-    for charge in call.charges:
-        entry.charges = call.charges
-        if charge.approver:
-            entry.print = entry.print or fingerprint(call)
     return entry
 
 

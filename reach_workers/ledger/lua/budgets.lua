@@ -3,18 +3,19 @@
 -- A "sum" is what one or more budgets add up. An agent's limits describe its sums; see `budget_specs` in budgets.py.
 -- A call's record has:
 --   charges   what it has yet to pay, each a `Charge` (see calls.py)
---   paid      sum's id -> {the period's end, user, amount}
+--   paid      sum's id -> {whole, trillionths, the period's end, user}
 --   past      the ids of the sums for which it has gone to a person, and which it may pass once it starts
 --   unaware   see `budgets.add_charges`
 
 ---- Amounts
 -- Lua has only doubles, so an amount is {whole, trillionths}. As text it is a plain decimal number.
 
-local ONE, ZERO = 1e12, { 0, 0 }
+local ONE, ZERO, LARGEST = 1e12, { 0, 0 }, 2 ^ 53
 
 local function plus(a, b)
-  local fraction = a[2] + b[2]
-  return fraction < ONE and { a[1] + b[1], fraction } or { a[1] + b[1] + 1, fraction - ONE }
+  local whole, fraction = a[1] + b[1], a[2] + b[2]
+  if fraction >= ONE then whole, fraction = whole + 1, fraction - ONE end
+  return { whole < LARGEST and whole or LARGEST, fraction }
 end
 
 local function exceeds(a, b)
@@ -29,7 +30,7 @@ local function minus(a, b)
 end
 
 local function as_text(amount)
-  return string.format('%.0f.%012.0f', amount[1], amount[2])
+  return string.format('%d.%012d', amount[1], amount[2])
 end
 
 local function from_text(text)
@@ -81,18 +82,21 @@ each_run(function() tallies, current = nil, nil end)
 
 local function tally_of(id, ends)
   tallies = tallies or {}
-  local name = string.format('%s:%.0f', id, ends)
+  local name = string.format('%s:%d', id, ends)
   tallies[name] = tallies[name] or { name = name, id = id, ends = ends, used = {}, changed = {} }
   return tallies[name]
 end
 
 -- The present tally and the description of a sum; nothing if the registry has dropped it.
 local function find(agent, id)
-  local spec = (limits.of('agent:' .. agent).budgets or NOTHING)[id]
-  if not spec then return nil end
   current = current or {}
-  current[id] = current[id] or tally_of(id, end_of(spec.per))
-  return current[id], spec
+  if not current[id] then
+    local spec = (limits.of('agent:' .. agent).budgets or NOTHING)[id]
+    if not spec then return nil end
+    current[id] = tally_of(id, end_of(spec.per))
+    current[id].spec = spec
+  end
+  return current[id], current[id].spec
 end
 
 local function used_of(tally, user)
@@ -109,25 +113,29 @@ end
 
 function budgets.commit()
   if not tallies then return end
+  local stamp = string.format('%d ', micros)
   for name, tally in pairs(tallies) do
     local exact, ranked, unsaved = {}, {}, {}
     for user in pairs(tally.changed) do
       local n, text = #exact, as_text(tally.used[user])
       exact[n + 1], exact[n + 2], ranked[n + 1], ranked[n + 2] = user, text, text, user
-      unsaved[n + 1], unsaved[n + 2] = name .. ':' .. user, string.format('%.0f %s', micros, text)
+      unsaved[n + 1], unsaved[n + 2] = name .. ':' .. user, stamp .. text
     end
     bulk('HSET', 'reach:budget:' .. name, exact)
     bulk('ZADD', 'reach:budget-ranks:' .. name, ranked)
     bulk('HSET', UNSAVED, unsaved)
     if exact[1] and tally.may_be_new then
-      command('PEXPIRE', 'reach:budget:' .. name, string.format('%.0f', tally.ends - now))
-      command('PEXPIRE', 'reach:budget-ranks:' .. name, string.format('%.0f', tally.ends - now))
+      command('PEXPIRE', 'reach:budget:' .. name, string.format('%d', tally.ends - now))
+      command('PEXPIRE', 'reach:budget-ranks:' .. name, string.format('%d', tally.ends - now))
       command('SET', 'reach:budgeted', 1)
     end
   end
 end
 
 ---- Calls
+-- A charge, and an entry of `paid`, begin with an amount and so can stand for it.
+
+local AGENT, SUM, APPROVER, FOR_MODEL = 3, 4, 5, 6
 
 local function user_in(spec, call)
   return spec.each_user and call.user or ''
@@ -135,7 +143,7 @@ end
 
 -- Why the amount does not fit in the budget, and when it will; nothing if it fits.
 local function objection(budget, used, amount, tally, subject)
-  if not amount then
+  if amount[1] < 0 then
     return 'This call cannot be counted in ' .. budget.label .. ': `' .. budget.of .. '` must be a number, and not negative.', math.huge
   end
   if exceeds(amount, budget.max) then
@@ -151,14 +159,14 @@ end
 local function judge(call, past)
   local refusal, opens, questions
   for _, charge in ipairs(call.charges) do
-    local tally, spec = find(charge.agent, charge.sum)
-    for _, budget in ipairs(tally and not (call.paid and call.paid[charge.sum]) and spec.budgets or {}) do
-      local subject = charge.for_model and "The model's next request" or 'This call'
-      local why, ends = objection(budget, used_of(tally, user_in(spec, call)), charge.amount, tally, subject)
-      if not why or (budget.asks and past[charge.sum]) then -- nothing stands in the way
-      elseif budget.asks and charge.approver then
+    local tally, spec = find(charge[AGENT], charge[SUM])
+    for _, budget in ipairs(tally and not (call.paid and call.paid[charge[SUM]]) and spec.budgets or NOTHING) do
+      local subject = charge[FOR_MODEL] and "The model's next request" or 'This call'
+      local why, ends = objection(budget, used_of(tally, user_in(spec, call)), charge, tally, subject)
+      if not why or (budget.asks and past[charge[SUM]]) then -- nothing stands in the way
+      elseif budget.asks and charge[APPROVER] then
         questions = questions or {}
-        questions[charge.sum], call.approval = why, call.approval or charge.approver
+        questions[charge[SUM]], call.approval = why, call.approval or charge[APPROVER]
       elseif ends > (opens or 0) then
         refusal, opens = why, ends
       end
@@ -171,7 +179,7 @@ end
 -- A tool cannot wait, so a person who has let it pass a budget has done so for the calls inside it.
 local function inherit_past(call)
   local parent = call.parent and not call.key and records.get(call.parent)
-  for id in pairs(parent and parent.past or {}) do
+  for id in pairs(parent and parent.past or NOTHING) do
     call.past = call.past or {}
     call.past[id] = true
   end
@@ -185,29 +193,29 @@ function budgets.check(call)
   local refusal, questions = judge(call, call.past or NOTHING)
   for id, why in pairs(questions or NOTHING) do
     approvals.add_reason(call, why)
-    call.past, call.print = call.past or {}, call.print or call.id
+    call.past = call.past or {}
     call.past[id] = true
   end
   return refusal, questions
 end
 
 local function take(call, charge)
-  local tally, spec = find(charge.agent, charge.sum)
+  local tally, spec = find(charge[AGENT], charge[SUM])
   call.paid = call.paid or {}
-  if not (tally and charge.amount) or call.paid[charge.sum] then return end
+  if not tally or charge[1] < 0 or call.paid[charge[SUM]] then return end
   local user = user_in(spec, call)
-  change(tally, user, plus, charge.amount)
-  call.paid[charge.sum] = { tally.ends, user, charge.amount }
+  change(tally, user, plus, charge)
+  call.paid[charge[SUM]] = { charge[1], charge[2], tally.ends, user }
 end
 
 function budgets.pay(call, later)
   if later == 'all' then return end
   local left
   for _, charge in ipairs(call.charges) do
-    if later and later[charge.sum] then
+    if later and later[charge[SUM]] then
       left = left or {}
       left[#left + 1] = charge
-    elseif not charge.for_model then
+    elseif not charge[FOR_MODEL] then
       take(call, charge)
     end
   end
@@ -236,7 +244,7 @@ end
 
 function budgets.give_back(paid)
   for id, entry in pairs(paid) do
-    if entry[1] > now then change(tally_of(id, entry[1]), entry[2], minus, entry[3]) end
+    if entry[3] > now then change(tally_of(id, entry[3]), entry[4], minus, entry) end
   end
 end
 
@@ -247,7 +255,7 @@ local RESERVATION_LIFETIME, SETTLED_LIFETIME = 2 * DAY, 60000
 local function model_charges(amount, approver)
   local charges = {}
   for id, agent in pairs(input.sums) do
-    charges[#charges + 1] = { agent = agent, sum = id, amount = amount, approver = approver, for_model = true }
+    charges[#charges + 1] = { amount[1], amount[2], agent, id, approver or false, true }
   end
   return charges
 end
@@ -255,7 +263,7 @@ end
 local function room_for(amount, request, past)
   for id, agent in pairs(input.sums) do
     local tally, spec = find(agent, id)
-    for _, budget in ipairs(tally and spec.budgets or {}) do
+    for _, budget in ipairs(tally and spec.budgets or NOTHING) do
       local room = minus(budget.max, used_of(tally, user_in(spec, request)))
       if exceeds(amount, room) and not (budget.asks and past[id]) then amount = room end
     end
@@ -276,7 +284,7 @@ register('spend_on_model', function()
   if input.least then
     local run = input.run and records.get(input.run)
     local past = run and run.past or NOTHING
-    request.charges = model_charges(input.least, run and input.approver or nil)
+    request.charges = model_charges(input.least, run and input.approver)
     local refusal, questions = judge(request, past)
     if questions and not refusal then
       run.charges = request.charges -- the run pauses, and is asked about as it starts again
