@@ -18,7 +18,7 @@ import msgspec
 from reach_workers.admission.errors import MOST_PROBLEMS, ArgumentProblem
 from reach_workers.admission.plain import decoded, plain_arguments
 from reach_workers.catalog.schemas import Schema, compile_schema, target
-from reach_workers.file import id_in
+from reach_workers.file import FILE_ID, id_in
 
 Coerced = tuple[Any, list[ArgumentProblem]]
 _ROOT = "urn:reach:arguments"
@@ -257,6 +257,8 @@ def _wrong_type(subschema: Subschema) -> ArgumentProblem:
 
 def _out_of_bounds(error: jsonschema_rs.ValidationError) -> ArgumentProblem:
     kind = error.kind
+    if kind.name == "pattern" and FILE_ID.pattern in error.message:
+        return ArgumentProblem(kind.name, "must be a file's handle (file_...), not its name, path or content")
     demand = f"{kind.value!r} is required" if kind.name == "required" else error.message
     return ArgumentProblem(kind.name, demand.removeprefix("the value "))
 

@@ -13,6 +13,7 @@ import msgspec
 from reach_workers.admission.errors import Refusal
 from reach_workers.calls import MAX_ARGUMENT_BYTES, MAX_ARGUMENT_DEPTH
 from reach_workers.catalog.json_text import GivenTwice, InvalidJson, check_keys, read_decimal, read_json
+from reach_workers.file import File
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(float_hook=read_decimal).decode
@@ -169,6 +170,8 @@ def _builtin(value: Any) -> Any:
     for family, builtin in _SUBCLASSED.items():
         if isinstance(value, family):
             return builtin(value)
+    if isinstance(value, File):
+        raise _invalid("The arguments hold a File. Pass the handle that `upload` returns for it.")
     raise _not_json(f"a value of type {type(value).__name__}")
 
 

@@ -18,6 +18,8 @@ async def save(name: str, chunks: AsyncIterable[bytes], to: Destination) -> Path
             to.write(chunk)
         return None
     path = _path_for(name, to)
+    if not path.parent.is_dir():
+        raise FileError("NotFound", f"There is no folder {path.parent}.")
     draft = path.with_name(f".reach-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:

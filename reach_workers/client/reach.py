@@ -209,7 +209,11 @@ class AsyncReach:
 
         Raises `FileError`, `Denied` or `Unavailable`.
         """
-        file = source if isinstance(source, File) else await asyncio.to_thread(File, source, name, type)
+        file = (
+            source
+            if isinstance(source, File) and not (name or type)
+            else await asyncio.to_thread(File, source, name, type)
+        )
         check_size(file.size)
         return msgspec.structs.asdict(await self._transport().upload(file, user))
 

@@ -106,13 +106,20 @@ class _Upload:
         self._name = name
         self._scrubber = scrubber
         self._chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._before = b""
         self._abandoned = False
-        self._stored = _storing.start(store.put(owner, name, type, self._checked_chunks()))
+        self._stored = _storing.start(store.put(owner, name, type, self._taken_chunks()))
         # Once the call has ended, nobody is left to ask for the error.
         self._stored.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def write(self, chunk: bytes) -> None:
         """Returns once the store has taken the chunk, so that no more than one waits in memory."""
+        window = self._before + chunk
+        self._before = window[-_OVERLAP_BYTES:]
+        # Masking would spoil a file without a word, so one that holds a secret is refused.
+        if await asyncio.to_thread(self._holds_secret, window):
+            self.abandon()
+            raise FileError("Forbidden", _HOLDS_SECRET.format(self._name))
         self._chunks.put_nowait(chunk)
         taken = asyncio.create_task(self._chunks.join())
         try:
@@ -131,15 +138,13 @@ class _Upload:
         self._abandoned = True
         self._chunks.put_nowait(None)
 
-    async def _checked_chunks(self) -> AsyncIterator[bytes]:
-        """Masking would spoil a file without a word, so one that holds a secret is refused."""
-        before = b""
+    def _holds_secret(self, data: bytes) -> bool:
+        readings = [data, data.replace(b"\0", b"")] if b"\0" in data else [data]  # the second is for UTF-16
+        return any(self._scrubber.binary(each) is not each for each in readings)
+
+    async def _taken_chunks(self) -> AsyncIterator[bytes]:
         while (chunk := await self._chunks.get()) is not None:
             self._chunks.task_done()
-            window = before + chunk
-            if await asyncio.to_thread(self._scrubber.binary, window) is not window:
-                raise FileError("Forbidden", _HOLDS_SECRET.format(self._name))
-            before = window[-_OVERLAP_BYTES:]
             yield chunk
         if self._abandoned:
-            raise FileError("Cancelled", "The call has ended.")
+            raise FileError("Cancelled", "The file was not sent in full.")

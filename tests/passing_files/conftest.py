@@ -47,11 +47,11 @@ def many():
     return {"list": files, "letter": letter, "box": Box(File(b"", "empty.txt")), "gap": float("nan")}
 
 @tool(name="make.leak", level="L1", secrets=["API_TOKEN"])
-def leak(ctx: Context, at: int = -1, spelling: str = "plain"):
+def leak(ctx: Context, at: int = -1, spelling: str = "utf-8"):
     """Puts its secret into a file's name, and perhaps into its content."""
     import base64
     secret = ctx.secrets["API_TOKEN"].encode()
-    spelt = base64.b64encode(secret) if spelling == "base64" else secret
+    spelt = base64.b64encode(secret) if spelling == "base64" else secret.decode().encode(spelling)
     return File(b"." * at + spelt if at >= 0 else b"", f"{secret.decode()}.txt")
 
 @tool(name="make.huge", level="L1")

@@ -8,8 +8,10 @@ import os
 
 import pytest
 
+from reach_workers.errors import RegistryError
 from reach_workers.file import CHUNK_BYTES
 from reach_workers.testing.model import use
+from tests.openapi.support import Api, document, operation
 from tests.passing_files.conftest import PNG, TOKEN
 from tests.support.fleet import eventually
 from tests.support.kernel import needs_landlock
@@ -67,6 +69,7 @@ def test_a_file_is_for_its_own_agent_and_user(fleet, bot):
 def test_what_is_no_handle_is_refused_at_once(bot, given):
     result = bot.call("take.one", {"file": given})
     assert (refusal(result), result.attempts) == (("ValidationError", "no"), 0)
+    assert not isinstance(given, str) or "must be a file's handle" in result.error.message
 
 
 def test_a_new_file_can_be_an_argument_of_a_nested_call(bot):
@@ -87,7 +90,10 @@ def tool_results(model):
     return [each["content"] for each in model.asked[-1].body["messages"] if each["role"] == "tool"]
 
 
-@pytest.mark.parametrize("where", [{"at": 0}, {"at": CHUNK_BYTES - 7}, {"at": 5, "spelling": "base64"}])
+@pytest.mark.parametrize(
+    "where",
+    [{"at": 0}, {"at": CHUNK_BYTES - 7}, {"at": 5, "spelling": "base64"}, {"at": 0, "spelling": "utf-16"}],
+)
 def test_a_file_that_holds_a_secret_is_not_stored(fleet, bot, where):
     stored = fleet.root / ".reach" / "files"
     before = set(stored.iterdir())
@@ -168,6 +174,12 @@ def test_as_file_stores_text_byte_for_byte(bot, call):
         "text/csv",
         b"a,b\r\n\xa3,2\r\n",
     )
+
+
+def test_as_file_is_no_way_around_a_mask(tmp_path):
+    paths = {"/t": {"get": operation("t")}}
+    with pytest.raises(RegistryError, match="`mask` cannot look into a file"):
+        Api(tmp_path, document(paths), overrides={"t": {"as_file": True, "mask": ["card"]}})
 
 
 def test_a_folder_gives_and_takes_handles(fleet, bot):
