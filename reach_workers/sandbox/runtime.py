@@ -24,6 +24,7 @@ from reach_workers.sandbox.code import RegistryModules
 from reach_workers.sandbox.confinement import require_confinement
 from reach_workers.sandbox.protocol import (
     ChildCall,
+    FileRequest,
     HostCall,
     Job,
     NewSecret,
@@ -89,7 +90,7 @@ class Sandbox:
     async def ask(self, job: Job, request: bytes) -> bytes:
         return await self.request(HostCall(job.id, self.next_number(), request))
 
-    async def request(self, message: ChildCall | HostCall) -> bytes:
+    async def request(self, message: ChildCall | HostCall | FileRequest) -> bytes:
         self.send(message)
         self.children[message.number] = asyncio.get_running_loop().create_future()
         try:

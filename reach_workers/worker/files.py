@@ -108,7 +108,9 @@ class _Upload:
         self._chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._before = b""
         self._abandoned = False
-        self._stored = _storing.start(store.put(owner, name, type, self._taken_chunks()))
+        self._stored: asyncio.Task[Handle] = _storing.start(
+            store.put(owner, name, type, self._taken_chunks())
+        )
         # Once the call has ended, nobody is left to ask for the error.
         self._stored.add_done_callback(lambda task: task.cancelled() or task.exception())
 

@@ -179,7 +179,7 @@ def test_as_file_stores_text_byte_for_byte(bot, call):
 def test_as_file_is_no_way_around_a_mask(tmp_path):
     paths = {"/t": {"get": operation("t")}}
     with pytest.raises(RegistryError, match="`mask` cannot look into a file"):
-        Api(tmp_path, document(paths), overrides={"t": {"as_file": True, "mask": ["card"]}})
+        Api(tmp_path, document(paths), overrides={"t": {"as_file": True}, "*": {"mask": ["card"]}})
 
 
 def test_a_folder_gives_and_takes_handles(fleet, bot):

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import BeforeValidator, PlainValidator, model_validator
+from pydantic import BeforeValidator, PlainValidator
 
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import Operation, SandboxSpec, Tool
@@ -61,12 +61,13 @@ NameOrPlacement = Annotated[
 class DownloadFields(Entry):
     as_file: Flag = field(False, "Whether the response is stored as a file, and the result is its handle.")
 
-    @model_validator(mode="after")
-    def _is_stored_whole(self) -> Self:
-        if self.as_file:
-            shaping = ("mask", "output_format", "result_path", "success_when")
-            self.refuse(shaping, "cannot look into a file, so it does not go with `as_file`")
-        return self
+    def check_as_file(self) -> None:
+        """Not a validator, since these may come from different overrides."""
+        for name in ("mask", "output_format", "result_path", "success_when") if self.as_file else ():
+            if getattr(self, name):
+                raise self.problem(
+                    name, f"`{name}` cannot look into a file, so it does not go with `as_file`"
+                )
 
 
 class EndpointTool(ToolEntry, DownloadFields):
@@ -117,6 +118,7 @@ def _operation(entry: EndpointTool, server: Server) -> Operation:
     url = _whole_url(entry, server)
     request = _placements(entry, tool, url, entry.method)
     _check_placeholders(entry, tool, url, request)
+    entry.check_as_file()
     settings = entry.stated("headers", "idempotency_header", "as_file")
     endpoint = HttpEndpoint(method=entry.method, url=url, request=request, **settings)
     return Operation(tool=tool, config=msgspec.to_builtins(endpoint), shaping=shaping)

@@ -204,6 +204,7 @@ class _OpenApiImporter:
     def _endpoint(
         self, described: ApiOperation, entry: OperationOverrides, arguments: ArgumentCollector
     ) -> ApiEndpoint:
+        entry.check_as_file()
         url = url_of(described, self._server, self._home)
         declared, raw_body = described.inputs()
         arguments.declared = {each["name"] for each in declared}
