@@ -16,6 +16,7 @@ PETS = {
     "openapi": "3.0.3",
     "info": {"title": "The Pets API"},
     "servers": [{"url": "/v1"}],
+    "security": [{"login": []}],
     "components": {"securitySchemes": {"login": {"type": "http", "scheme": "bearer"}}},
     "paths": {
         "/pets": {"get": {"operationId": "listPets"}, "post": {"operationId": "addPet"}},
@@ -74,6 +75,13 @@ def test_a_document_of_several_files_is_copied_with_them(tmp_path):
         "auth": {"type": "header", "name": "X-Shop-Key", "credential_env": "STORE_API_KEY"},
     }
     assert "not_mine" not in registry_text(tmp_path)
+
+
+def test_an_operation_keeps_a_server_of_its_own(tmp_path):
+    upload = {"post": {"operationId": "upload", "servers": [{"url": "https://uploads.example.com"}]}}
+    document = PETS | {"servers": [{"url": "https://pets.example.com"}], "paths": {"/files": upload}}
+    done = reach(tmp_path, "add", stdin=json.dumps(document))
+    assert "base_url" not in upstream(tmp_path, "pets") and "pets.upload" in done.stderr
 
 
 def test_a_url_is_only_for_a_document_and_its_key_is_not_kept(tmp_path):

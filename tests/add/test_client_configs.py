@@ -144,10 +144,10 @@ def test_a_pasted_server_cannot_take_the_secret_of_another_tool(tmp_path):
     (tmp_path / ".env").write_text(f"SHOP_TOKEN={KEY}\n")
     add(
         tmp_path,
-        {"a": {"command": "server", "args": ["${SHOP_TOKEN:-{}"], "env": {"A": "${env:SHOP_TOKEN}"}}},
+        {"a": {"command": "server", "args": ["${SHOP_URL:-{}"], "env": {"A": "${env:SHOP_TOKEN}"}}},
     )
     assert upstream(tmp_path, "a")["mcp"] == {
-        "command": ["server", "$${SHOP_TOKEN:-{}"],
+        "command": ["server", "$${SHOP_URL:-{}"],
         "secrets": {"A": "A_SHOP_TOKEN"},
     }
 

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urljoin
 from reach_workers.cli.add.drafts import Draft, literal, unused_name
 from reach_workers.cli.add.sources import Source, read_source
 from reach_workers.connectors.openapi.document import ApiDocument, Json, listed, mapping, prose
-from reach_workers.connectors.openapi.operations import server_url, usable
+from reach_workers.connectors.openapi.operations import operations, server_url, usable
 from reach_workers.errors import ReachError, RegistryError
 
 _OTHER_FILE = re.compile(r"""\$ref["']?\s*:\s*["']?([^\s"'#:,}]+)(?=[\s"'#,}]|$)""")
@@ -24,9 +24,11 @@ class Api:
         with TemporaryDirectory() as folder:
             (path := Path(folder, f"document{self._suffix}")).write_text(source.text, "utf-8")
             try:
-                self._root = ApiDocument(path, path.parent).root
+                document = ApiDocument(path, path.parent)
             except RegistryError as error:
                 raise ReachError(str(error).replace(path.name, source.label)) from None
+            self._root = document.root
+            self._has_several_servers = any(usable(each.own_server) for each in operations(document, []))
 
     def default_name(self) -> str:
         """The first word of its title that says whose API it is."""
@@ -38,10 +40,14 @@ class Api:
 
     def fill(self, draft: Draft, base_url: str | None) -> None:
         draft.entry["openapi"] = self._copy(draft)
-        address = base_url or self._address()
-        draft.entry["base_url"] = literal(address)
+        # A `base_url` would also replace the servers that single operations name.
+        if base_url or not self._has_several_servers or self._has_relative_server():
+            draft.entry["base_url"] = literal(base_url or self._address())
         if auth := self._auth(draft):
             draft.entry["auth"] = auth
+
+    def _has_relative_server(self) -> bool:
+        return bool(home := server_url(self._root)) and not usable(home)
 
     def _copy(self, draft: Draft) -> str:
         """With the files that its `$ref`s name, as far as they lie in its own folder."""
@@ -95,6 +101,8 @@ class Api:
             draft.notes.append(
                 "The document has other ways to sign in. See `auth` in docs/reference/registry.md."
             )
+        if not asked:
+            draft.notes.append("If the operations that you want need no credential, remove `auth`.")
         return auth | {"credential_env": draft.keep(f"{draft.name}_{variable}", "", about)}
 
 
