@@ -147,7 +147,7 @@ local function objection(budget, used, amount, tally, subject)
     return 'This call cannot be counted in ' .. budget.label .. ': `' .. budget.of .. '` must be a number, and not negative.', math.huge
   end
   if exceeds(amount, budget.max) then
-    return subject .. ' alone is more than ' .. budget.label .. ', so it will never fit.', math.huge
+    return subject .. ' alone is more than ' .. budget.label .. (budget.asks and '.' or ', so it will never fit.'), math.huge
   end
   if not exceeds(plus(used, amount), budget.max) then return nil end
   return subject .. ' would pass ' .. budget.label .. ': ' .. for_people(used) .. ' is used. There is room again at '
