@@ -38,7 +38,7 @@ RECORDS = {
     ("_db._tcp.shop.test.", "SRV"): "0 0 5432 api.shop.test.",
 }
 CLIENTS = """
-    import json, socket, subprocess
+    import json, socket, subprocess, threading
     async def t(how, url):
         if how == "requests":
             import requests
@@ -125,6 +125,14 @@ def inside_a_star_allows_any_name_on_its_port(python_tool, api):
         box.run(how="requests", url=f"http://missing.test:{api.server_port}/").error.type == "UpstreamError"
     )
     assert not box.refusals
+
+
+def inside_a_burst_of_lookups_asks_the_server_once(python_tool, asked):
+    box = python_tool(CLIENTS, network=("api.shop.test:443",))
+    asked.clear()
+    threads = "[threading.Thread(target=socket.gethostbyname, args=['api.shop.test']) for _ in range(30)]"
+    box.data(how="eval", url=f"[each.join() for each in [each.start() or each for each in {threads}]]")
+    assert 1 <= asked.count("api.shop.test.") <= 4  # A and AAAA, and again if this took five seconds
 
 
 def inside_dns_is_no_way_out(python_tool, asked):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _DNS_PORT = 53
 _MOST_ADDRESSES = 20_000
+_MOST_NAMES = 100  # for one address; a wildcard allows any number
 _TTL_SECONDS = 5  # getaddrinfo does not tell the real one
 
 
@@ -28,6 +29,8 @@ class Hosts:
         self._proxies = set(proxies)
         self._refuse = refuse
         self._names: dict[str, set[str]] = {}  # by address, the most recent last
+        # Shared for a few seconds: an installer asks 100 times at once, and DNS servers drop such bursts.
+        self._lookups: dict[str, asyncio.Task[list[str]]] = {}
 
     def names_of(self, address: str) -> list[str]:
         """The names by which the sandbox may have found this address, and then the address itself."""
@@ -94,20 +97,28 @@ class Hosts:
         import dns.rrset
 
         [question] = response.question
-        whole = name if _without_search_domain(name) == name else f"{name}."  # or it would be searched twice
-        # Both families, since only that tells a name without IPv6 from a name that does not exist.
-        found = await asyncio.get_running_loop().getaddrinfo(whole, None, type=socket.SOCK_STREAM)
-        family = socket.AF_INET if question.rdtype == dns.rdatatype.A else socket.AF_INET6
-        addresses = [str(address[0]).partition("%")[0] for each, *_, address in found if each == family]
-        for address in map(canonical, addresses):
-            self._names[address] = self._names.pop(address, set()) | {name}
-            if len(self._names[address]) > 100:  # a wildcard allows any number of names for one address
-                self._names[address].remove(min(self._names[address] - {name}))
-        while len(self._names) > _MOST_ADDRESSES:
-            del self._names[next(iter(self._names))]
+        if name not in self._lookups:
+            lookup = self._lookups[name] = asyncio.create_task(self._look_up(name))
+            later = lookup.get_loop().call_later
+            lookup.add_done_callback(lambda _: later(_TTL_SECONDS, self._lookups.pop, name))
+        wants_ipv6 = question.rdtype == dns.rdatatype.AAAA
+        addresses = [each for each in await self._lookups[name] if (":" in each) == wants_ipv6]
         if addresses:
             records = dns.rrset.from_text_list(question.name, _TTL_SECONDS, "IN", question.rdtype, addresses)
             response.answer.append(records)
+
+    async def _look_up(self, name: str) -> list[str]:
+        whole = name if _without_search_domain(name) == name else f"{name}."  # or it would be searched twice
+        # Both families, since only that tells a name without IPv6 from a name that does not exist.
+        found = await asyncio.get_running_loop().getaddrinfo(whole, None, type=socket.SOCK_STREAM)
+        addresses = [str(address[0]).partition("%")[0] for *_, address in found]
+        for address in map(canonical, addresses):
+            self._names[address] = self._names.pop(address, set()) | {name}
+            if len(self._names[address]) > _MOST_NAMES:
+                self._names[address].remove(min(self._names[address] - {name}))
+        while len(self._names) > _MOST_ADDRESSES:
+            del self._names[next(iter(self._names))]
+        return addresses
 
     async def _add_records(self, response: "dns.message.Message") -> None:
         """Such as the SRV and TXT records of a `mongodb+srv` address."""

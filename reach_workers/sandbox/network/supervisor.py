@@ -10,6 +10,7 @@ import socket
 import struct
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -55,6 +56,8 @@ class Supervisor:
         self._server.bind(self.address)
         self._server.listen()
         self._loop = asyncio.SelectorEventLoop()
+        # These wait for DNS. With the default of a few, some slow names would hold up all the others.
+        self._loop.set_default_executor(ThreadPoolExecutor(64))
         self._ended = self._loop.create_future()
         threading.Thread(target=self._run, name="network supervisor", daemon=True).start()
 
