@@ -155,7 +155,9 @@ def test_nothing_but_the_probes_and_the_sign_in_page_is_open(bank):
     ]
     for headers in ({}, bearer("reach_wrong"), bearer("a.b.c"), {"Authorization": f"Basic {bank.key()}"}):
         for method, path in routes:
-            address = path.format(call_id=call_id, trace_id="t", upstream="u", user="dana", user_id="dana")
+            address = path.format(
+                call_id=call_id, file="f", trace_id="t", upstream="u", user="dana", user_id="dana"
+            )
             response = bank.http.request(method, address, headers=headers)
             is_page = path == "/" or path.startswith("/approvals")
             assert response.status_code == (200 if path.endswith("z") else 303 if is_page else 401), path
