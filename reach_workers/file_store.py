@@ -203,8 +203,11 @@ class FileStore:
             if announced and ("", self._bucket_mark) not in announced:
                 raise FileError("Unavailable", _NOT_SHARED)
             return
-        if not announced:
+        if not self._ledger:
             self.announcement()
+        elif not announced:
+            if not _mark_in(self._folder):  # so no worker has ever used it
+                raise StoreUnavailable("No worker that takes files is running. Start one, and try again.")
         elif self._is_default and announced[0][0] and self._folder != Path(announced[0][0]):
             # A client may run in any folder of the workers' host.
             self._folder = Path(announced[0][0])

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.files import ENV, REGISTRY, measure
 from reach_workers import FileError
+from reach_workers.errors import Unavailable
 from tests.support.fleet import Fleet, eventually
 from tests.support.seaweedfs import BUCKET, SECRET, SeaweedFs
 
@@ -20,7 +21,8 @@ def aged(seconds):
     return f"file_{int(time.time()) - seconds:08x}_{'0' * 24}"
 
 
-def test_workers_with_a_folder_each_say_so_and_delete_what_has_expired(tmp_path):
+def test_workers_with_a_folder_each_say_so_and_delete_what_has_expired(tmp_path, monkeypatch):
+    monkeypatch.setenv("REACH_HOME", str(tmp_path / "of-the-client"))
     (folder := tmp_path / ".reach" / "files").mkdir(parents=True)
     old, kept = aged(86_401), {aged(80_000), "notes.txt"}
     for name in (old, f"{old}.json", f"{old}#1", *kept):
@@ -36,6 +38,10 @@ def test_workers_with_a_folder_each_say_so_and_delete_what_has_expired(tmp_path)
         with pytest.raises(FileError, match="Set REACH_FILES_URL"):
             bot.upload(b"x")
         assert bot.call("check").status == "success"
+        for worker in fleet.processes:
+            fleet.stop(worker)
+        with pytest.raises(Unavailable, match="No worker that takes files"):
+            fleet.client().upload(b"x")
 
 
 @pytest.mark.parametrize("url", ["gs://key:hunter2@bucket", "s3://key:hunter2@bucket?regoin=eu"])
