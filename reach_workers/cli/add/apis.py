@@ -28,7 +28,7 @@ class Api:
             except RegistryError as error:
                 raise ReachError(str(error).replace(path.name, source.label)) from None
             self._root = document.root
-            self._has_several_servers = any(usable(each.own_server) for each in operations(document, []))
+            self._own_servers = {each.own_server for each in operations(document, [])}
 
     def default_name(self) -> str:
         """The first word of its title that says whose API it is."""
@@ -41,13 +41,11 @@ class Api:
     def fill(self, draft: Draft, base_url: str | None) -> None:
         draft.entry["openapi"] = self._copy(draft)
         # A `base_url` would also replace the servers that single operations name.
-        if base_url or not self._has_several_servers or self._has_relative_server():
+        home = server_url(self._root)
+        if base_url or not (usable(home) and any(self._own_servers)):
             draft.entry["base_url"] = literal(base_url or self._address())
         if auth := self._auth(draft):
             draft.entry["auth"] = auth
-
-    def _has_relative_server(self) -> bool:
-        return bool(home := server_url(self._root)) and not usable(home)
 
     def _copy(self, draft: Draft) -> str:
         """With the files that its `$ref`s name, as far as they lie in its own folder."""
@@ -81,7 +79,8 @@ class Api:
 
     def _address(self) -> str:
         """It is written out, so that a newer document cannot send the credential elsewhere."""
-        named = server_url(self._root) or str(self._root.get("basePath") or "/")
+        shared = next(iter(self._own_servers)) if len(self._own_servers) == 1 else None
+        named = shared or server_url(self._root) or str(self._root.get("basePath") or "/")
         fetched_from = re.sub(r"(?<=//)[^/]*@|[?#].*", "", self._source.url or "")
         if not (address := usable(urljoin(fetched_from, named))):
             raise ReachError("The document does not say where the API is. Give that with --base-url.")
