@@ -26,7 +26,7 @@ def _in_sqlite(path: Path) -> bool:
     """Without the store, whose loading and migrations would slow the first start of every local fleet."""
     address = f"{path.expanduser().absolute().as_uri()}?mode=rw"
     # A file or a table that no keeper has made yet holds nothing.
-    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(address, uri=True)) as database:
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as database:
         return any(database.execute(query).fetchone() for query in _SAVED)
     return False
 

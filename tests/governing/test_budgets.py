@@ -142,12 +142,12 @@ def test_amounts_add_up_as_decimals_and_none_is_too_small_to_count(fleet):
     "amount", [-5, -1e-9, None, ..., "ten", "", "-5", "1e1", "٥", " 5", True, [5], {"a": 1}, 1e308, 2**63 - 1]
 )
 def test_an_odd_amount_neither_runs_nor_adds_room(fleet, api, amount):
-    bot = fleet.client("odd")
-    assert pay(bot, "2.50", req_id="once").status == "success"
+    bot, before = fleet.client("odd"), used(fleet, "odd")
+    assert pay(bot, "0.25").status == "success"
     api.reset()
     result = bot.call("pay", {} if amount is ... else {"amount": amount})
     assert (outcome(result), result.error.retryable) == (("OverBudget", "no"), False)
-    assert (api.log, used(fleet, "odd")) == ([], Decimal("2.5"))
+    assert (api.log, used(fleet, "odd")) == ([], before + Decimal("0.25"))
 
 
 def test_a_field_inside_an_argument_counts(fleet):

@@ -319,7 +319,7 @@ register('read_budgets', function()
   return reply
 end)
 
--- The keeper copies only what has changed, since a budget may have a million users.
+-- The keeper copies only what has changed, since a budget may have very many users.
 -- Input: epoch, saved (what it has stored of the last reply), count.
 -- Reply: "SUM:END:USER" and "MICROSECONDS AMOUNT" in turn; nothing if Redis has been emptied since that epoch.
 register('unsaved_budgets', function()
