@@ -19,7 +19,7 @@ Each = Literal["agent", "user"]
 Then = Literal["refuse", "approval"]
 
 _EXACT = Context(prec=40, rounding=ROUND_CEILING)
-_ONE = 10**DECIMAL_PLACES
+_ONE: int = 10**DECIMAL_PLACES
 
 
 class Budget(Struct, frozen=True, kw_only=True, omit_defaults=True):
