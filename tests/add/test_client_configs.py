@@ -115,6 +115,11 @@ def test_remote_servers_are_sent_their_credentials_from_dotenv(tmp_path):
     assert {(f"/s/{KEY}/c?v=2&api_key=four%2B4", None), ("/d", "Basic ZGFuYTpmaXZlQDU=")} <= set(site.seen)
 
 
+def test_a_command_line_that_sets_its_own_variables_is_taken_apart(tmp_path):
+    add(tmp_path, {"a": {"command": "env MY_TOKEN=YOUR_TOKEN_HERE server --zone 'UTC'"}})
+    assert upstream(tmp_path, "a") == WAITING
+
+
 def test_the_inputs_and_variables_of_vs_code(tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / ".env").write_text("PAT_OF_MINE=kept-secret\nGITHUB_PAT=for-something-else\n")

@@ -6,6 +6,7 @@ import shlex
 from base64 import b64decode
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
@@ -182,6 +183,10 @@ class _LocalServer(_Server):
         words = [self._without_folders(_text(each, "args")) for each in given]
         if len(words) > 2 and PureWindowsPath(words[0]).stem.lower() == "cmd" and words[1].lower() == "/c":
             words = words[2:] if len(words) > 3 else words[2].split()
+        if words[:1] in (["env"], ["/usr/bin/env"]):  # for clients that once had no `env`
+            settings = list(takewhile(re.compile(r"\w+=").match, words[1:]))
+            self._env |= dict(each.partition("=")[::2] for each in settings)
+            words = words[1 + len(settings) :]
         program = PureWindowsPath(words[0] if words else "").stem
         if program in _CONTAINERS:
             raise ReachError(
