@@ -49,6 +49,8 @@ def run(
 
 
 async def _run(settings: Settings, request: dict[str, Any]) -> Result:
+    import asyncio
+
     from reach_workers.client.requests import read_request
     from reach_workers.worker.foreground import Foreground, LazyRegistry
 
@@ -61,6 +63,8 @@ async def _run(settings: Settings, request: dict[str, Any]) -> Result:
     try:
         with _on_ctrl_c(_canceller(foreground)):
             return await foreground.run(call)
+    except asyncio.CancelledError:  # Ctrl-C before the tool had begun
+        raise typer.Abort from None
     finally:
         await foreground.close()
 

@@ -40,7 +40,7 @@ _TRANSPORT_ERRORS = {
 
 
 class ErrorReporter:
-    """Words the exceptions of one sandbox, and prints their tracebacks for the worker's log."""
+    """Words the exceptions of one sandbox, and prints their tracebacks for the call's log."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
@@ -49,7 +49,11 @@ class ErrorReporter:
     def outcome(self, error: BaseException) -> Outcome:
         """For an exception that escaped a tool's code."""
         error = _unwrap_group(error)
+        if isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ())):
+            return failure("Cancelled", "The tool stopped in a debugger, which was quit.", "unknown")
         if isinstance(error, ToolError):
+            if error.__cause__ or error.__context__:
+                self.print_traceback(error)
             return failure("ToolError", self._with_advice(_text(error) or "The tool failed.", error), "yes")
         self.print_traceback(error)
         message = self._with_advice(self._headline(error), error)

@@ -27,7 +27,7 @@ from reach_workers.results.masking import call_token
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import protocol
 from reach_workers.sandbox.failures import ErrorReporter
-from reach_workers.sandbox.output import current_job, flush_programs, labelled_streams
+from reach_workers.sandbox.output import current_job, labelled_streams, program_pipes
 from reach_workers.sandbox.protocol import Declined, Described, Done, Job, MessagePipe, Ready, ToSandbox
 from reach_workers.sandbox.runtime import Failed, Outgrown, Runtime, Sandbox
 
@@ -131,7 +131,7 @@ class JobServer:
                 self._errors.print_traceback(error)
                 problem = f"The tool ran, but its outcome could not be reported ({type(error).__name__})."
                 self._send(Done(job.id, failure("ToolError", problem, "unknown")))
-            flush_programs()
+            program_pipes.flush()  # the answer must not overtake what they printed
             self._begun.remove(job.id)
         del self._tasks[job.id]
         self._cancelled.discard(job.id)

@@ -10,6 +10,7 @@ import io
 import logging
 import os
 import select
+import selectors
 import stat
 import struct
 import subprocess
@@ -71,7 +72,7 @@ class _Output(io.FileIO):
     def write(self, data: Any) -> int:
         content = bytes(data)
         if job := current_job.get():
-            flush_programs()  # so that what a program has printed comes first
+            program_pipes.flush()  # so that what a program has printed comes first
             _write_frames(job, content)
         else:
             _write(self.fileno(), content)
@@ -107,43 +108,49 @@ def _write(descriptor: int, content: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-class _ProgramOutput:
-    """A pipe for one program, which a thread copies to the sandbox's own under the job's label."""
+class _ProgramPipes:
+    """A pipe for each program that a job starts. One thread copies them to ours, under their labels."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._reader, self.writer = os.pipe()
+    def __init__(self) -> None:
+        self._pipes: selectors.BaseSelector | None = None
         self._lock = threading.RLock()
-        os.set_blocking(self._reader, False)
-        _programs.add(self)
-        # Not on the event loop, which a tool may block while it waits for the program.
-        threading.Thread(target=self._follow, daemon=True).start()
 
-    def copy(self) -> None:
-        with self._lock, suppress(BlockingIOError):
-            if self not in _programs:
-                return
-            if content := os.read(self._reader, _PIPE_BYTES):
-                _write_frames(self._job, content)
-            else:
-                _programs.remove(self)
+    def open(self, job: Job) -> int:
+        """Returns the end for the program to write to."""
+        with self._lock:
+            if self._pipes is None:
+                pipes = selectors.DefaultSelector()
+                # Not on the event loop, which a tool may block while it waits for the program.
+                threading.Thread(target=self._follow, args=[pipes], daemon=True).start()
+                self._pipes = pipes
+            reader, writer = os.pipe()
+            os.set_blocking(reader, False)
+            self._pipes.register(reader, selectors.EVENT_READ, job)
+        return writer
 
-    def _follow(self) -> None:
-        readable = select.poll()
-        readable.register(self._reader, select.POLLIN)
-        while self in _programs and readable.poll():
-            self.copy()
-        os.close(self._reader)
+    def flush(self) -> None:
+        """Passes on what programs have printed so far."""
+        if self._pipes is None:
+            return
+        with self._lock, suppress(OSError):  # a signal handler that prints may have read the pipe first
+            for pipe, _ in self._pipes.select(0):
+                if content := os.read(pipe.fd, _PIPE_BYTES):
+                    _write_frames(pipe.data, content)
+                else:
+                    self._pipes.unregister(pipe.fd)
+                    os.close(pipe.fd)
+
+    def forget(self) -> None:
+        """In a fork, which has neither the thread nor a right to its parent's pipes."""
+        self._pipes, self._lock = None, threading.RLock()
+
+    def _follow(self, pipes: selectors.BaseSelector) -> None:
+        while True:
+            pipes.select()
+            self.flush()
 
 
-_programs: set[_ProgramOutput] = set()
-
-
-def flush_programs() -> None:
-    """Passes on what programs have printed so far. A job's answer must not overtake it."""
-    if _programs:
-        for program in list(_programs):
-            program.copy()
+program_pipes = _ProgramPipes()
 
 
 @contextmanager
@@ -154,7 +161,7 @@ def labelled_streams(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not (inherited and (job := current_job.get())):
         yield options
         return
-    writer = _ProgramOutput(job).writer
+    writer = program_pipes.open(job)
     try:
         yield options | dict.fromkeys(inherited, writer)
     finally:
@@ -191,4 +198,4 @@ def _run_for(job: Job | None, function: Callable[..., Any], /, *arguments: Any, 
 
 def _leave_job() -> None:
     current_job.set(None)
-    _programs.clear()
+    program_pipes.forget()

@@ -162,6 +162,27 @@ def test_a_silent_call_stores_nothing_and_old_logs_go(fleet):
     assert fleet.store.prune_logs(datetime.now(UTC) + timedelta(hours=1)) == 0
 
 
+def test_a_log_gives_way_when_redis_is_short_of_memory(fleet):
+    fleet.redis.config_set("maxmemory", int(fleet.redis.info("memory")["used_memory"] / 0.65))
+    try:
+        eventually(lambda: "short of memory" in printed(fleet, "blocking", code="print('kept')"))
+    finally:
+        fleet.redis.config_set("maxmemory", 0)
+    eventually(lambda: printed(fleet, "blocking", code="print('kept')") == "kept\n")
+
+
+def test_a_tool_that_is_tried_in_the_console_shows_its_log_to_an_admin_as_text(fleet):
+    def settled(person):
+        visitor = Visitor(fleet.gateway, person)
+        page = visitor.attempt("blocking", "you:bot", code="print(chr(60) + 'b>'); 1 / 0").text
+        if live := re.search('data-live="(/calls/[^"]+)"', page):
+            return eventually(lambda: "data-live" not in (text := visitor.get(live[1]).text) and text)
+        return page
+
+    assert "&lt;b&gt;\nTraceback" in settled("root")
+    assert "ZeroDivisionError" in (page := settled("dana")) and "Traceback" not in page
+
+
 def test_only_the_admins_of_a_tools_owner_read_its_log(fleet):
     team = copy.copy(fleet)
     team.root, team.env = fleet.root / "support", fleet.env | {"REACH_REDIS_URL": fleet.url}

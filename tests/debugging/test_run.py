@@ -129,7 +129,7 @@ def test_an_async_tool_stops_too_with_its_secrets_masked_and_no_timeout(here):
 
 def test_the_debugger_quits_at_the_end_of_piped_input(here):
     done = here.run("blocking", "p 6 * 7\n", code="breakpoint(); print('went on')")
-    assert "(Pdb) 42\n" in done.stderr and "went on\n" not in done.stderr and done.returncode == 1
+    assert "(Pdb) 42\n" in done.stderr and done.result["error"]["type"] == "Cancelled"
 
 
 def test_a_failure_shows_its_traceback_without_secrets(here):
