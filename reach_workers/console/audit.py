@@ -27,7 +27,15 @@ Event = dict[str, Any]
 
 _ASKED = ("approval_requested", "connection_requested")
 _OF_A_CALL = ("finished", "retried", *_ASKED, "approved", "rejected")
-EVENTS = (*_OF_A_CALL, "run_ended", "feedback", "limits_changed", "catalog_changed", "console_call")
+EVENTS = (
+    *_OF_A_CALL,
+    "run_ended",
+    "feedback",
+    "limits_changed",
+    "catalog_changed",
+    "console_call",
+    "call_replayed",
+)
 _SEARCHED = {
     "tool": ("tool_name",),
     "agent": ("agent_id",),

@@ -28,6 +28,7 @@ from reach_workers.store.replays import EndedCall, Row, fingerprint
 FLAG = "--even-if-it-ran"
 
 _KEEPER_SECONDS = 10
+_CLOCK_STEP = 0.01  # Redis counts whole milliseconds
 _MESSAGE_CHARS = 300
 _LOOK_BACK_MS = 86_400_000  # for as long as the ledger remembers a req_id
 _STOPPED_ON_PURPOSE = ("Rejected", "Cancelled")
@@ -94,16 +95,18 @@ class Replayer:
 
     async def _await_the_keeper(self) -> None:
         """The audit must know of every call that has ended, since any of them may be a successful repeat."""
-        began = time.monotonic()
+        began, waited = time.monotonic(), 0.0
         while (status := await self.client.ledger.status()).audit_backlog:
-            if status.audit_lag_seconds < time.monotonic() - began:
+            # `waited` is taken before the lag is, or an event from just before `began` could seem newer.
+            if status.audit_lag_seconds + _CLOCK_STEP < waited:
                 return
-            if time.monotonic() - began > _KEEPER_SECONDS:
+            if waited > _KEEPER_SECONDS:
                 raise ReachError(
                     f"The audit is {status.audit_lag_seconds:.0f} s behind, so it cannot tell which calls "
                     "have succeeded since. Nothing was sent. See that `reach keeper` is running."
                 )
             await asyncio.sleep(0.1)
+            waited = time.monotonic() - began
 
     async def _prepare(self, row: Row, admission: Admission, history: "_History") -> Replay:
         if row["status"] != "error":

@@ -1,5 +1,6 @@
 import json
 import shlex
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 from reach_workers.store import AuditStore
 from tests.support import manual
-from tests.support.fleet import Fleet, eventually
+from tests.support.fleet import Fleet, eventually, freeze
 from tests.support.upstream import Upstream
 
 TOKEN = "token-of-the-shop"
@@ -58,7 +59,7 @@ def fleet(tmp_path_factory, shop):
     files = {"tools.yaml": TOOLS, "access.yaml": ACCESS % "", "look.py": NESTING}
     env = {"SHOP_URL": f"http://{shop.address}", "SHOP_TOKEN": TOKEN}
     with Fleet(tmp_path_factory.mktemp("replay"), files, env) as fleet:
-        fleet.keeper()
+        fleet.the_keeper = fleet.keeper()
         fleet.worker()
         fleet.env["REACH_KEY"] = fleet.run("keys", "create", "--person", "root").stdout.strip()
         fleet.bot = fleet.client()
@@ -128,7 +129,9 @@ def test_two_commands_at_once_send_a_write_once(fleet, shop, fail):
     calls = [fail("cy", f"race {n}", 500) for n in range(4)]
     with ThreadPoolExecutor() as pool:
         both = list(pool.map(lambda _: replay(fleet, *calls, "--even-if-it-ran")[0], range(2)))
-    assert sorted(call_id for sent in both for call_id in sent) == sorted(calls)
+    # One may catch the other between recording a replay and sending it. Both then name the same new call.
+    pairs = {(call_id, each["replayed_as"]) for sent in both for call_id, each in sent.items()}
+    assert sorted(call_id for call_id, _ in pairs) == sorted(calls)
     assert [len(shop.seen(f"race {n}")) for n in range(4)] == [2] * 4
 
 
@@ -162,8 +165,15 @@ def test_a_caller_who_succeeds_while_the_question_stands_is_not_doubled(fleet, s
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=fleet.root, env=fleet.env, **pipes) as asking:
         assert "TOOL" in asking.stdout.readline()
-        assert fleet.bot.call("messages.send", {"tag": "meanwhile"}, user="flo").error is None
-        assert "repeated with success" in asking.communicate("y\n")[0]
+        freeze(fleet.the_keeper.pid)  # so the audit does not know of the success when the answer comes
+        try:
+            assert fleet.bot.call("messages.send", {"tag": "meanwhile"}, user="flo").error is None
+            print("y", file=asking.stdin, flush=True)
+            with pytest.raises(subprocess.TimeoutExpired):
+                asking.wait(1)
+        finally:
+            fleet.the_keeper.send_signal(signal.SIGCONT)
+        assert "repeated with success" in asking.communicate()[0]
     assert len(shop.seen("meanwhile")) == 2
 
 
