@@ -15,6 +15,8 @@ from reach_workers import Context, ToolError, tool
     keywords=["money back", "退款"],
     upstream="shop",
     concurrency=1,
+    targets=["order_id"],  # after reading a ticket, an order that only the ticket names needs approval
+    trusted=True,
 )
 async def refund(
     ctx: Context,

@@ -19,7 +19,21 @@ tools:
       order_id: {type: string, required: true, pattern: '^SO-\d{4}-\d{4}$', examples: [SO-2025-0003]}
     # The API also returns the customer's address and phone. They never leave the worker.
     output_format: [order_id, status, total, tracking.latest]
+    trusted: true # no outsider writes these fields
     timeout_seconds: 5
+
+  - name: crm.get_ticket
+    description: Read what a customer wrote in a support ticket.
+    when_to_use: The user names a ticket, such as T-900.
+    group: crm
+    scope: crm.read
+    upstream: shop
+    method: GET
+    endpoint: /tickets/{ticket_id}
+    input_schema:
+      ticket_id: {type: string, required: true, pattern: '^T-\d+$', examples: [T-900]}
+    # Anyone can write a ticket, so this result is not `trusted`.
+    output_format: [ticket_id, text]
 
   - name: crm.create_ticket
     description: Open a support ticket for a person to follow up.
@@ -36,6 +50,8 @@ tools:
       opened_by: string
     # Filled in from the caller, so that a model cannot open a ticket in another's name.
     bind: {opened_by: user_id}
+    targets: [] # it stays in the shop, so only its links are checked
+    trusted: true
 
   - name: messages.send
     description: Send a text message to the customer of an order.
@@ -50,5 +66,7 @@ tools:
       order_id: {type: string, required: true, pattern: '^SO-\d{4}-\d{4}$', examples: [SO-2025-0003]}
       text: {type: string, required: true, max_length: 500}
     sensitive: [text]
+    targets: [order_id]
+    trusted: true
     cost: 0.05
     rate_limit: 5/s

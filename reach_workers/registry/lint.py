@@ -34,6 +34,7 @@ RULES = {
     "uncallable": "may be called by nobody",
     "unstated-level": "state no `level`",
     "unset-variable": "read variables that they do not get",
+    "no-targets": "are approved automatically, and have no `targets`",
     "schedule-needs-approval": "would wait for approval",
 }
 # Of one rule's findings in one file or upstream, how many are spelled out.
@@ -55,6 +56,11 @@ MOST_PARAMETERS = 10
 _EXPLAINING = ("description", "enum", "const", "pattern", "format", "examples", "example", "properties")
 _READING = {"get", "list", "search", "find", "query", "lookup", "fetch", "read"}
 _CHANGING = {"create", "update", "delete", "remove", "send", "cancel", "reset", "restart", "approve"}
+# Words in the name of an argument that says where an effect goes.
+_PLACES = frozenset(
+    "account address attendee bcc branch cc channel destination email guest host iban id invitee key "  # noqa: SIM905
+    "member number owner participant path payee phone recipient repo repository to uri url user".split()
+)
 _FIXES = {
     "allowed_roles": "Give a role of its `allowed_roles` to an agent that has its scope, or to a user of one",
     "L3 not in dangerous_tools": "It is L3, so name it in an agent's `dangerous_tools`",
@@ -125,6 +131,7 @@ def lint(
         *(each for entry in entries for rule in (_retry_policy, _level) for each in rule(entry)),
         *(each for entry in entries for each in _variables(entry, registry)),
         *_uncallable(entries, catalog, with_tokens),
+        *_without_targets(shown, catalog),
         *_waiting_schedules(registry, catalog),
     ]
     groups: defaultdict[tuple[str, str], list[Finding]] = defaultdict(list)
@@ -311,6 +318,25 @@ def _level(entry: LintedTool) -> Iterator[Finding]:
         elif entry.tool.level == "L2" and verb in _READING:
             problem = "sounds like a read, but by its method it is L2 and needs approval"
             yield entry.finding("unstated-level", "name", problem, fix)
+
+
+def _without_targets(entries: list[LintedTool], catalog: Catalog) -> Iterator[Finding]:
+    globs = tuple({rule.tool for agent in catalog.agents.values() for rule in agent.auto_approve})
+    for entry in entries:
+        tool = entry.tool
+        if tool.level != "L2" or tool.targets is not None or not matches(globs, tool.name):
+            continue
+        names = [name for name in schemas.properties(tool.input_schema) if _names_a_place(name)]
+        fix = "List the arguments that say where its effect goes in `targets`, or write `targets: []`"
+        if names:
+            fix = f"If these say where its effect goes, add `targets: [{', '.join(names)}]`"
+        problem = "is approved automatically and has no `targets`, so a stranger's text could steer it"
+        yield entry.finding("no-targets", "name", problem, fix)
+
+
+def _names_a_place(name: str) -> bool:
+    words = re.findall(r"[a-z]+", spaced(name).lower())
+    return any(word in _PLACES or word.removesuffix("s") in _PLACES for word in words)
 
 
 # Tools that policy leaves out of everyone's reach, and schedules that it would stop
