@@ -31,6 +31,7 @@ from reach_workers.traces import is_unnamed_trace
 MOST_TARGETS = 1000  # of one call
 MOST_VALUES = 5000  # of each kind in one trace, as in `traces.lua`
 LARGEST_TRUSTED_RESULT = 256 << 10
+LARGEST_TRUSTED_ARGUMENTS = 32 << 10
 _LONGEST_VALUE = 2000
 _SHOWN_CHARS = 200
 _SEARCH_TOOLS = "reach.search_tools"  # it answers from the registry
@@ -142,6 +143,8 @@ class _TargetReader:
         chosen, others = _split(arguments, self._paths)
         for name, value in chosen:
             values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
+            if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
+                values += ((name, key) for key in _keys(value) if "@" in key or any(links_in(key)))
             named = named or bool(values)
             if self._is_chosen(name, value):
                 for key, leaf in values[: MOST_TARGETS + 1]:
@@ -155,13 +158,14 @@ class _TargetReader:
                 else ""
             )
             if may_hold_link(text) and self._is_chosen(name, value):
-                links = islice(dict.fromkeys(links_in(text)), MOST_TARGETS + 1)
+                links = islice(links_in(text), MOST_TARGETS + 1)
                 targets += (_target(link, "", f"The link {_shown(link)} in {quoted(name)}") for link in links)
         if self._needs_target and not named:
             values = list(leaves(dict(_split(arguments, self._fallbacks)[0])))[:MOST_TARGETS]
             found.fallbacks = [_value_target(tool.name, key, text_of(each)) for key, each in values]
         found.too_many, found.request_only = len(targets) > MOST_TARGETS, tool.targets_from == "request"
-        found.targets = None if found.too_many else targets or None
+        if targets and not found.too_many:
+            found.targets = list({each.label + each.text: each for each in targets}.values())
         return others
 
     def _is_chosen(self, name: str, value: Any) -> bool:
@@ -171,9 +175,18 @@ class _TargetReader:
 
 def _texts(value: Any) -> Iterator[str]:
     """With the keys, which are as free to hold a link as the values are."""
-    for key, leaf in leaves(value):
-        yield key
-        yield text_of(leaf)
+    yield from _keys(value)
+    yield from (leaf for _, leaf in leaves(value) if type(leaf) is str)
+
+
+def _keys(value: Any) -> Iterator[str]:
+    pending = [value]
+    for each in pending:
+        if type(each) is dict:
+            yield from each
+            pending += each.values()
+        elif type(each) is list:
+            pending += each
 
 
 Tree = dict[str, "Tree | None"]  # None: a path ends here
@@ -251,7 +264,8 @@ def vouched_by(call: Call, tool: Tool, data: bytes) -> tuple[bool, list[str] | N
     # A team does not decide what another team's agents believe.
     if not tool.trusted or tool.team not in ("", call.caller_team):
         return False, None
-    if len(data) > LARGEST_TRUSTED_RESULT:
+    # Each value is searched for in the arguments, and the worker's other calls wait meanwhile.
+    if len(data) > LARGEST_TRUSTED_RESULT or len(_json(call.arguments)) > LARGEST_TRUSTED_ARGUMENTS:
         return tool.trusted is True, None
     try:
         result = msgspec.json.decode(data)

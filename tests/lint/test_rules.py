@@ -164,11 +164,42 @@ def test_a_schedule_is_reported_unless_its_call_is_approved_automatically(tmp_pa
           large: {cron: "0 9 * * *", agent: bot, tool: orders.refund, arguments: {amount: 50}}
     """
     refund = {"name": "orders.refund", "method": "POST", "description": "Refund an amount of money."}
-    (warning,) = warnings(tmp_path, refund | {"input_schema": {"amount": "number"}}, access=access)
+    refund |= {"input_schema": {"amount": "number"}, "targets": []}
+    (warning,) = warnings(tmp_path, refund, access=access)
     assert warning.startswith(
         "access.yaml:5: the schedule large would wait for a person to approve orders.refund"
     )
     assert "`auto_approve` of bot" in warning
+
+
+MAIL = {
+    "method": "POST",
+    "description": "Send a mail about an order to a customer.",
+    "input_schema": {name: {"type": "string", "description": "Text."} for name in ("to", "cc", "total")},
+}
+
+
+def test_an_automatically_approved_write_without_targets_gets_suggestions(tmp_path):
+    access = "agents: {bot: {scopes: ['*'], auto_approve: ['orders.*']}}"
+    (warning,) = warnings(tmp_path, MAIL, access=access)
+    assert "add `targets: [to, cc]`. [no-targets]" in warning
+    assert not warnings(tmp_path, MAIL)
+    assert not warnings(tmp_path, MAIL | {"targets": "to, cc", "trusted": "yes"}, access=access)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"targets": ["too"]}, "`targets` names 'too', which is no argument; did you mean 'to'"),
+        ({"targets": ["to"], "fallback_targets": ["title"]}, "`fallback_targets` names 'title'"),
+        ({"targets_from": "request"}, "`targets_from` needs `targets`"),
+        ({"targets": ["to"], "targets_from": "user"}, "request"),
+        ({"trusted": {"id": True}}, "trusted"),
+    ],
+)
+def test_a_slip_in_targets_is_a_problem(tmp_path, change, words):
+    with pytest.raises(RegistryError, match=re.escape(words)):
+        warnings(tmp_path, MAIL | change)
 
 
 def test_an_imported_upstream_gets_one_line_for_each_rule(tmp_path):

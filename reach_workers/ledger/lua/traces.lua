@@ -14,6 +14,7 @@
 --   trace     the name of its trace            in_shared   that is the shared one
 --   lost      it named a trace that has no record, so it is never clean, and goes by the shared one's values
 --   outer     its result goes to a caller outside the fleet      exposed   as in its trace, when it was accepted
+--   relays    its tool has had an untrusted result of a nested call, so its own result vouches for nothing
 --   opened    it is a program's call of an agent, whose message is taken for the request
 
 local LIFETIME, SHARED_LIFETIME, MARK_EVERY = 24 * 3600000, 3600000, 30000
@@ -188,7 +189,15 @@ end
 -- `report` is the worker's, unless the ledger has ended the call itself.
 function traces.on_finish(call, report)
   if call.attempts == 0 then return end -- its result is in our own words
-  if not (report and report.trusted) then traces.expose(call) end
+  if call.relays then report = nil end
+  if not (report and report.trusted) then
+    traces.expose(call)
+    local tool_above = call.parent and not call.key and records.get(call.parent)
+    if tool_above then
+      tool_above.relays = true
+      records.save(tool_above)
+    end
+  end
   local trace = report and report.vouched and writable(call)
   if trace then add_values(trace, TRUSTED, report.vouched) end
 end
