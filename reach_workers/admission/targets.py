@@ -144,7 +144,7 @@ class _TargetReader:
         for name, value in chosen:
             values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
             if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
-                values += ((name, key) for key in _keys(value) if "@" in key or any(links_in(key)))
+                values += [(name, key) for key in _keys(value) if "@" in key or any(links_in(key))]
             named = named or bool(values)
             if self._is_chosen(name, value):
                 for key, leaf in values[: MOST_TARGETS + 1]:

@@ -173,6 +173,7 @@ def test_a_schedule_is_reported_unless_its_call_is_approved_automatically(tmp_pa
 
 
 MAIL = {
+    "name": "orders.notify",
     "method": "POST",
     "description": "Send a mail about an order to a customer.",
     "input_schema": {name: {"type": "string", "description": "Text."} for name in ("to", "cc", "total")},
