@@ -38,7 +38,7 @@ class ModelBudget:
         if not (self._input_price or self._output_price):
             yield "", prompt
             return
-        reading = prompt.tokens * self._input_price
+        reading = prompt.most_tokens * self._input_price
         shortest = min(_SHORTEST_REPLY, self._reply_tokens) if may_shorten else self._reply_tokens
         least, most = (reading + tokens * self._output_price for tokens in (shortest, self._reply_tokens))
         wanted = Reservation(secrets.token_hex(12), least, most, self._user)

@@ -18,6 +18,7 @@ _SummaryItem = ConversationTurn | AgentCall | str  # a turn, a call, or what the
 
 RESULTS_SHARE = 0.4
 _BYTES_PER_TOKEN = 3  # one Chinese character; cautious for English
+_PROVIDERS_OWN_TOKENS = 1000  # for what a provider adds to a prompt, such as how to call tools
 _SUMMARY_SHARE = 0.15
 _SUMMARY_CHARS = (1000, 500, MIN_RESULT_CHARS)  # of each text in a summary: the first size at which all fit
 _REMIND_AFTER_STEPS = 3
@@ -46,6 +47,11 @@ class Prompt(NamedTuple):
         turns = [_sent_to_model(turn) if isinstance(turn, RunStep) else turn for turn in self.turns]
         thinking = sum(turn.thinking_bytes for turn in self.turns if isinstance(turn, RunStep))
         return tokens_in([self.system, tools, turns]) + thinking // _BYTES_PER_TOKEN
+
+    @property
+    def most_tokens(self) -> int:
+        """A bound on the provider's count. Digits, base64 and rare scripts can take a token for each byte."""
+        return self.tokens * _BYTES_PER_TOKEN + _PROVIDERS_OWN_TOKENS
 
 
 def tokens_in(value: Any) -> int:

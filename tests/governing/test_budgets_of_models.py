@@ -54,6 +54,7 @@ def shared_fleet(tmp_path_factory, shared_api, model):
         "asks": agent(cost(1, then="approval", each="user")),
         "direct": agent(cost(2)),
         "remote": agent(cost(2)),
+        "dense": agent(cost(12)),
         "unlucky": agent(cost(5)),
     }
     files = registry(write("pay", input_schema=ANY_AMOUNT, cost=0.5), write("note"), agents=agents)
@@ -119,3 +120,11 @@ def test_a_loop_in_your_own_process_is_held_too(fleet, model, name):
     run = Agent(reach, "openai:x", base_url=model.url, **PRICED).run("Do it.")
     assert (run.status, run.stopped_by, run.over_budget.type) == ("stopped", "budget", "OverBudget")
     assert (len(model.asked), used(fleet, name)) == (2, Decimal("1.9"))
+
+
+def test_a_prompt_that_takes_a_token_for_each_byte_does_not_pass_a_budget(fleet, model):
+    request = "7" * 6000
+    model.play(*[ScriptedReply("Done.", tokens=(len(request) + 500, 1))] * 2)
+    local = Agent(fleet.client("dense"), "openai:x", base_url=model.url, input_price=1000, recall=False)
+    assert [local.run(request).stopped_by for _ in range(2)] == [None, "budget"]
+    assert used(fleet, "dense") == Decimal("6.5")
