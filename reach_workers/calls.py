@@ -89,6 +89,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     under_tool: bool = False  # a tool above its agent waits for it, and a tool cannot pause
     guard: bool = False  # it is a guard of the call above it
     under_guard: bool = False  # it is a guard, or was made below one
+    prepaid: bool = False  # it is an `after` guard, whose cost was charged to the call above it
     guarded: bool = False  # its `before` guards have let it pass, and then it went back to its queue
     # Set by admission.
     roles: tuple[str, ...] = ()  # the user's, or with no user the agent's

@@ -5,10 +5,11 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from reach_workers.admission.guards import guards_of, named_guards
 from reach_workers.admission.policy import approver_of
 from reach_workers.calls import Approval, Call, Charge
 from reach_workers.catalog import schemas
-from reach_workers.catalog.budgets import CALLS, COST, Budget, fixed_point
+from reach_workers.catalog.budgets import CALLS, COST, Budget, added, fixed_point
 from reach_workers.catalog.definitions import AGENT_PREFIX, BUILT_IN_PREFIX, Catalog, Tool
 from reach_workers.catalog.names import matches
 
@@ -29,9 +30,14 @@ class Charges:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._sums = lru_cache(16384)(self._list_sums)
+        self._costly_guards = {
+            name for name in named_guards(catalog) if name in catalog.tools and catalog.tools[name].cost
+        }
 
     def of_call(self, call: Call, tool: Tool) -> tuple[Charge, ...]:
         """For a call whose arguments are final. The agents that handed the work down pay too."""
+        if call.prepaid:
+            return ()
         can_wait, charges = not (call.via or call.under_tool), []
         for agent, sum_id, of, approver in self._sums(call.agent_id or "", call.chain, tool.name):
             if of == CALLS:
@@ -40,7 +46,20 @@ class Charges:
                 amount = _amount(tool.cost if of == COST else _argument(call.arguments, of))
             if amount != _ZERO:
                 charges.append(Charge(*amount, agent, sum_id, approver if can_wait else None))
-        return tuple(charges)
+        return self._with_guards(charges, call, tool, can_wait) if self._costly_guards else tuple(charges)
+
+    def _with_guards(self, own: list[Charge], call: Call, tool: Tool, can_wait: bool) -> tuple[Charge, ...]:
+        """A call pays for its `after` guards at once, or it could run and then have its result withheld."""
+        charges = {each.sum: each for each in own}
+        for name in filter(self._costly_guards.__contains__, guards_of(self._catalog, tool, call).after):
+            for agent, sum_id, of, asks in self._sums(call.agent_id or "", call.chain, name):
+                if of == COST:
+                    so_far = charges.get(sum_id)
+                    amount = _amount(self._catalog.tools[name].cost)
+                    amount = added(amount, (so_far.whole, so_far.trillionths)) if so_far else amount
+                    approver = approver_of(tool) if asks and can_wait else None
+                    charges[sum_id] = Charge(*amount, agent, sum_id, approver)
+        return tuple(charges.values())
 
     def _list_sums(self, agent_id: str, chain: tuple[str, ...], tool_name: str) -> tuple[_Sum, ...]:
         tool, sums = self._catalog.tools[tool_name], dict[str, _Sum]()

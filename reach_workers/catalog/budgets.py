@@ -56,6 +56,10 @@ def fixed_point(amount: Decimal | int) -> tuple[int, int]:
     return divmod(int(_EXACT.to_integral_value(_EXACT.multiply(min(amount, LARGEST_MAX + 1), _ONE))), _ONE)
 
 
+def added(one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int]:
+    return divmod((one[0] + other[0]) * _ONE + one[1] + other[1], _ONE)
+
+
 def amount_text(amount: Decimal) -> str:
     return f"{amount.normalize(_EXACT):,f}"
 

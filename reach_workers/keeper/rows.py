@@ -149,7 +149,7 @@ def _call_row(event: Event, call: Call) -> AuditRow:
         worker=event.worker,
         actor=event.actor,
         detail=_call_detail(event.detail, call) if event.detail else None,
-        sealed=_encode(call.arguments),
+        sealed=None if call.guard else _encode(call.arguments),  # a guard is given what must not be kept
         team=call.team or None,
         caller_team=call.caller_team or None,
         tool_version=call.digest[:MAX_NAME_CHARS] or None,

@@ -59,6 +59,7 @@ class Submission(Struct, omit_defaults=True):
     charges: tuple[Charge, ...] = ()
     approval: Approval | None = None  # who decides, should the ledger find a reason to ask
     provenance: Provenance | None = None
+    private: bool = False  # its agent cannot look it up
 
     def add_provenance(self, call: Call, tool: Tool, provenance: Provenance | None) -> None:
         self.provenance = provenance
@@ -131,6 +132,8 @@ def submission(call: Call, refusal: CallError | None, write: bool = False) -> Su
         call.digest,
         call.user_id,
     )
+    if call.under_guard:
+        entry.private = True  # its answer or its error may quote what the guard keeps from the agent
     if call.run_key:
         entry.parent, entry.key = call.parent_id, call.run_key
     if refusal:

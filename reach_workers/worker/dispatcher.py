@@ -91,7 +91,8 @@ class ActiveAttempts:
         if attempt.interruption:
             self.declined(attempt)
         elif refusal:
-            self._report(attempt, Outcome(error=refusal, executed="no", transient=refusal.retryable))
+            transient = refusal.retryable and refusal.type != "OverBudget"
+            self._report(attempt, Outcome(error=refusal, executed="no", transient=transient))
         elif attempt.approved or not reasons:
             call.guarded, attempt.began = True, time.monotonic()
             self._run(attempt)
@@ -148,6 +149,7 @@ class ActiveAttempts:
     async def _call_guard(self, guarded: Attempt, name: str, arguments: dict[str, Any]) -> Result:
         call, refusal = _child_call(guarded, name, arguments)
         call.guard, call.under_guard, call.parent_approved = True, True, False
+        call.prepaid = "result" in arguments
         call.max_wait = DEFAULT_MAX_WAIT  # the tool's timeout is for its own work
         try:
             return await self._call_nested(guarded, call, refusal, full=True, lifetime=call.max_wait)

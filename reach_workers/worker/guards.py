@@ -105,6 +105,8 @@ class GuardRunner:
             raise _failed(guard, f"It could not be called ({type(error).__name__}).") from None
         # Nothing that a failed guard says is passed on: it may quote the very text that it was to remove.
         if problem := result.error:
+            if problem.type == "OverBudget" and not result.attempts:  # so the words are the ledger's
+                raise Stopped(problem)
             cause = f"Its call {result.call_id} ended with {problem.type}."
             raise _failed(guard, cause, problem.retryable)
         try:

@@ -1,10 +1,12 @@
 """Guards, on a real fleet. The first two are the manual's own."""
 
 import json
+import re
 
 import pytest
 from celery import Celery
 
+from tests.governing.budgets import used
 from tests.support.fleet import Fleet, eventually
 from tests.support.manual import examples
 
@@ -48,9 +50,10 @@ TOOLS = """
         return text
 
     @tool(name="tickets.slow", level="L1")
-    async def slow(ctx):
+    async def slow(ctx, seconds: float = 0.3):
         ctx.progress(1, 2, "Asking dana@example.com")
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(seconds)
+        return "dana@example.com"
 
     @tool(name="guards.scripted", level="L1", hidden=True, timeout_seconds=1.5,
           retry_policy={"max_retries": 0})
@@ -67,10 +70,22 @@ TOOLS = """
     @tool(name="probe.after", level="L2", after=["guards.scripted"])
     async def after(answer: Any, size: int = 1):
         return ["private words" * size, 4930123]
+
+    @tool(name="guards.paid", level="L1", hidden=True, cost=0.6)
+    async def paid():
+        return {"decision": "allow"}
+
+    @tool(name="probe.paid", level="L2", cost=0.5)
+    async def costly():
+        return "ran"
 """
 ACCESS = """
     agents:
       bot: {scopes: ["*"], acts_for: ["*"], auto_approve: ["*"]}
+      pays-before:
+        {scopes: ["*"], auto_approve: ["*"], before: [guards.paid], budgets: {of: cost, max: 2, per: month}}
+      pays-after:
+        {scopes: ["*"], auto_approve: ["*"], after: [guards.paid], budgets: {of: cost, max: 2, per: month}}
 """
 
 
@@ -79,7 +94,7 @@ def fleet(tmp_path_factory):
     [guards], [access] = (examples("how-to/guards.md", each) for each in ("python", "yaml"))
     files = {"guards.py": guards, "support.yaml": access, "tools.py": TOOLS, "access.yaml": ACCESS}
     with Fleet(tmp_path_factory.mktemp("guards"), files) as fleet:
-        fleet.worker()
+        fleet.only_worker = fleet.worker()
         yield fleet
         assert eventually(lambda: not fleet.leftovers())
 
@@ -109,6 +124,7 @@ def test_personal_data_reaches_neither_the_agent_nor_the_audit(fleet, support, b
     fleet.stop(keeper)
     assert "guards.remove_personal_data" in str(rows)
     assert "example.com" not in str(rows)
+    assert not any(row["sealed"] for row in rows if row["tool_name"] == "guards.remove_personal_data")
     assert bot.call("tickets.get").data["from"] == "dana@example.com"
 
 
@@ -173,6 +189,19 @@ def test_a_guard_that_fails_refuses(bot, answer):
     assert "private" not in json.dumps(after.to_dict())
 
 
+def test_the_agent_cannot_read_the_call_of_a_guard_that_its_error_names(bot):
+    [call_id] = re.findall(r"Its call (\w+)", bot.call("probe.after", {"answer": "raise"}).error.message)
+    fetched = [bot.call(name, {"call_id": call_id}) for name in ("reach.wait_result", "reach.read_result")]
+    assert [each.error.type for each in (*fetched, bot.wait(call_id, 0))] == ["NotFound"] * 3
+
+
+@pytest.mark.parametrize("name", ["pays-before", "pays-after"])
+def test_a_call_does_not_run_without_room_in_the_budget_for_its_guard(fleet, name):
+    first, second = (fleet.client(name).call("probe.paid") for _ in range(2))
+    assert (first.data, second.error.type, second.executed) == ("ran", "OverBudget", "no")
+    assert (second.error.retry_after > 0, float(used(fleet, name))) == (True, 1.1)
+
+
 def test_a_slow_guard_takes_none_of_the_tools_time_and_a_stuck_one_refuses(bot):
     allow = {"decision": "allow"}
     assert bot.call("probe.before", {"answer": allow, "sleep": 0.8}).data == "ran"
@@ -199,6 +228,19 @@ def test_a_result_that_is_too_large_to_check_is_withheld(bot):
     result = bot.call("probe.after", {"answer": {"decision": "allow"}, "size": 100_000})
     assert (result.error.type, result.executed) == ("Unavailable", "yes")
     assert "TooLarge" in result.error.message
+
+
+def test_the_only_worker_still_runs_the_guards_of_its_calls_as_it_stops(fleet, support):
+    call_id = support.submit("tickets.slow", {"seconds": 1.5})
+    eventually(
+        lambda: (
+            fleet.tool_status("tickets.slow").running
+            and not fleet.tool_status("guards.careful_words").running
+        )
+    )
+    fleet.stop(fleet.only_worker)
+    assert support.wait(call_id, 0).data == "[masked]"
+    fleet.only_worker = fleet.worker()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 --   request      the whole Call, as JSON          head       the envelope's ids, as JSON members
 --   digest       of the tool's definition         print      a fingerprint of caller, tool and arguments
 --   req          the key of its req_id            write      the tool is not idempotent
+--   private      its agent cannot look it up
 -- What the ledger adds:
 --   state, lane, worker, fence, attempts, executed, approver, cancelled
 --   turn         its order of arrival             waiters    who is told of its result
@@ -272,7 +273,8 @@ end
 
 -- An agent sees only its own calls; a token that fixes the user, only that user's.
 function calls.belongs_to_asker(owner)
-  return (not input.agent or input.agent == owner.agent) and (not input.user or input.user == (owner.user or ''))
+  if input.agent and (owner.private or input.agent ~= owner.agent) then return false end
+  return not input.user or input.user == (owner.user or '')
 end
 
 -- The call's envelope as it stands; false when the asker has no such call.

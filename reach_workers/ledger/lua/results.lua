@@ -57,7 +57,7 @@ local function with_data(id, envelope)
 end
 
 local function owned(call, envelope)
-  return cmsgpack.pack(call.agent, call.user or false, envelope)
+  return cmsgpack.pack(not call.private and call.agent, call.user or false, envelope)
 end
 
 local function read_owned(key)
