@@ -21,6 +21,7 @@ from reach_workers.sandbox.file_rules import Access, FileRules
 from reach_workers.sandbox.network import seccomp
 from reach_workers.sandbox.network.rules import NetworkRules
 from reach_workers.sandbox.protocol import Setup
+from reach_workers.sandbox.standard_library import leave_stacks_uncounted, repeat_interrupted_socket_calls
 
 if sys.platform == "linux" or TYPE_CHECKING:
     import py_landlock as landlock
@@ -31,6 +32,7 @@ _SINCE_LANDLOCK_VERSION = {"files": 1, "ports": 4, "signals": 6}
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_SET_NO_NEW_PRIVS = 38
 _DNS_PORT = 53
+_ROOM_FOR_STACKS = 8 << 30
 _WITHOUT_LANDLOCK = (
     "This kernel cannot confine files (it has no Landlock), so Python tools, summary functions and "
     "stdio MCP servers are not run: they could read every secret of the worker. Use Linux 5.13 or "
@@ -80,7 +82,7 @@ def confine(setup: Setup, runtime: "type[Runtime[Any]]") -> None:
     if version := _landlock_version():
         files = FileRules(setup, runtime.program_paths(setup), runtime.hides_env_files)
         _confine_network(setup)
-        _apply_landlock(files, NetworkRules(setup.spec.network), landlock.ABIVersion(version))
+        _apply_landlock(files, setup, landlock.ABIVersion(version))
     _limit_memory(setup.spec.memory_mb << 20)
 
 
@@ -88,6 +90,7 @@ def _confine_network(setup: Setup) -> None:
     if setup.supervisor:
         writable = [os.path.realpath(each) for each in (setup.temp, *setup.spec.write)]
         seccomp.hand_over(setup.supervisor, setup.spec.network, writable)
+        repeat_interrupted_socket_calls()
     elif seccomp.runs_foreign_code(setup.spec) and not setup.unconfined:
         if setup.spec.network or not seccomp.can_filter():
             raise NotConfined(_WITHOUT_SUPERVISOR)
@@ -104,10 +107,11 @@ def _drop_capabilities() -> None:
 
 def _limit_memory(size: int) -> None:
     # Not RLIMIT_AS: Node, Go and the JVM reserve far more address space than they use.
-    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-    if ceiling != resource.RLIM_INFINITY:
-        size = min(size, ceiling)
-    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+    ceiling, (_, inherited) = size + _ROOM_FOR_STACKS, resource.getrlimit(resource.RLIMIT_DATA)
+    if inherited != resource.RLIM_INFINITY:
+        ceiling = min(ceiling, inherited)
+    resource.setrlimit(resource.RLIMIT_DATA, (min(size, ceiling), ceiling))
+    leave_stacks_uncounted(size, ceiling)
 
 
 @cache
@@ -124,15 +128,19 @@ def _landlock_version() -> int:
         ctypes.util.find_library = lookup
 
 
-def _apply_landlock(files: FileRules, network: NetworkRules, version: "landlock.ABIVersion") -> None:
-    ports = network.ports()
+def _apply_landlock(files: FileRules, setup: Setup, version: "landlock.ABIVersion") -> None:
+    ports = NetworkRules(setup.spec.network).ports()
     handled = landlock.RulesetAttr()
     handled.handled_access_fs = landlock.abi.get_supported_fs(version)
     handled.handled_access_net = 0 if ports is None else landlock.abi.get_supported_net(version)
     handled.scoped = landlock.abi.get_supported_scope(version)
     ruleset = landlock.create_ruleset(handled)
     _allow_paths(ruleset, files.rules, handled.handled_access_fs)
-    if ports and handled.handled_access_net:
+    if setup.supervisor and handled.handled_access_net:
+        # The supervisor connects, and refuses to listen. A client binds port 0 to choose its source address,
+        # and urllib3 does so to learn whether there is IPv6.
+        landlock.add_rule(ruleset, landlock.NetPortAttr(landlock.AccessNet.BIND_TCP, 0))
+    elif ports and handled.handled_access_net:
         # A long DNS answer comes over TCP.
         for port in {*ports, *Proxies(os.environ).ports(), _DNS_PORT}:
             landlock.add_rule(ruleset, landlock.NetPortAttr(landlock.AccessNet.CONNECT_TCP, port))

@@ -144,3 +144,16 @@ def test_confinement_does_not_depend_on_starting_a_program():
         print(*in_force())
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == in_force()
+
+
+def test_the_stacks_of_threads_do_not_use_up_the_memory(python_tool):
+    source = """
+        import threading
+        def t():
+            done = threading.Event()
+            for _ in range(200):
+                threading.Thread(target=done.wait).start()
+            done.set()
+            return len(bytearray(20 << 20))
+    """
+    assert python_tool(source, memory_mb=128).data() == 20 << 20

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from reach_workers.sandbox import protocol
+from reach_workers.sandbox.confinement import in_force
+from reach_workers.sandbox.network import seccomp
 from tests.sandbox.harness import eventually, python_spec
 from tests.support.kernel import needs_landlock
 from tests.support.postgres import Postgres
@@ -163,6 +165,55 @@ def test_sockets_behave_as_they_do_outside(python_tool, listen):
             result = first, again, nodelay, os.get_blocking(s.fileno()), s.get_inheritable()
         """
         assert box.data(code=code) == ["ECONNREFUSED", "EISCONN", 1, True, False]
+
+
+def test_a_client_may_choose_its_source_address_but_not_a_port(python_tool, listen):
+    address = listen(("127.0.0.1", 0)).getsockname()
+    box = python_tool(RUNS, network=(f"127.0.0.1:{address[1]}",))
+    code = f"result = socket.create_connection({address}, source_address=('127.0.0.2', 0)).getsockname()[0]"
+    assert box.data(code=code) == "127.0.0.2"
+    assert "PermissionError" in refusal(box, "socket.create_server(('127.0.0.1', 0))")
+    assert "may not listen" in box.refusals[-1]
+
+
+def test_frequent_signals_fail_no_connection(python_tool, listen):
+    address = listen(("127.0.0.1", 0)).getsockname()
+    code = f"""if True:
+        import signal
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        result = []
+        for number in range(300):
+            with socket.socket() as s:
+                s.settimeout(5 if number % 3 else None)
+                assert not (s.connect if number % 2 else s.connect_ex)({address})
+                result.append(s.send(b"a"))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert python_tool(RUNS, network=("127.0.0.1:*",)).data(code=code) == [1] * 300
+
+
+@pytest.mark.parametrize(
+    "waits", ["socket.socket(AF_INET, SOCK_DGRAM).recvfrom(1)", "socket.socket().connect({})"]
+)
+def test_an_alarm_ends_a_wait_for_the_network(python_tool, waits):
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        code = f"""if True:
+            import signal
+            signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            {waits.format(full.getsockname())}
+        """
+        with socket.create_connection(full.getsockname()):
+            assert "ZeroDivisionError" in refusal(python_tool(RUNS, network=("127.0.0.1:*",)), code)
+
+
+@pytest.mark.parametrize(("scope", "supervises"), [(1, True), (2, False), (3, False)])
+def test_a_strict_yama_is_known_to_rule_out_a_supervisor(monkeypatch, tmp_path, scope, supervises):
+    (tmp_path / "ptrace_scope").write_text(f"{scope}\n")
+    monkeypatch.setattr(seccomp, "PTRACE_SCOPE", tmp_path / "ptrace_scope")
+    monkeypatch.setattr(seccomp, "can_supervise", seccomp.can_supervise.__wrapped__)
+    assert ("hosts" in in_force()) == supervises
 
 
 def test_an_established_connection_needs_no_supervisor(python_tool, listen):

@@ -187,7 +187,7 @@ class DatagramSocket:
                 except BlockingIOError:
                     if not waits:
                         raise
-                await self._arrived.wait()
+                await call.wait_for(self._arrived.wait())
                 call.check_waiting()
         if name:
             call.write_address(

@@ -34,6 +34,7 @@ SYSTEM_CALLS = dict(zip(_NAMES.split(), _numbers, strict=False))
 # each 1,024, and the same calls on other sockets go straight to the kernel.
 DATAGRAM_NUMBERS = range(960, 1024)
 SOCKET_TYPE_MASK = 0xF
+PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")  # above 1, no process may read its child's memory
 
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 1 << 3, 1 << 5
@@ -71,7 +72,7 @@ def can_supervise() -> bool:
     if not can_filter() or _kernel_version() < (5, 14):
         return False
     with suppress(FileNotFoundError):
-        if int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text()) > 1:
+        if int(PTRACE_SCOPE.read_text()) > 1:
             return False
     listeners = []
 

@@ -271,9 +271,10 @@ class Sockets:
         else:
             address = (await self._route(Address.parse(raw))).for_family(held.family)
             result = _start_connecting(held, address)
-            if result == errno.EINPROGRESS and waits:
+            if result in (errno.EINPROGRESS, errno.EALREADY) and waits:  # the second, after a signal
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(_ready(held, writing=True), timeout_of(held, socket.SO_SNDTIMEO))
+                    async with asyncio.timeout(timeout_of(held, socket.SO_SNDTIMEO)):
+                        await call.wait_for(_ready(held, writing=True))
                     result = _start_connecting(held, address)  # this one tells how the first ended
         if result in (0, errno.EINPROGRESS) and name in self._held:
             # From here on, our copy would keep the connection open after the sandbox has closed it.

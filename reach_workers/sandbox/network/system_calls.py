@@ -1,10 +1,12 @@
 """A system call that waits for the supervisor: its arguments, its process's memory, and its answer."""
 
+import asyncio
 import errno
 import fcntl
 import os
 import socket
 import struct
+from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +19,8 @@ _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _CONTINUE, _AT_NUMBER, _AS_RESULT = 1, 1, 2
 _NAMES = {number: name for name, number in SYSTEM_CALLS.items()}
 _LONGEST_ADDRESS = 128
+_SIGNAL_CHECK_SECONDS = 0.1
+_ERESTARTSYS = 512  # the kernel runs the handler, and then repeats the call or fails it with EINTR
 CLOSE_ON_EXEC, NONBLOCKING = os.O_CLOEXEC, os.O_NONBLOCK  # as flags of socket(), they have the same values
 
 
@@ -88,8 +92,21 @@ class SystemCall:
 
     def process_folder(self) -> str:
         """Unlike `folder`, it outlasts the calling thread."""
-        status = Path(self.folder, "status").read_bytes()
-        return "/proc/" + status.partition(b"\nTgid:")[2].split(None, 1)[0].decode()
+        return "/proc/" + self._status("Tgid")[0]
+
+    async def wait_for(self, event: Awaitable[object]) -> None:
+        """As in the kernel, a signal for the caller ends the wait. Nothing tells of one, so this looks."""
+        waiting, had_signal = asyncio.ensure_future(event), False
+        try:
+            while not (await asyncio.wait([waiting], timeout=_SIGNAL_CHECK_SECONDS))[0]:
+                self.check_waiting()
+                # Twice, since a signal for the whole process may be on its way to another thread.
+                if (has_signal := self._has_signal()) and had_signal:
+                    raise OSError(_ERESTARTSYS, "A signal is waiting")
+                had_signal = has_signal
+            waiting.result()
+        finally:
+            waiting.cancel()
 
     def read(self, pointer: int, size: int) -> bytes:
         memory = self._open_memory()
@@ -137,6 +154,14 @@ class SystemCall:
     def _answer(self, result: int, failure: int, flags: int) -> None:
         with suppress(FileNotFoundError):  # the caller was killed
             fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, result, failure, flags))
+
+    def _has_signal(self) -> bool:
+        thread, process, own, shared, blocked = self._status("Pid", "Tgid", "SigPnd", "ShdPnd", "SigBlk")
+        return bool((int(own, 16) | (int(shared, 16) if thread == process else 0)) & ~int(blocked, 16))
+
+    def _status(self, *fields: str) -> list[str]:
+        status = Path(self.folder, "status").read_bytes()
+        return [status.partition(f"\n{each}:".encode())[2].split(None, 1)[0].decode() for each in fields]
 
     def _open_memory(self) -> int:
         memory = os.open(f"{self.folder}/mem", os.O_RDWR)
