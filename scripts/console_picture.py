@@ -40,7 +40,7 @@ def registry(api: Upstream) -> str:
         {
             "upstreams": {"shop": address, "carrier": address | {"circuit_breaker": {"reset_seconds": 120}}},
             "tools": tools,
-            "agents": {"bot": {"scopes": ["*"]}},
+            "agents": {"bot": {"scopes": ["*"], "budgets": [{"of": "calls", "max": 5000, "per": "day"}]}},
             "people": {"dana": {"admin": True}},
         }
     )
@@ -68,7 +68,7 @@ def main() -> None:
         fleet.keeper()
         gateway = Gateway(fleet)
         fleet.workers(2)
-        with chromium() as browser, tab(browser, viewport={"width": 1200, "height": 732}) as page:
+        with chromium() as browser, tab(browser, viewport={"width": 1200, "height": 880}) as page:
             page.goto(f"{gateway.url}/sign-in?next=/tools")
             sign_in(page, gateway.key(person="dana"))
             send_calls(fleet, api)

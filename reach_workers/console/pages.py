@@ -177,7 +177,7 @@ class BrowserSession:
 
 
 class PageRequest:
-    """One request for a page. For a POST, `form` has passed the CSRF check."""
+    """One request for a page. For a POST or a PUT, `form` has passed the CSRF check."""
 
     def __init__(self, http: Request) -> None:
         self.http = http
@@ -249,7 +249,11 @@ def page(path: str, audience: Audience = "people", *, form_bytes: int = SMALL_BY
 async def _admit(request: PageRequest, audience: Audience, form_bytes: int) -> None:
     posted = request.http.method not in ("GET", "HEAD")
     if posted:  # first, so that what was typed is at hand if the session has ended
-        body = await read_body(request.http.receive, read_headers(request.http.scope), form_bytes)
+        headers = read_headers(request.http.scope)
+        if request.http.method == "PUT":  # the body is a file, which the view streams
+            body = headers.get(b"reach-form", b"")
+        else:
+            body = await read_body(request.http.receive, headers, form_bytes)
         request.form = {name: typed.replace("\r\n", "\n") for name, typed in read_form(body).items()}
     if audience != "anyone":
         request.identity = await request.browser.identity()
@@ -275,7 +279,7 @@ def _explain(request: PageRequest, error: ReachError, audience: Audience) -> Res
     if not signed_out:
         return request.render("problem.html", status, title=HTTPStatus(status).phrase, error=result.error)
     path, query = quote(request.http.scope["path"]), request.http.url.query
-    wanted = "/" if request.http.method == "POST" else f"{path}?{query}" if query else path
+    wanted = "/" if request.http.method in ("POST", "PUT") else f"{path}?{query}" if query else path
     if audience in ("admins", "team admins", "people"):
         return request.redirect(f"/sign-in?{urlencode({'next': wanted})}")
     # Programs ask for these too, and must not take a sign-in page for a success.

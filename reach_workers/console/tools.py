@@ -5,15 +5,18 @@ import re
 from typing import Any, Literal
 
 from msgspec import Struct
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, Rate, Tool, read_rate
 from reach_workers.client.formats import export
-from reach_workers.console.calls import call_for, call_view, make_call, new_form_id, rights_of
+from reach_workers.console.calls import ActingAs, call_for, call_view, make_call, new_form_id, rights_of
 from reach_workers.console.overview import ToolFilter, read_overview
 from reach_workers.console.pages import PageRequest, page
 from reach_workers.console.try_form import arguments_from, fields_of
 from reach_workers.errors import Denied, ReachError
+from reach_workers.file import FileError, check_size
+from reach_workers.file_store import FileOwner, StoreUnavailable
+from reach_workers.gateway.api.files import streamed_body
 from reach_workers.gateway.http_io import CALL_BYTES, HttpProblem
 from reach_workers.store.activity import WINDOWS
 
@@ -65,10 +68,7 @@ async def show(request: PageRequest, status: int = 200, **news: Any) -> Response
 
 async def try_it(request: PageRequest) -> Response:
     tool = await _tool(request)
-    choices = (await rights_of(request)).choices(tool)
-    acting_as = next((each for each in choices if each.key == request.form.get("as")), None)
-    if not acting_as:
-        raise Denied("You may not call this tool as that agent, or for that user.")
+    acting_as = await _acting_as(request, tool)
     try:
         arguments = arguments_from(tool, request.form)
     except ReachError as error:
@@ -77,6 +77,20 @@ async def try_it(request: PageRequest) -> Response:
     return await show(
         request, call_view=await call_view(request, await make_call(request, call, _TRY_SECONDS))
     )
+
+
+async def upload(request: PageRequest) -> Response:
+    """Stores a file for the try-it form, as the agent and user of the call to come, and gives its id."""
+    owner, http = FileOwner(*await _acting_as(request, await _tool(request))), request.http
+    try:
+        check_size(int(http.headers.get("content-length", 0)))
+        # The name decides the type: on Windows, a browser calls a CSV file an Excel workbook.
+        handle = await request.services.files.put(
+            owner, request.form.get("name", ""), None, streamed_body(http.scope, http.receive)
+        )
+    except (FileError, StoreUnavailable) as error:
+        raise HttpProblem(409, "Unavailable", str(error)) from None  # the page for a 503 would blame Redis
+    return PlainTextResponse(handle.file)
 
 
 async def steer(request: PageRequest) -> Response:
@@ -100,6 +114,13 @@ async def _tool(request: PageRequest) -> Tool:
     if not tool or not (request.runs(tool.team) or (await rights_of(request)).may_call(tool)):
         raise HttpProblem(404, "NotFound", "There is no such tool, or none that you may try.")
     return tool
+
+
+async def _acting_as(request: PageRequest, tool: Tool) -> ActingAs:
+    for each in (await rights_of(request)).choices(tool):
+        if each.key == request.form.get("as"):
+            return each
+    raise Denied("You may not call this tool as that agent, or for that user.")
 
 
 async def _health(request: PageRequest, tool: Tool) -> dict[str, Any]:
@@ -144,5 +165,6 @@ def _rates(text: str) -> tuple[Rate, ...]:
 ROUTES = [
     page("/tools", get=listing),
     page("/tools/{name}", form_bytes=CALL_BYTES, get=show, post=try_it),
+    page("/tools/{name}/files", put=upload),
     page("/tools/{name}/steer", "team admins", post=steer),
 ]

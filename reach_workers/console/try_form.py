@@ -1,14 +1,15 @@
 """The try-it form: a field for each of a tool's arguments, and the arguments from what was typed there."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from reach_workers.catalog.definitions import Tool
 from reach_workers.catalog.json_text import InvalidJson, read_json
-from reach_workers.catalog.schemas import is_closed, layers, properties, required, target
+from reach_workers.catalog.schemas import Schema, is_closed, layers, properties, required, target
 from reach_workers.errors import ReachError
+from reach_workers.file import FILE_ID
 from reach_workers.results.fields import bare_name
 
 WHOLE = "arguments"  # the one field of a tool that does not list its arguments
@@ -32,6 +33,7 @@ class FormField(NamedTuple):
     choices: dict[str, Any]  # by their text
     hint: str
     secret: bool
+    files: Literal["one", "several"] | None = None
 
     @property
     def key(self) -> str:
@@ -85,8 +87,8 @@ def arguments_from(tool: Tool, form: Mapping[str, str]) -> Any:
 
 
 def _field(tool: Tool, name: str, schema: Any, needed: bool) -> FormField:
-    parts = list(layers(schema))
-    parts += [each for part in parts for each in layers(target(tool.input_schema, part))]
+    parts = _parts(tool, schema)
+    items = [each for part in parts for each in _parts(tool, part.get("items"))]
     merged = {key: value for part in reversed(parts) for key, value in part.items()}
     named = (part.get("type", []) for part in parts)
     types = tuple(
@@ -104,7 +106,19 @@ def _field(tool: Tool, name: str, schema: Any, needed: bool) -> FormField:
         },
         hint="" if examples[0] is None else _as_text(examples[0]),
         secret=merged.get("format") == "password" or bare_name(name) in map(bare_name, tool.sensitive),
+        files="one" if any(map(_is_file, parts)) else "several" if any(map(_is_file, items)) else None,
     )
+
+
+def _parts(tool: Tool, schema: Any) -> list[Schema]:
+    parts = list(layers(schema))
+    return parts + [each for part in parts for each in layers(target(tool.input_schema, part))]
+
+
+def _is_file(part: Schema) -> bool:
+    """Whether it takes a handle: alone, or as an OpenAPI upload does, in place of the content."""
+    is_upload = part.get("type") == ["string", "object"] and "base64" in part.get("properties", ())
+    return is_upload or part.get("pattern") == f"^{FILE_ID.pattern}$"
 
 
 def _as_text(value: Any) -> str:

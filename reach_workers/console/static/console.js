@@ -4,14 +4,14 @@ const EVERY_MS = 3000, OFTEN_MS = 600, PATIENCE_MS = 15000, SETTLE_MS = 1000;
 const GUARDED = "button[value=approve], button[value=resume]";
 const toggle = document.getElementById("live-switch");
 const rendered = new WeakMap([...document.querySelectorAll("[data-live]")].map((each) => [each, each.innerHTML]));
-let paused = false, pressing = false, settling, sent = 0;
+let paused = false, pressing = false, settling, sent = 0, uploads = Promise.resolve();
 
 // ---- Talking to the gateway
 
 // Gives the page that came back, or what went wrong: "signed-out" or "unreachable".
 async function load(address, options) {
   try {
-    const response = await fetch(address, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS), ...options });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (response.status === 401 || new URL(response.url).pathname.endsWith("/sign-in")) return { trouble: "signed-out" };
     return response.status >= 500 || !(response.ok || options) ? { trouble: "unreachable" } : { page };
@@ -88,6 +88,28 @@ async function sendInPlace(form, button) {
   document.getElementById(names[0]).scrollIntoView({ block: "nearest" });
 }
 
+// Stores a picker's files, and writes their handles into the field that it names.
+async function upload(picker) {
+  const field = document.getElementById(picker.dataset.for), note = document.getElementById(`${field.id}-upload`);
+  const say = (text, style = "muted") => Object.assign(note, { textContent: text, className: `small ${style}` });
+  const { form_token, as } = Object.fromEntries(new FormData(picker.form)), handles = [];
+  field.value = "";
+  for (const file of [...picker.files]) {
+    say(`Uploading ${file.name}…`);
+    const headers = { "Reach-Form": new URLSearchParams({ form_token, as, name: file.name }) };
+    const { page, trouble } = await load(picker.dataset.upload, { method: "PUT", headers, body: file, signal: null });
+    const refusal = page?.querySelector("[role=alert]");
+    showState(trouble);
+    if (!page || refusal) {
+      picker.value = "";
+      return say(`${file.name} was not uploaded. ${refusal?.textContent ?? "Choose it again."}`, "notice bad");
+    }
+    handles.push(page.body.textContent);
+  }
+  if (handles.length) field.value = picker.multiple ? JSON.stringify(handles) : handles[0];
+  say(handles.length ? "Uploaded." : "");
+}
+
 // ---- What the person does
 
 document.addEventListener("submit", (event) => {
@@ -104,6 +126,17 @@ document.addEventListener("input", ({ target: field }) => {
   const [length, most] = [[...field.value].length, Number(field.dataset.most)];
   const excess = `This has ${length.toLocaleString("en")} characters, and may have ${most.toLocaleString("en")}.`;
   field.setCustomValidity(length > most ? excess : "");
+});
+
+// A file belongs to one agent and user, so it is stored again when they change.
+document.addEventListener("change", ({ target }) => {
+  for (const picker of document.querySelectorAll("[data-upload]")) {
+    if (target.id === picker.dataset.for) picker.value = ""; // a typed handle replaces the file
+    if (target !== picker && !(target.name === "as" && picker.files.length)) continue;
+    picker.setCustomValidity("Wait until this has been uploaded.");
+    const own = (picker.latest = uploads = uploads.then(() => upload(picker)));
+    own.then(() => picker.latest === own && picker.setCustomValidity(""));
+  }
 });
 
 document.addEventListener("click", ({ target }) => {

@@ -49,7 +49,7 @@ async def upload_file(request: ApiRequest) -> ASGIApp:
         try:
             with file_errors():
                 handle = await request.services.files.put(
-                    owner, request.query.name, given, _body(scope, receive)
+                    owner, request.query.name, given, streamed_body(scope, receive)
                 )
         except ReachError as error:
             return await send_json(scope, *error_reply(error))
@@ -58,7 +58,7 @@ async def upload_file(request: ApiRequest) -> ASGIApp:
     return store
 
 
-async def _body(scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
+async def streamed_body(scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
     more = True
     while more:
         message = await receive()
