@@ -102,7 +102,7 @@ class SandboxProcess:
         temp = self._temp.path
         env |= {"HOME": temp, "TMPDIR": temp}
         setup = Setup(self._spec, secrets, str(settings.root), private, temp, settings.unconfined, env=env)
-        setup.supervisor = self._supervisor and self._supervisor.address
+        setup.supervisor = self._supervisor.address if self._supervisor else None
         answer = await self.ask(setup)
         return answer if isinstance(answer, Ready) else Ready()
 
