@@ -16,7 +16,8 @@ class Guards(NamedTuple):
 
 
 def named_guards(catalog: Catalog) -> set[str]:
-    owners = (*catalog.tools.values(), *catalog.upstreams.values(), *catalog.agents.values())
+    owners: list[AgentPolicy | Upstream | Tool] = [*catalog.agents.values(), *catalog.upstreams.values()]
+    owners += catalog.tools.values()
     return {name for each in owners for name in (*each.before, *each.after)}
 
 
@@ -53,6 +54,9 @@ def why_no_guard(tool: Tool) -> str | None:
         return "must be hidden, L1 and idempotent to be a guard"
     if unknown := sorted(set(schemas.required(tool.input_schema, always=True)) - set(GUARD_ARGUMENTS)):
         return f"needs the argument {unknown[0]!r}, and a guard gets only {', '.join(GUARD_ARGUMENTS)}"
+    named = schemas.properties(tool.input_schema)
+    if named and named.keys().isdisjoint(GUARD_ARGUMENTS):  # it would let everything pass, unseen
+        return f"would see nothing of a call, since a guard gets only {', '.join(GUARD_ARGUMENTS)}"
     return None
 
 

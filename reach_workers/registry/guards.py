@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from reach_workers.admission.guards import why_no_guard
+from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import AgentPolicy, Tool, Upstream
 from reach_workers.registry.documents import Place, advice, near_miss
 
@@ -18,6 +19,8 @@ def guard_problems(registry: "Registry", tools: Mapping[str, Tool], complete: bo
             if guard := tools.get(name):
                 if problem := why_no_guard(guard):
                     yield f"{place}: {name} {problem}"
+                elif name in owner.before and "result" in schemas.required(guard.input_schema, always=True):
+                    yield f"{place}: {name} needs the argument 'result', which only an `after` guard gets"
             # A team may use a guard that another registry shares, and that it cannot see from here.
             elif complete and (not registry.team or near_miss(name, tools)):
                 yield f"{place}: unknown guard {name!r}; {advice(name, tools)}"

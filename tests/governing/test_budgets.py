@@ -43,6 +43,8 @@ TOOLS = """
         return [each.error.type if each.error else each.status for each in results]
 """
 TRIGGER = {"event": "due", "agent": "triggered", "tool": "pay", "from_event": {"amount": "data.amount"}}
+FIVE_MINUTES_AGO = f"{datetime.now(UTC) - timedelta(minutes=5):%M %H} * * *"
+SCHEDULE = {"cron": FIVE_MINUTES_AGO, "agent": "scheduled", "tool": "pay", "arguments": {"amount": 6}}
 AGENTS = {
     "decimal": agent(budget(0.3)),
     "odd": agent(budget(10)),
@@ -56,6 +58,7 @@ AGENTS = {
     "doors": agent(budget(3)),
     "edited": agent(budget(10), {"of": "calls", "max": 100, "per": "day"}),
     "late": agent(),
+    "scheduled": agent(budget(10, then="approval")),
     "triggered": agent(budget(10), sends_events=["*"]),
     **{per: agent({"of": "calls", "max": 1, "per": per}) for per in ("hour", "day", "week", "month")},
 }
@@ -68,7 +71,12 @@ def files(agents=AGENTS):
     manual = {f"manual{number}.yaml": text for number, text in enumerate(examples(PAGE, "yaml"))}
     return (
         registry(
-            *tools, python=TOOLS, agents=agents, people={"root": {"admin": True}}, triggers={"due": TRIGGER}
+            *tools,
+            python=TOOLS,
+            agents=agents,
+            people={"root": {"admin": True}},
+            triggers={"due": TRIGGER},
+            schedules={"rent": SCHEDULE},
         )
         | manual
     )
@@ -259,6 +267,21 @@ def test_the_calls_that_the_keeper_starts_count(fleet, api):
     rows = eventually(lambda: len(found := fleet.audit(ended)) == 3 and found, PATIENCE)
     assert sorted(row["error_type"] or "" for row in rows) == ["", "", "OverBudget"]
     assert (len(api.log), used(fleet, "triggered")) == (2, 10)
+
+
+def test_a_scheduled_call_past_a_budget_waits_for_a_person(fleet, api):
+    assert pay(fleet.client("scheduled"), 6).status == "success"
+    timing = eventually(lambda: fleet.redis.hget("reach:marks", "schedule:rent")).decode().partition(" ")[2]
+    fleet.redis.hset(
+        "reach:marks", "schedule:rent", f"{fleet.redis.time()[0] // 60 - 30} {timing}"
+    )  # an outage
+    waiting = "agent_id = 'scheduled' AND event = 'approval_requested'"
+    [asked] = eventually(lambda: fleet.audit(waiting), PATIENCE)
+    assert "would pass scheduled's budget of 10" in asked["detail"]
+    assert (len(api.log), used(fleet, "scheduled")) == (1, 6)
+    fleet.ledger("decide", asked["call_id"], "root", True)
+    assert fleet.client("scheduled").wait(asked["call_id"], PATIENCE).status == "success"
+    assert (len(api.log), used(fleet, "scheduled")) == (2, 12)
 
 
 def test_an_edit_keeps_what_is_used_and_holds_the_calls_that_were_waiting(fleet, api):

@@ -249,6 +249,8 @@ def test_the_only_worker_still_runs_the_guards_of_its_calls_as_it_stops(fleet, s
         ("guards.carefull", "unknown guard 'guards.carefull'; did you mean 'guards.careful'?"),
         ("guards.open", "guards.open must be hidden, L1 and idempotent to be a guard"),
         ("guards.careful", "guards.careful needs the argument 'words'"),
+        ("guards.blind", "guards.blind would see nothing of a call"),
+        ("guards.late", "guards.late needs the argument 'result', which only an `after` guard gets"),
     ],
 )
 def test_check_names_a_guard_that_could_never_run(fleet, tmp_path, named, problem):
@@ -261,6 +263,14 @@ def test_check_names_a_guard_that_could_never_run(fleet, tmp_path, named, proble
             endpoint: "http://127.0.0.1:9/"
             hidden: true
             input_schema: {{words: string}}
+          - name: guards.blind
+            endpoint: "http://127.0.0.1:9/"
+            hidden: true
+            input_schema: {{type: object, properties: {{txt: {{type: string}}}}}}
+          - name: guards.late
+            endpoint: "http://127.0.0.1:9/"
+            hidden: true
+            input_schema: {{result: string}}
     """)
     checked = fleet.run("check", env={"REACH_REGISTRY": str(tmp_path)})
     assert checked.returncode == 1
