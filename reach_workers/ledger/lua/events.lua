@@ -1,14 +1,15 @@
 -- The two streams: audit events for the keeper, and events from outside for triggers and followers.
 
 ---- Audit events
--- A stream entry holds those of one operation, as a JSON array.
+-- A stream entry holds some of one operation's, as a JSON array.
 
--- The keeper reads whole entries, so their size bounds its memory.
-local ENTRY_BYTES = 1000000
+-- Lua hashes every byte of every string that it makes. So an event stays in pieces until its entry is joined,
+-- and an entry is kept to what `table.concat` joins in one pass.
+local ENTRY_BYTES, EVENT_OVERHEAD = 7000, 60
 local LOGS_BELOW = 0.5 -- of Redis's memory: logs must not be the reason that new calls are refused
 local LOG_DROPPED = '"[The log was dropped, as Redis was short of memory. The worker has it in its own log.]"'
-local events, bytes, logs
-each_run(function() events, bytes, logs = {}, 0, {} end)
+local pieces, bytes, logs, stamp
+each_run(function() pieces, bytes, logs, stamp = {}, 0, {}, nil end)
 
 -- The call's next event in this operation carries the log.
 function audit.attach_log(call, log)
@@ -17,21 +18,24 @@ function audit.attach_log(call, log)
 end
 
 -- `fields` is JSON members, each with a leading comma.
-function audit.add(name, fields)
-  events[#events + 1] = '{"event":"' .. name .. '","at":' .. now .. fields .. '}'
-  bytes = bytes + #fields
+function audit.add(name, fields, request, envelope)
+  stamp = stamp or '","at":' .. now
+  local n = #pieces
+  pieces[n + 1], pieces[n + 2], pieces[n + 3] = n == 0 and '[{"event":"' or '},{"event":"', name, stamp
+  pieces[n + 4], pieces[n + 5], pieces[n + 6] = fields, request and ',"call":' or '', request or ''
+  pieces[n + 7], pieces[n + 8] = envelope and ',"result":' or '', envelope or ''
+  bytes = bytes + #fields + #pieces[n + 6] + #pieces[n + 8] + EVENT_OVERHEAD
   if bytes > ENTRY_BYTES then audit.commit() end
 end
 
 function audit.about(call, name, envelope, fields)
   if logs[call.id] then fields, logs[call.id] = ',"log":' .. logs[call.id] .. (fields or ''), nil end
-  audit.add(name, ',"call":' .. (call.shown or call.request)
-    .. (envelope and ',"result":' .. envelope or '')
-    .. (call.approver and ',"actor":' .. cjson.encode(call.approver) or '')
+  fields = (call.approver and ',"actor":' .. cjson.encode(call.approver) or '')
     .. (call.detail and ',"detail":' .. call.detail or '')
     .. (call.worker and ',"worker":"' .. call.worker .. '"' or '')
     .. (call.stages and name == 'finished' and ',"stages":[' .. call.stages .. ']' or '')
-    .. ',"wait_ms":' .. call.waited .. ',"run_ms":' .. call.ran .. (fields or ''))
+    .. ',"wait_ms":' .. call.waited .. ',"run_ms":' .. call.ran .. (fields or '')
+  audit.add(name, fields, call.shown or call.request, envelope)
 end
 
 -- Notes a stage (`CallStage` in events.py) for the call's last event: a failed attempt, or else a wait for a person.
@@ -42,9 +46,10 @@ function audit.stage(call, verdict)
 end
 
 function audit.commit()
-  if #events == 0 then return end
-  command('XADD', 'reach:events', '*', 'e', '[' .. table.concat(events, ',') .. ']')
-  events, bytes = {}, 0
+  if #pieces == 0 then return end
+  pieces[#pieces + 1] = '}]'
+  command('XADD', 'reach:events', '*', 'e', table.concat(pieces))
+  pieces, bytes = {}, 0
 end
 
 -- Appends an event that is not about a call. Input: event, fields.
@@ -59,11 +64,9 @@ end)
 register('annotate', function()
   for _, task in ipairs(input.ended or {}) do command('DEL', 'reach:working:' .. task) end
   local headroom = retention.headroom()
-  for _, note in ipairs(input.notes) do
-    headroom = headroom - #note[2]
-    audit.add(note[1], note[2])
-  end
+  for _, note in ipairs(input.notes) do headroom = headroom - #note[2] end
   if input.bounded and headroom < 0 then return false end
+  for _, note in ipairs(input.notes) do audit.add(note[1], note[2]) end
   retention.set_headroom(headroom)
   commit()
   return 1
