@@ -183,7 +183,6 @@ class SandboxLoop(uvloop.Loop):
     def serve(cls, main: Coroutine[Any, Any, None]) -> None:
         _track_blocking_programs()
         loop = cls()
-        asyncio.set_event_loop(loop)
         task = loop.create_task(main)
         while not task.done():
             # asyncio lets these two out of the loop from any task, and a tool may have started that task.

@@ -200,14 +200,25 @@ def test_progress_and_nested_calls_go_through_the_worker(python_tool, define, wa
     assert box.outcome().error.type == "Cancelled"
 
 
-def test_a_plain_tool_runs_on_the_thread_that_imported_it(python_tool):
-    box = python_tool("""
-        import sqlite3
+@pytest.mark.parametrize("parameters", ["", "ctx"])
+def test_a_plain_tool_has_the_thread_that_imported_it_and_may_run_loops_there(python_tool, parameters):
+    box = python_tool(f"""
+        import signal, sqlite3, time, uvloop
         database = sqlite3.connect(":memory:")
-        def t():
-            return [database.execute("select 1").fetchone(), asyncio.run(asyncio.sleep(0, "slept"))]
+        asyncio.set_event_loop(own_loop := asyncio.new_event_loop())
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        def t({parameters}):
+            seen = [database.execute("select 1").fetchone(), asyncio.get_event_loop() is own_loop]
+            runners = own_loop.run_until_complete, asyncio.run, uvloop.run
+            seen += (run(asyncio.sleep(0.001, "slept")) for run in runners)
+            asyncio.set_event_loop(own_loop)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.01)
+                time.sleep(10)
+            except ZeroDivisionError:
+                return seen
     """)
-    assert box.data() == [[1], "slept"]
+    assert box.data() == box.data() == [[1], True, "slept", "slept", "slept"]
 
 
 def test_a_summary_function_comes_from_the_registry(python_tool):

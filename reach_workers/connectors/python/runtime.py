@@ -9,7 +9,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -52,7 +52,7 @@ class PythonRuntime(Runtime[None]):
         self._signature: Signature | None = None
         if name := sandbox.spec.config.get("function"):
             self._signature = Signature(sandbox.modules.function(self._file, name))
-            if not self._signature.is_async:
+            if self._signature.context and not self._signature.is_async:
                 self._thread = MainThread()
                 self.main_thread = self._thread.serve
 
@@ -105,11 +105,37 @@ class PythonRuntime(Runtime[None]):
     async def _run_blocking(
         self, signature: Signature, arguments: dict[str, Any], job: Job, files: JobFiles
     ) -> Any:
-        context = BlockingContext(self._resources, job, files)
+        completion: _Completion = self._resources.loop.create_future()
         if signature.context:
-            arguments[signature.context] = context
-        value = await self._thread.run(lambda: signature.function(**arguments), on_cancel=context.cancel)
+            context = arguments[signature.context] = BlockingContext(self._resources, job, files)
+            await self._thread.run(partial(signature.function, **arguments), completion, context.cancel)
+        else:
+            self._resources.loop.call_soon(_block_loop, partial(signature.function, **arguments), completion)
+        value, error = await completion
+        if error is not None:
+            # Python turns a StopIteration that leaves a coroutine into a RuntimeError that hides it.
+            raise RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
         return await value if inspect.isawaitable(value) else value
+
+
+def _outcome_of(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return function(), None
+    except BaseException as error:  # noqa: BLE001 - raised again in the task that awaits the tool
+        return None, error
+
+
+def _block_loop(function: Callable[[], Any], completion: _Completion) -> None:
+    """A `def` tool without `ctx` needs nothing of the loop, and has the process to itself.
+
+    Not handing it to another thread halves the sandbox's CPU time. It may run a loop of its own.
+    """
+    if completion.cancelled():
+        return
+    asyncio._set_running_loop(None)
+    outcome = _outcome_of(function)
+    asyncio._set_running_loop(completion.get_loop())
+    completion.set_result(outcome)
 
 
 class MainThread:
@@ -122,29 +148,20 @@ class MainThread:
         while True:
             self._execute(*self._work.get())
 
-    async def run(self, function: Callable[[], Any], on_cancel: Callable[[], None]) -> Any:
+    async def run(
+        self, function: Callable[[], Any], completion: _Completion, on_cancel: Callable[[], None]
+    ) -> None:
         """Returns only once the function has, even when cancelled: a thread cannot be stopped."""
-        completion: _Completion = asyncio.get_running_loop().create_future()
         self._work.put((function, completion))
         while not completion.done():
             try:
                 await asyncio.shield(completion)
             except asyncio.CancelledError:
                 on_cancel()
-        value, error = completion.result()
-        if error is not None:
-            # Python turns a StopIteration that leaves a coroutine into a RuntimeError that hides it.
-            raise RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
-        return value
 
     @staticmethod
     def _execute(function: Callable[[], Any], completion: _Completion) -> None:
-        result: tuple[Any, BaseException | None]
-        try:
-            result = function(), None
-        except BaseException as error:  # noqa: BLE001 - raised again in the task that awaits the tool
-            result = None, error
-        completion.get_loop().call_soon_threadsafe(completion.set_result, result)
+        completion.get_loop().call_soon_threadsafe(completion.set_result, _outcome_of(function))
 
 
 class ToolResources:
