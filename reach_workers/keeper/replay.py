@@ -69,8 +69,11 @@ class Replayer:
 
     async def plan(self, rows: list[Row], *, chosen: bool) -> Plan:
         """`chosen` says that the admin has named these calls, or their error."""
+        # In this order, so that a call which ends meanwhile is seen in the ledger or in the audit.
+        unended = await self.client.ledger.unended({row["tool_name"] for row in rows})
         await self._await_the_keeper()
-        admission, history, plan = await self.client.admission(), _History(self.store, rows), Plan([], [])
+        admission, plan = await self.client.admission(), Plan([], [])
+        history = _History(self.store, rows, unended)
         for row in rows:
             try:
                 if row["error_type"] in _STOPPED_ON_PURPOSE and not chosen:
@@ -120,6 +123,8 @@ class Replayer:
         is_write = _may_write(tool)
         alike = history.alike(row, call.arguments if is_write else None)
         _check_repeats(row, alike)
+        if twin := history.unended_like(row, [call.arguments, admitted.arguments] if is_write else []):
+            raise LeftOut(f"It was repeated as {twin.call_id}, which has not ended yet.")
         ran = bool(earlier) or row["executed"] != "no" or any(each.may_have_run for each in alike)
         if is_write and ran and not self.even_if_it_ran:
             which = (
@@ -205,8 +210,11 @@ def _check_repeats(row: Row, alike: list[EndedCall]) -> None:
 class _History:
     """The other calls of each caller and tool, read once."""
 
-    def __init__(self, store: AuditStore, rows: Iterable[Row]) -> None:
+    def __init__(self, store: AuditStore, rows: Iterable[Row], unended: list[Call]) -> None:
         self._store = store
+        self._unended = defaultdict(list)
+        for call in unended:
+            self._unended[call.tool_name, call.agent_id, call.user_id].append(call)
         self._since = min((row["at"] for row in rows), default=0) - _LOOK_BACK_MS
         self._by_caller: dict[tuple[str, ...], dict[str | bytes, list[EndedCall]]] = {}
 
@@ -220,6 +228,14 @@ class _History:
             same = index.get(fingerprint(arguments), ())
             found.update(each for each in same if None in (each.req_id, row["req_id"]))
         return [each for each in found if each.seq != row["seq"] and each.at >= row["at"] - _LOOK_BACK_MS]
+
+    def unended_like(self, row: Row, arguments: list[Any]) -> Call | None:
+        """By the same rule, a call that waits or runs, of which the audit knows nothing yet."""
+        for each in self._unended[row["tool_name"], row["agent_id"], row["user_id"]]:
+            has_both = None not in (each.req_id, row["req_id"])
+            if each.req_id == row["req_id"] if has_both else each.arguments in arguments:
+                return each
+        return None
 
     def _index(self, row: Row) -> dict[str | bytes, list[EndedCall]]:
         key = row["tool_name"], row["agent_id"], row["user_id"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from hashlib import sha256
@@ -206,6 +206,18 @@ class Ledger:
             for record, asked_at in zip(records, times, strict=True)
             if record
         ]
+
+    async def unended(self, tools: Container[str]) -> list[Call]:
+        """The calls of these tools that wait or run. It reads every call, so it is only for an operator."""
+        cursor, found = b"0", []
+        while True:
+            cursor, keys = await self._redis.execute("SCAN", cursor, "MATCH", "reach:call:*", "COUNT", _PAGE)
+            for packed in filter(None, await self._redis.execute("MGET", *keys) if keys else ()):
+                call = msgspec.json.decode(msgspec.msgpack.decode(packed, type=_Record).request, type=Call)
+                if call.tool_name in tools:
+                    found.append(call)
+            if cursor == b"0":
+                return found
 
     async def decide(
         self,

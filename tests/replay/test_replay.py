@@ -177,6 +177,21 @@ def test_a_caller_who_succeeds_while_the_question_stands_is_not_doubled(fleet, s
     assert len(shop.seen("meanwhile")) == 2
 
 
+def test_a_write_whose_twin_has_not_ended_is_not_doubled(fleet, shop, fail):
+    failed, other = fail("fay", "waits"), fail("fay", "another")
+    fleet.ledger("override", "messages.send", "root", paused=True)
+    try:
+        twin = fleet.bot.call("messages.send", {"tag": "waits"}, user="fay", wait=0.2).call_id
+        report = json.loads(fleet.run("replay", "--user", "fay", "--dry-run", "--json").stdout)
+    finally:
+        fleet.ledger("override", "messages.send", "root", paused=False)
+    assert [each["call_id"] for each in report["replays"]] == [other]
+    assert report["left_out"] == [
+        {"call_id": failed, "reason": f"It was repeated as {twin}, which has not ended yet."}
+    ]
+    assert fleet.bot.wait(twin).status == "success"
+
+
 def test_what_the_audit_does_not_hold_whole_or_on_its_own_is_never_sent(fleet, shop, fail):
     secret = fail("gus", "secret", tool="orders.get", text=f"It is {TOKEN}.")
     large = fail("gus", "large", text="x" * (2 << 20))
