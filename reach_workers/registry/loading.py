@@ -59,7 +59,7 @@ from reach_workers.registry.fields import (
     usual_spelling,
 )
 from reach_workers.registry.guards import guard_problems
-from reach_workers.registry.sections import SECTIONS, Sections, mcp_client_key
+from reach_workers.registry.sections import MCP_CLIENT_FILE, SECTIONS, Sections, mcp_client_key
 from reach_workers.registry.tools import Part, Project, is_helper, without_arguments
 from reach_workers.secret_stores import secret_files, secret_source, secret_variables, store_names
 
@@ -68,6 +68,9 @@ T = TypeVar("T")
 _MAX_FILE_BYTES = 64 << 20
 _SKIPPED_FOLDERS = ("specs", "__pycache__")
 _REGISTRY_KEY = re.compile(r"""["“'](tools|upstreams|agents|endpoint|handler|mcpServers)["”']\s*[:：]""")
+# VS Code allows comments in its list of servers, so that file is often not valid JSON.
+_CLIENT_SERVERS = re.compile(r'"(servers|mcpServers)"\s*:\s*\{')
+_SERVER_KEY = re.compile(r'"command"\s*:|"type"\s*:\s*"(http|sse)"')
 _FLEET_CREDENTIALS = {
     "REACH_REDIS_URL",
     "REACH_DATABASE_URL",
@@ -364,7 +367,10 @@ def _read_files(folder: Path, problems: Problems) -> tuple[dict[str, bytes], Cod
             elif suffix in (".yaml", ".yml"):
                 documents[file] = regular_file(path).read_bytes()
             elif suffix == ".json" and path.stat().st_size <= _MAX_FILE_BYTES:
-                documents[file] = json_as_yaml(_registry_json(regular_file(path).read_bytes()))
+                documents[file] = json_as_yaml(_registry_json(regular_file(path).read_bytes(), file))
+        except RegistryError as error:
+            documents[file] = b""
+            problems.add(error)
         except InvalidJson as error:
             documents[file] = b""
             problems.add(Place(file, error.line or 1).problem(f"not valid JSON: {error.reason}"))
@@ -373,12 +379,15 @@ def _read_files(folder: Path, problems: Problems) -> tuple[dict[str, bytes], Cod
     return documents, Code(folder=str(folder), files=sources)
 
 
-def _registry_json(content: bytes) -> str:
+def _registry_json(content: bytes, file: str) -> str:
     """The text of a JSON file that holds registry entries. Data gives none."""
     try:
         value = read_json(content, dict)
     except InvalidJson:
-        if _REGISTRY_KEY.search(content.decode(json.detect_encoding(content), "replace")):
+        text = content.decode(json.detect_encoding(content), "replace")
+        if (found := _CLIENT_SERVERS.search(text)) and _SERVER_KEY.search(text):
+            raise Place(file, 1).problem(MCP_CLIENT_FILE.format(found[1])) from None
+        if _REGISTRY_KEY.search(text):
             raise
         return ""
     return content.decode(json.detect_encoding(content)) if _holds_entries(value) else ""

@@ -32,7 +32,7 @@ SECTIONS = {
     "triggers": "trigger",
 }
 
-_MCP_CLIENT_FILE = (
+MCP_CLIENT_FILE = (
     "`{}` is how an MCP client lists its servers; move that JSON out of the registry, and run "
     "`reach add FILE` to import it"
 )
@@ -89,7 +89,7 @@ class Sections:
             )
         document.pop("$schema", None)  # for editors
         if key := mcp_client_key(document):
-            raise document.places[key].problem(_MCP_CLIENT_FILE.format(key))
+            raise document.places[key].problem(MCP_CLIENT_FILE.format(key))
         if document.keys() & {"name", "function"} and document.keys().isdisjoint(["tools", *SECTIONS]):
             return self._add_tool(document, place)
         for key, value in document.items():

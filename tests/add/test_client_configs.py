@@ -209,3 +209,24 @@ def test_a_configuration_that_is_pasted_into_the_registry_points_to_reach_add(tm
 def test_what_a_server_prints_before_it_ends_is_shown(tmp_path):
     done = add(tmp_path, {"a": {"command": sys.executable, "args": ["-c", "exit('No such zone')"]}})
     assert "It has not listed its tools" in done.stderr and "No such zone" in done.stderr
+
+
+@pytest.mark.parametrize("key", ["servers", "mcpServers"])
+def test_a_configuration_with_comments_in_the_registry_is_not_taken_for_data(tmp_path, key):
+    (tmp_path / "registry").mkdir()
+    (tmp_path / "registry/mcp.json").write_text(f'// mine\n{{"{key}": {{"a": {{"command": "x"}},}}}}')
+    (tmp_path / "registry/hosts.json").write_text('// data\n{"servers": {"web": {"port": 80}}}')
+    said = reach(tmp_path, "check").stderr
+    assert f"mcp.json:1: `{key}` is how" in said and "hosts.json" not in said
+
+
+def test_the_option_p_is_a_password_unless_it_is_a_port_or_a_path(tmp_path):
+    values = {"a": "hunter2", "b": "5432", "c": "./notes"}
+    done = add(tmp_path, {name: WAITS | {"args": ["-p", value]} for name, value in values.items()})
+    assert "hunter2" in dotenv(tmp_path).values() and "hunter2" not in registry_text(tmp_path) + done.stdout
+    assert [upstream(tmp_path, name)["mcp"]["command"][2] for name in "bc"] == ["5432", "./notes"]
+
+
+def test_a_database_in_the_project_folder_is_told_where_to_go(tmp_path):
+    said = add(tmp_path, {"a": WAITS | {"args": ["--db-path", "test.db"]}}).stdout
+    assert "Change test.db to data/a/test.db" in said and "paths" not in upstream(tmp_path, "a")["mcp"]

@@ -45,6 +45,12 @@ def is_secret(name: str, value: str) -> bool:
     return inside or in_url or bool(find_credential(value)) or looks_random(value)
 
 
+def password_option(option: str, value: str) -> str:
+    """`-p` is a password, unless its value is a port, a version, a path or a scoped package."""
+    is_setting = re.fullmatch(r"\d{1,5}([.:]\d+)*|\.{1,2}|(\.{0,2}/|~/|@[\w-]+/|\{project\}).*", value)
+    return "--password" if option == "-p" and not is_setting else option
+
+
 def looks_random(text: str) -> bool:
     """As generated keys do: a UUID, or a long run in which letters and digits alternate."""
     if re.fullmatch(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", text):

@@ -22,7 +22,7 @@ def grant_what_is_named(mcp: dict[str, Any], values: list[str], draft: Draft) ->
         value = re.sub(r"^-[\w-]+=", "", written)
         if address := _address(value):
             network.append(address)
-        elif written not in draft.variables.values() and (grant := _path_grant(value, draft)):
+        elif value not in draft.variables.values() and (grant := _path_grant(value, draft)):
             paths.setdefault(grant[0], []).append(literal(grant[1]))
     mcp["paths"] = {access: list(dict.fromkeys(each)) for access, each in paths.items()}
     mcp["network"] = list(dict.fromkeys(network))
@@ -53,9 +53,14 @@ def _path_grant(value: str, draft: Draft) -> tuple[str, str] | None:
             draft.notes.append(f"{value} does not exist. Put the right path there, and under `paths`.")
         return None
     if (is_database or path != root) and (Path.home().is_relative_to(path) or root.is_relative_to(path)):
-        draft.notes.append(
-            f"{path} holds too much to grant. Use a folder inside it, and name that in `paths`."
+        folder = f"data/{draft.name}"
+        fix = (
+            f"A database needs a folder of its own. Change {value} to {folder}/{Path(value).name}, "
+            f"move the file there if you have one, and add under `mcp`: paths: {{write: [{folder}]}}"
+            if is_database
+            else "Use a folder inside it, and name that in `paths`."
         )
+        draft.notes.append(f"{path} holds too much to grant. {fix}")
         return None
     if path == root or path.is_relative_to(draft.settings.registry):
         draft.notes.append(f"It may only read {value}, since it could otherwise change the registry.")

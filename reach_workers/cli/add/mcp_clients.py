@@ -11,7 +11,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
-from reach_workers.cli.add.credentials import is_placeholder, is_secret, looks_random, names_a_secret
+from reach_workers.cli.add.credentials import (
+    is_placeholder,
+    is_secret,
+    looks_random,
+    names_a_secret,
+    password_option,
+)
 from reach_workers.cli.add.drafts import Draft, literal
 from reach_workers.cli.add.grants import grant_what_is_named
 from reach_workers.cli.add.sources import Source
@@ -234,7 +240,7 @@ class _LocalServer(_Server):
         if not (equals and re.fullmatch(r"-*[\w.-]+", option)):
             is_value = re.fullmatch(r"-[\w-]+", before) and not word.startswith("-")
             option, equals, value = before if is_value else "", "", word
-        start = option + equals if equals else ""
+        start, option = option + equals if equals else "", password_option(option, value)
         if _REFERENCE.search(value):
             return start + self._with_references(value, option or "argument")
         if not is_secret(option, value):
