@@ -65,6 +65,10 @@ class PathAdvice:
         return f"The tool has a home folder of its own. {self._line('read', str(real))}"
 
     def _for_path(self, path: str) -> str:
+        if re.match(r"/proc/\d+/", path):  # no line could name a folder that differs for each process
+            return (
+                f"Only the tool's first process may read its folder in /proc. {self._line('read', '/proc')}"
+            )
         private, shown, folder = private_paths(self._setup), self._shown(path), str(Path(path).parent)
         if not _INSTALLED.isdisjoint(Path(path).parts) and (not lexists(path) or _is_readable(path)):
             advice = (

@@ -1,6 +1,6 @@
 """The machine's own files that every sandbox may read: programs, libraries, and settings without secrets."""
 
-# ruff: noqa: PTH117, PTH118, PTH123, PTH207 - every cold start waits for this, and pathlib is slower
+# ruff: noqa: PTH112, PTH117, PTH118, PTH123, PTH207 - every cold start waits for this, and pathlib is slower
 import os
 import re
 import site
@@ -27,6 +27,8 @@ _SYSTEM = """
 """
 # Not Java's `management` folder, which holds passwords.
 _JAVA = ("security", "jvm-amd64.cfg", "jvm-arm64.cfg", "logging.properties", "net.properties")
+# Not `etc` or `conda-meta`, which keep the variables that are set for an environment.
+_CONDA = ("lib", "libexec", "share", "ssl/openssl.cnf", "ssl/cacert.pem", "ssl/cert.pem")
 GIT_CONFIG = "/etc/gitconfig"
 # A token in a URL, a header or a helper's script; or another file, which the sandbox could not open.
 _UNSAFE_FOR_GIT = re.compile(
@@ -41,8 +43,14 @@ def system_paths() -> set[str]:
     named = [os.environ.get(name, "") for name in ("PATH", *CERTIFICATE_VARIABLES)]
     java = [f"{folder}/{name}" for folder in glob("/etc/java-*") for name in _JAVA]
     git = [GIT_CONFIG] if may_read_git_config() else []
-    paths = [*_SYSTEM.split(), *java, *git, *python, *os.pathsep.join(named).split(os.pathsep)]
+    conda = [path for folder in named[0].split(os.pathsep) for path in conda_paths(folder)]
+    paths = [*_SYSTEM.split(), *java, *git, *conda, *python, *os.pathsep.join(named).split(os.pathsep)]
     return {realpath(path) for path in paths if os.path.isabs(path)} - {"/"}
+
+
+def conda_paths(programs: str) -> list[str]:
+    """What the programs in this folder need, if it belongs to a conda environment."""
+    return [f"{programs}/../{name}" for name in _CONDA] if os.path.isdir(f"{programs}/../conda-meta") else []
 
 
 def may_read_git_config() -> bool:

@@ -157,3 +157,27 @@ def test_the_stacks_of_threads_do_not_use_up_the_memory(python_tool):
             return len(bytearray(20 << 20))
     """
     assert python_tool(source, memory_mb=128).data() == 20 << 20
+
+
+RUNS_A_PROGRAM = """
+    import subprocess
+    def t(command):
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+"""
+
+
+def test_a_conda_environment_on_the_path_is_readable_but_for_its_variables(root, start, tmp_path):
+    needed, private = ["lib/libz.so", "ssl/openssl.cnf"], ["conda-meta/state", "etc/conda/activate.d/a.sh"]
+    for name in ["bin/program", *needed, *private]:
+        (tmp_path / "conda" / name).parent.mkdir(parents=True)
+        (tmp_path / "conda" / name).write_text(name)
+    env = {"PATH": f"{tmp_path}/conda/bin:/usr/bin:/bin"}
+    box = start(python_spec(root, RUNS_A_PROGRAM), env=env).define()
+    assert [box.data(command=["cat", f"{tmp_path}/conda/{name}"]) for name in needed] == needed
+    assert all(box.run(command=["cat", f"{tmp_path}/conda/{name}"]).error for name in private)
+
+
+def test_a_program_that_reads_its_folder_in_proc_is_told_a_line_that_works(python_tool):
+    command = ["cat", "/proc/self/status"]
+    assert 'paths: {read: ["/proc"]}' in python_tool(RUNS_A_PROGRAM).run(command=command).error.message
+    assert "VmRSS" in python_tool(RUNS_A_PROGRAM, read=("/proc",)).data(command=command)

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from reach_workers.connectors.mcp.spec import InstalledPackage
+from reach_workers.sandbox.system_files import conda_paths
 
 _CODE = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _MAX_NEIGHBOURS = 5000  # a script may lie in someone's home folder
@@ -66,6 +67,7 @@ def _shebang(file: Path) -> list[str]:
 def _surroundings(file: Path) -> Iterator[Path]:
     real = file.resolve()
     yield real
+    yield from map(Path, conda_paths(str(real.parent)))
     for prefix in (file.parent.parent, real.parent.parent):
         if (prefix / "pyvenv.cfg").is_file():
             yield prefix
