@@ -131,6 +131,8 @@ class Attempt:
                 self.call.call_id, self.fence, "suspend", executed="yes", upstream_ok=True, shown=self.shown
             )
         if self.connect:
+            if outcome.error:
+                self.connect.problem = outcome.error.message  # as any guards have left it
             return self._ask_to_connect(outcome.executed)
         safe = self.tool.idempotent or outcome.executed == "no"
         if error := outcome.error:

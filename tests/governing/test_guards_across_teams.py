@@ -5,6 +5,7 @@ import pytest
 from reach_workers.testing.model import ScriptedModel, use
 from tests.fleet.support import PATIENCE
 from tests.governing.budgets import used
+from tests.support.fleet import eventually
 from tests.support.gateway import Gateway
 from tests.support.manual import examples
 from tests.support.upstream import Upstream
@@ -43,14 +44,25 @@ async def check(arguments: dict):
 """
 SUPPORT = """
 team: support
+upstreams:
+  crm: {base_url: "http://${API}", auth: {type: bearer, per_user: true}, after: [guards.remove_personal_data]}
+tools:
+  - {name: crm.find, method: GET, upstream: crm, endpoint: /find, input_schema: {tag: string}}
 agents:
   helper:
-    scopes: ["invoices.*", mail.read, agent.advisor]
+    scopes: ["invoices.*", "crm.*", agent.advisor]
     acts_for: ["*"]
     auto_approve: ["*"]
     before: [guards.careful_words]
     after: [guards.remove_personal_data]
     budgets: [{tools: [invoices.refund], of: amount, max: 100, per: month}]
+"""
+SUPPORT_CODE = """
+from reach_workers import tool
+
+@tool(name="crm.relay", level="L1", calls=["crm.find"])
+async def relay(ctx):
+    return (await ctx.call("crm.find", {"tag": "bo@example.com"})).error.message.replace("@", " at ")
 """
 
 
@@ -59,15 +71,17 @@ def company(tmp_path_factory):
     [guards] = examples("how-to/guards.md", "python")
     root = tmp_path_factory.mktemp("company")
     with Upstream() as api, ScriptedModel() as model, Company(root, api, model) as company:
-        files = {"REACH_FILES_URL": str(company.root / ".reach" / "files")}
-        company.team("billing", {"registry.yaml": BILLING, "tools.py": BILLING_CODE}, **files).worker()
-        company.team("support", {"registry.yaml": SUPPORT, "guards.py": guards}, **files).worker()
+        state = {"REACH_HOME": str(company.root / ".reach")}  # for files and connections
+        company.team("billing", {"registry.yaml": BILLING, "tools.py": BILLING_CODE}, **state).worker()
+        support = {"registry.yaml": SUPPORT, "guards.py": guards, "tools.py": SUPPORT_CODE}
+        company.team("support", support, **state).worker()
+        company.api, company.gateway = api, Gateway(company)
         yield company
 
 
 @pytest.fixture(scope="module")
 def helper(company):
-    return Gateway(company).client("helper")
+    return company.gateway.client("helper")
 
 
 def test_the_guards_of_both_teams_hold_and_a_refused_call_takes_no_budget(company, helper):
@@ -98,6 +112,14 @@ def test_an_agent_that_is_handed_work_is_guarded_and_its_run_waits_for_the_appro
     assert used(company, "helper") - before == 7
 
 
-def test_a_guarded_call_still_asks_its_user_to_connect_an_account(helper):
-    asked = helper.call("mail.read", user="dana")
-    assert (asked.status, asked.connect) == ("need_approval", "mail")
+def test_an_upstreams_refusal_of_a_users_token_passes_its_guards(company, helper):
+    asked = helper.call("crm.find", {"tag": "x"}, user="dana")
+    assert (asked.status, asked.connect) == ("need_approval", "crm")
+    body = {"user": "dana", "agents": ["helper"], "access_token": "crm-token-7c41d0a9"}
+    root = company.gateway.headers(person="root")
+    eventually(lambda: company.gateway.http.post("/v1/connections/crm", json=body, headers=root).is_success)
+    assert helper.wait(asked.call_id, PATIENCE).data == {"tag": "x"}
+
+    company.api.script["bo@example.com"] += [(401, {})]
+    said = helper.call("crm.relay", user="dana").data
+    assert "can connect at" in said and "[masked]" in said and "example.com" not in said
