@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError, OnProgress, Progress, Result
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.connection import RedisConnection
@@ -64,7 +65,7 @@ class ReplyListener:
         self._outage: Unavailable | None = None
         self._first_try_over = asyncio.Event()  # to subscribe
         self._answered_at = time.monotonic()
-        self._confirming: set[asyncio.Task[None]] = set()
+        self._confirming = BackgroundTasks()
 
     async def run(self) -> None:
         try:
@@ -118,8 +119,7 @@ class ReplyListener:
         for envelope in message.split(b"\n"):
             result = read_result(envelope)
             if result.executed == "no" and result.done and self._ledger.has_replicas:
-                self._confirming.add(task := asyncio.create_task(self._confirm(result)))
-                task.add_done_callback(self._confirming.discard)
+                self._confirming.start(self._confirm(result))
             else:
                 self._update(result)
 

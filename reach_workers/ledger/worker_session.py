@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import compress
 from math import inf
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import Progress
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.celery_messages import priority_queues_of, queue_of, signal_of
@@ -197,7 +198,7 @@ class QueueConsumer:
         self._worker_id = worker_id
         self._on_work = on_work
         self._redis = RedisConnection(url)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._tools: list[str] = []
         self._pops: list[_Pop] = []
         self._pop_of: dict[str, _Pop] = {}
@@ -206,7 +207,7 @@ class QueueConsumer:
         self._watched: set[str] = set()
         self._stepped = asyncio.Event()
         self._resting = 0
-        self._keep(self._scan_for_ever())
+        self._tasks.start(self._scan_for_ever())
 
     def serve(self, tools: Iterable[str]) -> None:
         self._tools = list(tools)
@@ -214,7 +215,7 @@ class QueueConsumer:
             self._wake(pop)
         for first in range(len(self._pops) * _TOOLS_PER_POP, len(self._tools), _TOOLS_PER_POP):
             self._pops.append(_Pop(self._url, f"reach:wake:{self._worker_id}:{first}", first))
-            self._keep(self._pop_for_ever(self._pops[-1]))
+            self._tasks.start(self._pop_for_ever(self._pops[-1]))
         self._pop_of = {tool: self._pops[index // _TOOLS_PER_POP] for index, tool in enumerate(self._tools)}
         self._lists_of = {tool: [queue_of(tool), *priority_queues_of(tool)] for tool in self._tools}
         self._paused.clear()
@@ -241,7 +242,7 @@ class QueueConsumer:
         """This queue has had a message from `send_task`, so the next should not have to wait for a scan."""
         if tool not in self._watched and len(self._watched) < _MOST_WATCHES and self.serves(tool):
             self._watched.add(tool)
-            self._keep(self._watch_until_idle(tool))
+            self._tasks.start(self._watch_until_idle(tool))
 
     def stepped(self) -> None:
         self._stepped.set()
@@ -252,10 +253,6 @@ class QueueConsumer:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._redis.close()
-
-    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
 
     async def _next_step(self) -> None:
         self._stepped.clear()
@@ -326,7 +323,7 @@ class QueueConsumer:
         """Ends a pop, so that it is sent again with the tools that it should name now."""
         if pop.blocked_on is not None:
             pop.blocked_on = None
-            self._keep(self._push(pop.wake_key))
+            self._tasks.start(self._push(pop.wake_key))
 
     async def _push(self, wake_key: str) -> None:
         signal = {"key": wake_key, "token": 1, "seconds": _BLOCK_SECONDS}

@@ -20,6 +20,7 @@ from celery.exceptions import TaskError
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError
 from reach_workers.client.requests import malformed, read_request
 from reach_workers.client.session import LedgerClient
@@ -38,7 +39,7 @@ class CeleryTasks:
     def __init__(self, url: str, client: LedgerClient) -> None:
         self._client = client
         self._canvas = _Canvas(url)
-        self._pending: set[asyncio.Task[None]] = set()
+        self._pending = BackgroundTasks()
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -57,9 +58,7 @@ class CeleryTasks:
         self._keep(partial(self._client.ledger.revoke, call_id_for(task_id), interrupt))
 
     def _keep(self, work: Callable[[], Awaitable[None]]) -> None:
-        task = asyncio.create_task(_through_outages(work))
-        self._pending.add(task)
-        task.add_done_callback(self._pending.discard)
+        self._pending.start(_through_outages(work))
 
     async def _submit(self, task: CeleryTask, key: str) -> None:
         call_id, ledger = call_id_for(task.id), self._client.ledger

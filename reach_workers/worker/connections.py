@@ -1,12 +1,13 @@
 """Gives each attempt at a per-user upstream its user's token, or has the ledger ask the user to connect."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError, Outcome
 from reach_workers.catalog.connections import AccountProvider, connect_path
 from reach_workers.errors import ConfigError, Denied, ReachError, Unavailable
@@ -34,7 +35,7 @@ class UserTokens:
         self._source: TokenSource | None = None
         self._opening = asyncio.Lock()
         self._changed = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     def serve(self, providers: dict[str, AccountProvider]) -> None:
         self.providers = providers
@@ -49,12 +50,12 @@ class UserTokens:
         if attempt.token:
             start()
         else:
-            self._in_background(self._fetch_and_start(attempt, provider, start))
+            self._tasks.start(self._fetch_and_start(attempt, provider, start))
 
     def recover(self, attempt: Attempt, outcome: Outcome, then: Callable[[Attempt, Outcome], None]) -> None:
         """The upstream has refused the token. The call is retried with a new one, or waits for its user."""
         attempt.stop = lambda _: None  # its sandbox has moved on
-        self._in_background(self._recover(attempt, outcome, then))
+        self._tasks.start(self._recover(attempt, outcome, then))
 
     async def keep_published(self) -> None:
         """The gateway has no registry and no secrets of tools, so it learns from here how people connect."""
@@ -136,10 +137,6 @@ class UserTokens:
         async with self._opening:
             self._source = self._source or await asyncio.to_thread(_open, self._settings)
         return self._source
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
 
 
 def _open(settings: Settings) -> "TokenSource":

@@ -6,12 +6,12 @@ process, so whatever one says is checked and masked again here.
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable
 from math import isfinite
-from typing import Any
 
 import msgspec
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import MAX_RESULT_BYTES, CallError, Outcome, Progress, failure
 from reach_workers.catalog.definitions import Operation, SandboxSpec
 from reach_workers.file import ids_in
@@ -62,7 +62,7 @@ class PooledSandbox:
         self._defined: dict[str, Operation] = {}
         self._sensitive: dict[int, Spellings] = {}  # by attempt
         self._files: dict[int, CallFiles] = {}
-        self._requests: set[asyncio.Task[None]] = set()
+        self._requests = BackgroundTasks()
 
     @property
     def takes_work(self) -> bool:
@@ -142,11 +142,11 @@ class PooledSandbox:
         elif isinstance(message, protocol.ProgressUpdate):
             self._listener.progressed(attempt, self._checked_progress(message.progress, attempt))
         elif isinstance(message, protocol.ChildCall):
-            self._in_background(self._call_child(attempt, message))
+            self._requests.start(self._call_child(attempt, message))
         elif isinstance(message, protocol.FileRequest):
-            self._in_background(self._transfer(self._files_of(attempt), message))
+            self._requests.start(self._transfer(self._files_of(attempt), message))
         elif isinstance(message, protocol.HostCall) and attempt.tool.agent:
-            self._in_background(self._answer_agent(attempt, message))
+            self._requests.start(self._answer_agent(attempt, message))
 
     def _finish(self, attempt: Attempt, reported: Outcome) -> None:
         # Work that ended in success just before it could be stopped is a success.
@@ -162,11 +162,6 @@ class PooledSandbox:
             outcome = self._refusals.explain(attempt, outcome)
         self._forget(attempt)
         return self._listener.finished(attempt, outcome)
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._requests.add(task)
-        task.add_done_callback(self._requests.discard)
 
     def _forget(self, attempt: Attempt) -> None:
         self.process.output.end(attempt)
@@ -267,7 +262,7 @@ class SandboxPool:
         self._scrubber = Scrubber()
         self._values: dict[str, str] = {}
         self._sandboxes: list[PooledSandbox] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._rotating: asyncio.Task[None] | None = None
         self._start_error: CallError | None = None
         self._retry_at = 0.0
@@ -313,7 +308,7 @@ class SandboxPool:
         self._sandboxes = [each for each in self._sandboxes if each.attempts or not each.retired]
         # In a task of its own, or a Vault that hangs would hold up the secrets of every other sandbox.
         if self._sandboxes and self.spec.secrets and (not self._rotating or self._rotating.done()):
-            self._rotating = self._in_background(self._rotate())
+            self._rotating = self._tasks.start(self._rotate())
 
     def retire(self) -> None:
         """Running attempts end as they began; new ones go elsewhere."""
@@ -339,12 +334,7 @@ class SandboxPool:
     def _start(self) -> None:
         sandbox = PooledSandbox(self.spec, self._scrubber, self._listener)
         self._sandboxes.append(sandbox)
-        self._in_background(self._start_process(sandbox))
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
+        self._tasks.start(self._start_process(sandbox))
 
     async def _start_process(self, sandbox: PooledSandbox) -> None:
         began = time.monotonic()

@@ -23,6 +23,7 @@ from pydantic import BaseModel, ConfigDict
 from sse_starlette.sse import AppStatus
 from starlette.types import Message, Receive, Scope, Send
 
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import Name, Result
 from reach_workers.errors import ReachError, Unavailable
 from reach_workers.gateway.auth import Identity
@@ -53,7 +54,7 @@ class SdkServer:
             server, stateless=True, json_response=True, json_cancel_on_disconnect=True
         )
         self._events = StreamableHTTPSessionManager(server, stateless=True)
-        self._serving: set[asyncio.Task[None]] = set()
+        self._serving = BackgroundTasks()
 
     async def run(self, on_ready: Callable[["SdkServer"], None]) -> None:
         async with self._json.run(), self._events.run():
@@ -70,15 +71,13 @@ class SdkServer:
         method, body = message.get("method"), msgspec.json.encode(message)
         streams = method == "tools/call" and request.takes_events and b'"progressToken"' in body
         headers = [each for each in scope["headers"] if not each[0].startswith((b"content-", b"accept"))]
-        serving = asyncio.create_task(
+        serving = self._serving.start(
             (self._events if streams else self._json).handle_request(
                 {**scope, "headers": headers + _AS_SPECIFIED, _REQUEST_KEY: request},
                 _replay(body, receive),
                 _with_session_id(send) if method == "initialize" else send,
             )
         )
-        self._serving.add(serving)
-        serving.add_done_callback(self._serving.discard)
         try:
             await asyncio.shield(serving)
         except asyncio.CancelledError:  # the gateway is stopping: answer with the call as it stands

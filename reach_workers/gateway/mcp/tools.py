@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from reach_workers.admission import Admission
+from reach_workers.background import BackgroundTasks
 from reach_workers.calls import Call, CallError, OnProgress, Progress, Request, Result
 from reach_workers.catalog.names import alias
 from reach_workers.catalog.schemas import may_mirror_headers
@@ -74,12 +75,10 @@ class Cancellations:
     def __init__(self, redis_url: str) -> None:
         self.listeners: dict[str, Callable[[], None]] = {}  # by `McpRequest.address`
         self._channel = CancellationChannel(redis_url)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     def start(self, cancelling: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(cancelling)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(cancelling)
 
     async def announce(self, address: str) -> None:
         await self._channel.announce(address)
