@@ -6,6 +6,7 @@ Only a process's own children are ever signalled. Until it has reaped one, that 
 # This module uses os.path: pathlib is too slow for what runs many times a second.
 # ruff: noqa: PTH123, PTH208
 import ctypes
+import fcntl
 import os
 import signal
 import sys
@@ -46,6 +47,21 @@ def kill_child(pid: int) -> None:
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
+
+
+def tie_group(group: int) -> list[int]:
+    """Has the kernel kill the group when this process ends, even if the warden and template die with it.
+
+    When one end of a pipe closes, the owner of the other is signalled. Only this process may hold these two.
+    """
+    ends = list(os.pipe())
+    if sys.platform == "linux":
+        with suppress(ProcessLookupError):
+            for end in ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
 
 
 def reap() -> dict[int, int]:

@@ -6,7 +6,6 @@ A job is one attempt of a call. Every job gets exactly one answer, `Done` or `De
 import asyncio
 import contextlib
 import ctypes
-import fcntl
 import os
 import signal
 import socket
@@ -26,6 +25,7 @@ from reach_workers.catalog.definitions import Operation
 from reach_workers.results.masking import call_token
 from reach_workers.results.shaping import Shaper
 from reach_workers.sandbox import protocol
+from reach_workers.sandbox.descendants import tie_group
 from reach_workers.sandbox.failures import ErrorReporter
 from reach_workers.sandbox.output import current_job, labelled_streams, program_pipes
 from reach_workers.sandbox.protocol import Declined, Described, Done, Job, MessagePipe, Ready, ToSandbox
@@ -250,13 +250,7 @@ def _leads_group() -> bool:
 
 
 def _kill_group_on_exit() -> None:
-    # When one end of a pipe closes, the kernel signals the owner of the other end. Only this process holds
-    # the two, so however it dies, its group gets SIGKILL.
-    ends = list(os.pipe())
-    for each in ends:
-        fcntl.fcntl(each, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(each, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(each, fcntl.F_SETFL, os.O_ASYNC)
+    ends = tie_group(os.getpgrp())
 
     def close_in_child() -> None:
         while ends:

@@ -1,13 +1,11 @@
 """The two ways to reach an MCP server: as a child process on stdio, and at a URL."""
 
 import asyncio
-import fcntl
 import json
 import os
 import re
 import signal
 import socket
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -42,6 +40,7 @@ from reach_workers.connectors.mcp.session import LARGEST_MESSAGE, UNREADABLE, No
 from reach_workers.connectors.mcp.spec import RemoteServer, StdioServer
 from reach_workers.results.encoding import quote_long_decimals, repair_surrogates
 from reach_workers.sandbox.confinement import require_confinement
+from reach_workers.sandbox.descendants import tie_group
 from reach_workers.sandbox.runtime import Failed, Sandbox
 
 _EXIT_SECONDS = 0.4
@@ -196,14 +195,7 @@ async def _write(source: MemoryObjectReceiveStream[SessionMessage], channel: soc
 
 @contextmanager
 def _killed_afterwards(group: int) -> Iterator[None]:
-    """Also if the sandbox is killed first: the kernel then closes the pipe, and signals its owner."""
-    ends = os.pipe()
-    if sys.platform == "linux":
-        with suppress(ProcessLookupError):
-            for end in ends:
-                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    ends = tie_group(group)
     try:
         yield
     finally:
