@@ -19,7 +19,7 @@ from reach_workers.errors import ReachError, ToolError
 from reach_workers.results.masking import mask_tokens
 from reach_workers.sandbox.confinement import NotConfined
 from reach_workers.sandbox.environment import variable_advice
-from reach_workers.sandbox.network.rules import GENERAL_ADVICE, NetworkRules, network_advice
+from reach_workers.sandbox.network.rules import GENERAL_ADVICE, LISTEN_ADVICE, NetworkRules, network_advice
 from reach_workers.sandbox.path_advice import PathAdvice
 from reach_workers.sandbox.protocol import Setup, SetupFailed
 from reach_workers.sandbox.runtime import Failed, Sandbox
@@ -192,6 +192,14 @@ def confinement_advice(error: BaseException, setup: Setup) -> str | None:
     denials = [each for each in chain if isinstance(each, OSError) and each.errno == errno.EACCES]
     if advice := PathAdvice(setup).for_errors(chain) or variable_advice(chain):
         return advice
+    functions = {
+        frame.f_code.co_name for each in denials for frame, _ in traceback.walk_tb(each.__traceback__)
+    }
+    if functions & {
+        "create_server",
+        "server_bind",
+    }:  # Landlock refuses the port before the supervisor is asked
+        return LISTEN_ADVICE
     if denials and (address := _address(chain)):
         return None if NetworkRules(setup.spec.network).allows(*address) else network_advice(*address)
     unresolved = any(isinstance(each, socket.gaierror) for each in chain)

@@ -41,7 +41,7 @@ def repeat_interrupted_socket_calls() -> None:
             if result != errno.EINTR and (result or not _never_connected(self)):
                 return result
 
-    socket.socket.__init__ = create_surely  # type: ignore[method-assign, assignment]
+    socket.socket.__init__ = create_surely  # type: ignore[method-assign]
     socket.socket.connect = connect_surely  # type: ignore[method-assign, assignment]
     socket.socket.connect_ex = connect_ex_surely  # type: ignore[method-assign, assignment]
 

@@ -41,6 +41,7 @@ def with_latest(texts: list[str], text: str) -> list[str]:
 
 def explained(message: str, refusals: Iterable[str]) -> str:
     """A Python tool's own exception may have named the host already, and its port too."""
-    if not (lines := list(refusals)) or "add to the tool: network:" in message:
+    lines = [each for each in refusals if each not in message]
+    if not lines or "add to the tool: network:" in message:
         return message
     return "\n".join([message.removesuffix(f"\n{GENERAL_ADVICE}"), *lines])

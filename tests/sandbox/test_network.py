@@ -174,6 +174,8 @@ def test_a_client_may_choose_its_source_address_but_not_a_port(python_tool, list
     assert box.data(code=code) == "127.0.0.2"
     assert "PermissionError" in refusal(box, "socket.create_server(('127.0.0.1', 0))")
     assert "may not listen" in box.refusals[-1]
+    for server in ("socket.create_server({})", "import socketserver; socketserver.TCPServer({}, None)"):
+        assert "may not listen" in refusal(box, server.format(("127.0.0.2", address[1])))
 
 
 def test_frequent_signals_fail_no_connection(python_tool, listen):

@@ -10,6 +10,7 @@ GENERAL_ADVICE = (
     "The sandbox may have blocked this. A tool reaches only what it declares: "
     'network: ["HOST:PORT"], paths: {read: [PATH], write: [PATH]}'
 )
+LISTEN_ADVICE = "The tool may not listen on a port. Its own processes can talk over a Unix socket."
 
 
 class NetworkRules:

@@ -26,7 +26,7 @@ from reach_workers.sandbox.file_rules import within
 from reach_workers.sandbox.network.datagrams import DatagramSocket, free_number, timeout_of
 from reach_workers.sandbox.network.hosts import Hosts, is_dns_server
 from reach_workers.sandbox.network.proxy import ProxyRelay
-from reach_workers.sandbox.network.rules import NetworkRules, canonical, entry_advice
+from reach_workers.sandbox.network.rules import LISTEN_ADVICE, NetworkRules, canonical, entry_advice
 from reach_workers.sandbox.network.seccomp import SOCKET_TYPE_MASK, Handover, can_supervise, runs_foreign_code
 from reach_workers.sandbox.network.system_calls import NONBLOCKING, Address, SystemCall, error, family_of
 
@@ -257,7 +257,7 @@ class Sockets:
                 del self._listening[next(iter(self._listening))]
             self._held.pop(name).socket.close()
         elif name not in self._listening:
-            self._refuse("The tool may not listen on a port. Its own processes can talk over a Unix socket.")
+            self._refuse(LISTEN_ADVICE)
             raise error(errno.EACCES)
         call.succeed()
 
