@@ -52,7 +52,7 @@ def send_calls(fleet: Fleet, api: Upstream) -> None:
         [name] = chance.choices(list(TOOLS), [share for _, share, _ in TOOLS.values()])
         seconds = TOOLS[name][2] * chance.uniform(0.6, 1.4)
         if name == "invoices.render" and progress > 0.8:
-            seconds *= 6
+            seconds *= 4
         if name == "shipping.track" and progress > 0.75 and chance.random() < (progress - 0.7) * 4:
             api.script[name].append((503, {}))
         bot.submit(name, {"tag": name, "sleep": seconds})
@@ -68,12 +68,14 @@ def main() -> None:
         fleet.keeper()
         gateway = Gateway(fleet)
         fleet.workers(2)
-        with chromium() as browser, tab(browser, viewport={"width": 1200, "height": 880}) as page:
+        with chromium() as browser, tab(browser, viewport={"width": 1200, "height": 800}) as page:
             page.goto(f"{gateway.url}/sign-in?next=/tools")
             sign_in(page, gateway.key(person="dana"))
             send_calls(fleet, api)
             page.goto(gateway.url)
-            page.screenshot(path=PICTURE)
+            budgets = page.locator("#budgets").bounding_box()
+            shown = {"x": 0, "y": 0, "width": 1200, "height": budgets["y"] + budgets["height"] + 16}
+            page.screenshot(path=PICTURE, clip=shown, full_page=True)
 
 
 if __name__ == "__main__":

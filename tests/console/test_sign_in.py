@@ -50,6 +50,7 @@ def test_a_link_works_once_across_gateways_and_opening_it_does_not_spend_it(shop
     with ThreadPoolExecutor(len(visitors)) as threads:
         answers = list(threads.map(lambda each: each.submit("/sign-in/link", code=code), visitors))
     assert sorted(each.status_code for each in answers) == [303] + [401] * 5
+    assert Visitor(shop).get("/sign-in/link", params={"code": code}).status_code == 401
     [admin] = [each for each in visitors if each.name]
     assert admin.name.startswith("cli:") and admin.get("/audit").status_code == 200
     assert [row["actor"] for row in shop.fleet.audit("event = 'link_used'")] == [admin.name]
