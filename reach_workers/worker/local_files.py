@@ -16,6 +16,7 @@ from reach_workers.file_store import FileOwner, FileStore
 
 # A schema that takes the first and not the second asks for a handle, and not just for some text.
 _AN_ID, _NOT_AN_ID = (f"file_{'0' * 8}_{each * 24}" for each in "0z")
+_UPLOAD_FIELDS = {"text", "base64", "filename", "content_type"}
 
 
 async def store_arguments(store: FileStore, call: Call, tool: Tool) -> None:
@@ -55,7 +56,9 @@ def _opened(path: str) -> File:
 
 def _wants_handle(schema: Subschema, value: str) -> bool:
     accepts = schema.validator.is_valid
-    return not accepts(value) and accepts(_AN_ID) and not accepts(_NOT_AN_ID)
+    # An API's upload also takes its content as text, so the path itself would be sent as the file.
+    is_upload = accepts(_AN_ID) and schema.keywords.get("properties", {}).keys() == _UPLOAD_FIELDS
+    return is_upload or (not accepts(value) and accepts(_AN_ID) and not accepts(_NOT_AN_ID))
 
 
 def _of_member(schemas: list[Subschema], container: Any, key: str | int) -> list[Subschema]:

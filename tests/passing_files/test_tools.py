@@ -136,6 +136,20 @@ def test_an_api_takes_a_handle_where_it_takes_a_file(bot, api):
         assert refusal(bot.call("api.form", {"file": wrong}, user=user)) == ("NotFound", "no")
 
 
+def test_reach_run_uploads_the_file_at_a_path_and_never_the_path(fleet, api):
+    (fleet.root / "logo.png").write_bytes(PNG)
+    for tool, arguments in (
+        ("form", {"file": "logo.png", "note": "logo.png"}),
+        ("raw", {"body": "logo.png"}),
+    ):
+        assert fleet.run("run", f"api.{tool}", json.dumps(arguments)).returncode == 0
+    assert "Cannot read the file" in fleet.run("run", "api.form", '{"file": "lgoo.png"}').stderr
+    assert api.received[-2:] == [
+        ("logo.png", "image/png", PNG, {"note": "logo.png"}),
+        (None, "application/octet-stream", PNG, {}),
+    ]
+
+
 @pytest.mark.parametrize("what", ["logo", "moved"])
 def test_a_small_download_is_still_a_blob_and_the_model_sees_its_handle(bot, what):
     result = bot.call("api.get", {"what": what})
