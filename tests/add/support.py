@@ -69,10 +69,10 @@ def publish_to_npm(registry, name, version, install_script=None):
     registry.add_json(f"/{name}/latest", manifest)
 
 
-def publish_wheel(index, downloads, name, version, says=None):
+def publish_wheel(index, downloads, name, version, says=None, code=""):
     info = f"{name}-{version}.dist-info"
     files = {
-        f"{name}.py": f"def main(): print({says or version!r})",
+        f"{name}.py": f"{code}\ndef main(): print({says or version!r})",
         f"{name}.pth": "import sys; open(sys.prefix + '/ran', 'w').close()",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",

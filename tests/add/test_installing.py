@@ -122,6 +122,12 @@ def test_uvs_own_settings_win_and_a_missing_package_is_named(tmp_path, pypi):
     assert not (project / "registry/packages.lock").exists()
 
 
+def test_a_server_for_the_older_sdk_is_told_how_to_get_it(tmp_path, pypi):
+    pasted = json.dumps({"mcpServers": {"old": {"command": "uvx", "args": ["old"]}}})
+    publish_wheel(pypi, pypi.downloads, "old", "1.0", code="import mcp.server.fastmcp")
+    assert "add: --with, 'mcp<2'" in reach(tmp_path, "add", stdin=pasted, **pypi.env).stdout
+
+
 def test_an_option_that_cannot_be_followed_is_refused_at_its_line(tmp_path):
     done = reach(project_with(tmp_path, "[uvx, --with-editable, ., greeter]"), "check")
     assert done.returncode == 1 and "r.yaml:1: the option --with-editable of `uvx`" in done.stderr

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,6 +26,10 @@ from reach_workers.worker.discovery import Discovery
 Fillers = list[tuple[str, Callable[[Draft], None]]]  # each upstream's name, and what writes its entry
 
 _MOST_SHOWN = 12
+# Many servers name no upper version of the SDK, and end with one of these under its second.
+_IS_FOR_OLDER_SDK = re.compile(
+    r"'Server' object has no attribute|(No module named|ImportError: .* from) 'mcp\b"
+)
 
 
 def add_upstreams(
@@ -133,6 +138,8 @@ def _tools(draft: Draft, registry: Registry) -> list[Tool]:
             warn("\n    ".join([f"  It has not listed its tools: {answer.failure}", *printed[-_MOST_SHOWN:]]))
             if "HTTP 401" in answer.failure and "auth" not in draft.entry:
                 say("  If each user signs in to it, add beside `mcp`: auth: {type: user_oauth}")
+            if part.package and part.package.launcher == "uvx" and _IS_FOR_OLDER_SDK.search("".join(printed)):
+                say("  It may be written for version 1 of the MCP SDK. After `uvx`, add: --with, 'mcp<2'")
             say("  Mend its file, and run `reach check`.")
             return []
         described = answer.described
