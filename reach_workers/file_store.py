@@ -23,6 +23,7 @@ from msgspec import Struct
 
 from reach_workers.calls import Call
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.events import Event
 from reach_workers.file import (
     CHUNK_BYTES,
     FILE_ID,
@@ -46,6 +47,7 @@ LIFETIME_SECONDS = 86_400
 _SWEEP_SECONDS = 300
 _CHECKED_SECONDS = 2
 _SPARE_DISK_BYTES = 256 << 20  # Redis and the audit may be on the same disk
+_COUNTED_BYTES = 8 << 20  # how much of a file may be written before other processes learn of it
 _BUCKET_URL = re.compile(r"(?i:s3)://(?:([^:@]+):([^@]+)@)?([\w.-]+)(?:/([^?@]*))?(?:\?([^@]*))?")
 _URL_FORM = "a folder, or look like s3://KEY:SECRET@bucket/prefix?region=eu-west-1&endpoint=https://host"
 _COPY_EXACTLY = " Copy the handle exactly as it was given."
@@ -111,14 +113,14 @@ class FileStore:
         objects = await self._objects()
         file_id, size = f"file_{int(time.time()):08x}_{secrets.token_hex(12)}", 0
         refusal: Exception | None = None
+        share, kept = _DiskShare(self._folder, self._ledger, owner.agent), 0
 
         async def counted() -> AsyncIterator[bytes]:
             nonlocal size, refusal
             try:
                 async for chunk in chunks:
                     check_size(size := size + len(chunk))
-                    if self._folder and shutil.disk_usage(self._folder).free < _SPARE_DISK_BYTES:
-                        raise StoreUnavailable("The disk that holds the fleet's files is nearly full.")
+                    await share.grow_to(size)
                     yield chunk
             except Exception as error:  # obstore would hand it back as one of its own
                 refusal = error
@@ -129,12 +131,45 @@ class FileStore:
                 await objects.put_async(file_id, counted(), max_concurrency=1)
                 handle = Handle(file_id, clean_name(name), clean_type(type, clean_name(name)), size)
                 await objects.put_async(f"{file_id}.json", msgspec.json.encode(_Record(handle, owner)))
+                kept = size
         except Unavailable as error:
             raise refusal or error from None
+        finally:
+            await share.settle(kept)
         return handle
+
+    async def upload(
+        self,
+        owner: FileOwner,
+        name: str,
+        type: str | None,
+        chunks: AsyncIterable[bytes],
+        person: str | None = None,
+    ) -> Handle:
+        """`put`, for a client or a `person`. It is audited, since no call records it."""
+        handle = await self.put(owner, name, type, chunks)
+        await self._audit("file_uploaded", _Record(handle, owner), person)
+        return handle
+
+    async def for_download(
+        self, file_id: str, owner: FileOwner | Callable[[FileOwner], bool], person: str | None = None
+    ) -> Handle:
+        """`find`, for a client or a `person` who will get the content. It is audited first."""
+        await self._audit("file_downloaded", record := await self._record(file_id, owner), person)
+        return record.handle
+
+    async def _audit(self, event: str, record: _Record, person: str | None) -> None:
+        assert self._ledger
+        catalog, (agent, user) = await self._ledger.catalog(), record.owner
+        detail = msgspec.structs.asdict(record.handle) | {"agent_id": agent, "user_id": user}
+        team = catalog.team_of_agent(agent) if catalog else ""
+        await self._ledger.record(Event(event=event, actor=person, detail=detail, team=team))
 
     async def find(self, file_id: str, owner: FileOwner | Callable[[FileOwner], bool]) -> Handle:
         """`owner` is whose it must be, or a test of that. Another's file counts as absent."""
+        return (await self._record(file_id, owner)).handle
+
+    async def _record(self, file_id: str, owner: FileOwner | Callable[[FileOwner], bool]) -> _Record:
         if not FILE_ID.fullmatch(file_id):
             raise FileError("NotFound", NOT_A_HANDLE)
         if expiry_of(file_id) <= time.time():
@@ -145,7 +180,7 @@ class FileStore:
             record = msgspec.json.decode(bytes(text), type=_Record)
         if not (owner(record.owner) if callable(owner) else record.owner == owner):
             raise _absent(file_id)
-        return record.handle
+        return record
 
     async def given_to(self, call: Call) -> tuple[tuple[Handle, ...], tuple[str, ...]]:
         """For an approver: the files that the call's arguments name, and why any others cannot be shown."""
@@ -220,6 +255,36 @@ class FileStore:
         from obstore.store import LocalStore  # only now: most processes never see a file
 
         return self._bucket.open() if self._bucket else LocalStore(self._folder)
+
+
+class _DiskShare:
+    """An agent may hold no more of a disk than is still free, so it always leaves room for the others."""
+
+    def __init__(self, folder: Path | None, ledger: Ledger | None, agent: str) -> None:
+        self._folder, self._ledger, self._agent = folder, ledger, agent
+        self._counted = self._held = self._next_count = 0  # `_held` is of all its files, `_counted` of this
+
+    async def grow_to(self, size: int) -> None:
+        if not self._folder:  # a bucket does not fill
+            return
+        if size >= self._next_count:
+            await self.settle(size)
+            self._next_count = size + _COUNTED_BYTES
+        room = shutil.disk_usage(self._folder).free - _SPARE_DISK_BYTES
+        if room < 0:
+            raise StoreUnavailable("The disk that holds the fleet's files is nearly full.")
+        if self._held - self._counted + size > room:
+            raise FileError(
+                "TooLarge",
+                f"The files of the agent {self._agent!r} would take more of the disk than is left for "
+                "others. There is room again as its files expire, a day after they were made.",
+            )
+
+    async def settle(self, size: int) -> None:
+        if self._folder and self._ledger and size != self._counted:
+            with suppress(Unavailable):  # a tool's finished work is not thrown away for want of a count
+                more, self._counted = size - self._counted, size
+                self._held = await self._ledger.count_file_bytes(self._agent, more, LIFETIME_SECONDS)
 
 
 class _Bucket(NamedTuple):

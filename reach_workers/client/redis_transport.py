@@ -69,11 +69,11 @@ class RedisTransport:
         return self._events.follow(self._owner.agent, after, types)
 
     async def upload(self, file: File, user: str | None) -> Handle:
-        return await self._files.put(await self._file_owner(user), file.name, file.type, file.stream())
+        return await self._files.upload(await self._file_owner(user), file.name, file.type, file.stream())
 
     @asynccontextmanager
     async def download(self, file_id: str, user: str | None) -> AsyncIterator[Download]:
-        handle = await self._files.find(file_id, await self._file_owner(user))
+        handle = await self._files.for_download(file_id, await self._file_owner(user))
         yield handle.name, self._files.read(handle)
 
     @cached_property

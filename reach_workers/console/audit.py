@@ -35,6 +35,8 @@ EVENTS = (
     "catalog_changed",
     "console_call",
     "call_replayed",
+    "file_uploaded",
+    "file_downloaded",
 )
 _SEARCHED = {
     "tool": ("tool_name",),

@@ -1,5 +1,6 @@
 """Downloading a file in the console: one that a waiting call would use, or one of the person's own."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.responses import Response
@@ -16,14 +17,14 @@ _MOST_LINKS = 50
 
 async def own_files_in(request: PageRequest, text: str) -> list[Handle]:
     """The files that a result or an answer names, and that the person may download."""
-    found = []
+    found, is_own = [], await _ownership(request)
     for file_id in list(dict.fromkeys(FILE_ID.findall(text)))[:_MOST_LINKS]:
         with suppress(FileError, Unavailable):
-            found.append(await _own_file(request, file_id))
+            found.append(await request.services.files.find(file_id, is_own))
     return found
 
 
-async def _own_file(request: PageRequest, file_id: str) -> Handle:
+async def _ownership(request: PageRequest) -> Callable[[FileOwner], bool]:
     """A file without a user is for the admins of its agent, who alone can make such a call here."""
     catalog = (await request.services.session.admission()).catalog
 
@@ -32,22 +33,25 @@ async def _own_file(request: PageRequest, file_id: str) -> Handle:
             return request.runs(catalog.team_of_agent(owner.agent))
         return owner.user == request.identity.person
 
-    return await request.services.files.find(file_id, is_own)
+    return is_own
+
+
+async def _download(request: PageRequest, may_read: Callable[[FileOwner], bool]) -> Response:
+    files, file_id = request.services.files, request.http.path_params["file"]
+    with file_errors():
+        return await attachment(files, await files.for_download(file_id, may_read, request.identity.person))
 
 
 async def download_own(request: PageRequest) -> Response:
-    with file_errors():
-        handle = await _own_file(request, request.http.path_params["file"])
-        return await attachment(request.services.files, handle)
+    return await _download(request, await _ownership(request))
 
 
 async def download_for_approval(request: PageRequest) -> Response:
     approvals, wanted = request.services.approvals, request.http.path_params
     pending = await approvals.get(request.identity, wanted["call_id"])
-    if not (handle := next((each for each in pending.files if each.file == wanted["file"]), None)):
+    if wanted["file"] not in (each.file for each in pending.files):
         raise HttpProblem(404, "NotFound", "The call has no such file, or the file has expired.")
-    with file_errors():
-        return await attachment(request.services.files, handle)
+    return await _download(request, lambda _: True)  # the call lists only files that are its caller's
 
 
 ROUTES = [

@@ -85,8 +85,12 @@ async def upload(request: PageRequest) -> Response:
     try:
         check_size(int(http.headers.get("content-length", 0)))
         # The name decides the type: on Windows, a browser calls a CSV file an Excel workbook.
-        handle = await request.services.files.put(
-            owner, request.form.get("name", ""), None, streamed_body(http.scope, http.receive)
+        handle = await request.services.files.upload(
+            owner,
+            request.form.get("name", ""),
+            None,
+            streamed_body(http.scope, http.receive),
+            request.identity.person,
         )
     except (FileError, StoreUnavailable) as error:
         raise HttpProblem(409, "Unavailable", str(error)) from None  # the page for a 503 would blame Redis

@@ -214,6 +214,10 @@ def _other_row(event: Event) -> AuditRow:
     row.team = event.team or None
     if event.event == "limits_changed" and event.detail:
         row.tool_name = event.detail.get("tool")
+    if event.event in ("file_uploaded", "file_downloaded") and event.detail:
+        file = dict(event.detail, name=mask_text(event.detail["name"], MESSAGE_CHARS))
+        row.agent_id, row.user_id, row.caller_team = file.pop("agent_id"), file.pop("user_id"), row.team
+        row.detail = json_text(file)
     return row
 
 

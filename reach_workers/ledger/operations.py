@@ -262,6 +262,14 @@ class Ledger:
         value: bytes | None = await self._redis.execute("GETDEL", f"reach:once:{name}")
         return value.decode() if value else None
 
+    async def count_file_bytes(self, agent: str, more: int, lifetime: int) -> int:
+        """Adds to what the agent has stored, and gives the sum of the hours whose files may still be kept."""
+        hour, hours = int(await self.time()) // 3600, lifetime // 3600 + 1
+        keys = [f"reach:file-bytes:{hour - back}:{agent}" for back in range(hours)]
+        await self._redis.execute("SET", keys[0], 0, "NX", "EX", hours * 3600)
+        await self._redis.execute("INCRBY", keys[0], more)
+        return sum(int(each or 0) for each in await self._redis.execute("MGET", *keys))
+
     async def turns(self, conversation: str) -> list[bytes]:
         """A conversation's requests and answers, oldest first."""
         return list(

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -112,6 +113,42 @@ def test_an_approver_is_not_shown_a_file_that_the_call_could_not_read(fleet, bot
     page = fleet.gateway.http.get(f"/approvals/{call_id}", headers=fleet.gateway.headers(person="dana")).text
     assert "There is no file" in page and "Download" not in page
     bot.cancel(call_id)
+
+
+def test_uploads_and_downloads_are_audited(fleet, bot):
+    handles = [
+        each.upload(b"abc", name="4111 1111 1111 1111.txt", user="lee") for each in (bot, fleet.client())
+    ]
+    for client, handle in zip((bot, fleet.client()), handles, strict=True):
+        client.download(handle, io.BytesIO(), user="lee")
+        fleet.gateway.http.get(f"/files/{handle['file']}", headers=fleet.gateway.headers(person="lee"))
+    keeper = fleet.keeper()
+    for handle in handles:
+        rows = fleet.audit("detail LIKE ? ORDER BY seq", f"%{handle['file']}%")
+        assert [(row["event"], row["agent_id"], row["user_id"], row["actor"]) for row in rows] == [
+            ("file_uploaded", "bot", "lee", None),
+            ("file_downloaded", "bot", "lee", None),
+            ("file_downloaded", "bot", "lee", "lee"),
+        ]
+        assert json.loads(rows[0]["detail"])["size"] == 3 and "4111 1111 1111" not in rows[0]["detail"]
+    fleet.stop(keeper)
+
+
+def test_one_agent_cannot_take_the_whole_disk(fleet, bot):
+    def count(more=0):
+        return fleet.ledger("count_file_bytes", "other", more, 86_400)
+
+    other, before = fleet.client("other"), count()
+    other.upload(bytes(1_200_000))
+    assert count() == before + 1_200_000
+    full = count(a_disk := shutil.disk_usage(fleet.root).total)
+    try:
+        with pytest.raises(FileError, match="than is left for others"):
+            other.upload(b"x")
+        assert other.call("orders.export", {"month": "May"}).error.type == "TooLarge"
+        assert count() == full and bot.upload(b"x")["size"] == 1
+    finally:
+        count(-a_disk)
 
 
 def test_the_manual(fleet, bot):

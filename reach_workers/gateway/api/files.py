@@ -48,7 +48,7 @@ async def upload_file(request: ApiRequest) -> ASGIApp:
         given = None if media_type.startswith(_FORM) else media_type.decode("latin-1")
         try:
             with file_errors():
-                handle = await request.services.files.put(
+                handle = await request.services.files.upload(
                     owner, request.query.name, given, streamed_body(scope, receive)
                 )
         except ReachError as error:
@@ -76,7 +76,7 @@ async def download_file(request: ApiRequest) -> Response:
     """
     files, owner = request.services.files, await _owner(request)
     with file_errors():
-        return await attachment(files, await files.find(request.path["file"], owner))
+        return await attachment(files, await files.for_download(request.path["file"], owner))
 
 
 async def attachment(files: FileStore, handle: Handle) -> Response:

@@ -55,6 +55,7 @@
 --   budget:SUM:END     user -> what is used in one period           budget-ranks:SUM:END  the users, by that
 --   budgets-unsaved    the amounts that no keeper has copied         budgeted   some budget has been used
 --   reserved:REQUEST   what a request to a model counts for
+--   file-bytes:HOUR:AGENT  what an agent has put into a folder of files in that hour
 --   restored           a keeper has put back what an emptied Redis lost  emptied  when that was, for an hour
 --   wake:ID:POP        ends a worker's blocking pop                   probe:TOKEN  its answer to a health check
 --   marks              how far each schedule, and the triggers, have got
