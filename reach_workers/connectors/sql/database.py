@@ -121,6 +121,15 @@ class Column(NamedTuple):
     references: tuple[str, str, str] | None = None  # schema, table, column
 
 
+class Derived(NamedTuple):
+    """A view, or one generated column of a table."""
+
+    schema: str
+    table: str
+    column: str | None
+    select: str  # the query that computes it; empty if the account may not see that
+
+
 @dataclass
 class Table:
     schema: str
@@ -196,6 +205,9 @@ class DriverConnection(ABC):
 
     @abstractmethod
     def add_columns(self, tables: list[Table]) -> None: ...
+
+    @abstractmethod
+    def derived(self) -> list[Derived]: ...
 
 
 class Driver(ABC):

@@ -24,6 +24,7 @@ from reach_workers.connectors.sql.database import (
     Column,
     DatabaseUnreachable,
     DataError,
+    Derived,
     Driver,
     DriverConnection,
     Rows,
@@ -32,7 +33,7 @@ from reach_workers.connectors.sql.database import (
     UnknownColumn,
     escape_account,
 )
-from reach_workers.connectors.sql.spec import Database
+from reach_workers.connectors.sql.spec import Database, quote
 from reach_workers.sandbox.network.rules import network_entry
 from reach_workers.sandbox.runtime import Failed
 
@@ -62,6 +63,15 @@ ORDER BY 1, 2
 _COLUMNS = """
 SELECT table_name, column_name, column_type, column_comment, column_key = 'PRI'
 FROM information_schema.columns WHERE table_schema = %s ORDER BY ordinal_position
+"""
+_VIEWS = """
+SELECT table_schema, table_name, NULL, view_definition FROM information_schema.views
+WHERE table_schema NOT IN ('information_schema', 'performance_schema', 'mysql', 'sys')
+"""
+_GENERATED = """
+SELECT table_schema, table_name, column_name, generation_expression FROM information_schema.columns
+WHERE table_schema NOT IN ('information_schema', 'performance_schema', 'mysql', 'sys')
+  AND generation_expression <> ''
 """
 _KEYS = """
 SELECT table_name, column_name, referenced_table_schema, referenced_table_name, referenced_column_name
@@ -156,6 +166,12 @@ class MysqlConnection(DriverConnection):
             for owner, name, kind, comment, primary in self._run(_COLUMNS, schema):
                 if table := by_name.get(owner):
                     table.columns.append(Column(name, kind, comment, bool(primary), keys.get((owner, name))))
+
+    def derived(self) -> list[Derived]:
+        return [Derived(*row) for row in self._run(_VIEWS)] + [
+            Derived(schema, table, column, f"SELECT {expression} FROM {quote(table, 'mysql')}")
+            for schema, table, column, expression in self._run(_GENERATED)
+        ]
 
 
 class MysqlDriver(Driver):

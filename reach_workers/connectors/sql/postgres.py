@@ -21,6 +21,7 @@ from reach_workers.connectors.sql.database import (
     Column,
     DatabaseUnreachable,
     DataError,
+    Derived,
     Driver,
     DriverConnection,
     Rows,
@@ -62,6 +63,17 @@ SELECT n.nspname, c.relname, a.attname, format_type(a.atttypid, a.atttypmod),
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace JOIN pg_attribute a ON a.attrelid = c.oid
 WHERE c.relname = ANY ($1) AND a.attnum > 0 AND NOT a.attisdropped
 ORDER BY a.attnum
+"""
+_DERIVED = """
+SELECT n.nspname, c.relname, NULL, coalesce(pg_get_viewdef(c.oid), '')
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relkind IN ('v', 'm') AND n.nspname !~ '^(pg_|information_schema$)'
+UNION ALL
+SELECT n.nspname, c.relname, a.attname::text,
+  concat('SELECT ', pg_get_expr(d.adbin, d.adrelid), ' FROM ', quote_ident(c.relname))
+FROM pg_attrdef d JOIN pg_attribute a ON (a.attrelid, a.attnum) = (d.adrelid, d.adnum)
+JOIN pg_class c ON c.oid = d.adrelid JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE a.attgenerated <> ''
 """
 
 
@@ -173,6 +185,9 @@ class PostgresConnection(DriverConnection):
         for schema, name, *column in self._connection.execute(_COLUMNS, [[table.name for table in tables]]):
             if table := by_name.get((schema, name)):
                 table.columns.append(Column(*column))
+
+    def derived(self) -> list[Derived]:
+        return [Derived(*row) for row in self._connection.execute(_DERIVED)]
 
 
 def _scalar(value: Any) -> Any:

@@ -20,6 +20,7 @@ from reach_workers.connectors.sql.database import (
     driver_for,
 )
 from reach_workers.connectors.sql.guard import check
+from reach_workers.connectors.sql.masks import copied_columns
 from reach_workers.connectors.sql.schema import SCHEMA_SECONDS, DatabaseSchema, allowed_tables
 from reach_workers.connectors.sql.spec import Database, Task
 from reach_workers.connectors.sql.statements import FixedStatement
@@ -33,7 +34,8 @@ Handler = Callable[[Transaction, dict[str, Any]], Any]
 def read_schema(connection: DriverConnection, driver: Driver) -> DatabaseSchema:
     tables = allowed_tables(connection.tables(), driver.database.tables)
     connection.add_columns(tables)
-    return DatabaseSchema(driver.dialect, tables, driver.database)
+    copies = copied_columns(connection, driver.database.mask, driver.dialect)
+    return DatabaseSchema(driver.dialect, tables, driver.database, copies)
 
 
 def _driver(setup: Setup) -> Driver:

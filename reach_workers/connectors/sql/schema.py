@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from reach_workers.catalog.names import matches
@@ -45,7 +46,10 @@ def listing(names: Iterable[str]) -> str:
 
 
 class DatabaseSchema:
-    def __init__(self, dialect: Dialect, tables: list[Table], database: Database) -> None:
+    def __init__(
+        self, dialect: Dialect, tables: list[Table], database: Database, copies: Iterable[str] = ()
+    ) -> None:
+        """`copies` are further masks, which need not match an allowed table."""
         self.dialect = dialect
         self._tables = tables
         self._absent = [glob for glob in database.tables if not any(t.is_named(glob) for t in tables)]
@@ -53,6 +57,9 @@ class DatabaseSchema:
         self._by_name |= {("", self._key(t.name)): t for t in tables if t.default}
         for mask in database.mask:
             self._apply(mask)
+        for mask in copies:
+            with suppress(StatementFailed):
+                self._apply(mask)
 
     def _key(self, name: str) -> str:
         return name.lower() if self.dialect == "sqlite" else name

@@ -4,9 +4,10 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -20,6 +21,7 @@ from reach_workers.connectors.sql.database import (
     Column,
     DatabaseUnreachable,
     DataError,
+    Derived,
     Driver,
     DriverConnection,
     Rows,
@@ -28,7 +30,7 @@ from reach_workers.connectors.sql.database import (
     UnknownColumn,
     too_large,
 )
-from reach_workers.connectors.sql.spec import Database
+from reach_workers.connectors.sql.spec import Database, Token, quote, tokens, without_trivia
 from reach_workers.sandbox.file_rules import is_env_file
 from reach_workers.sandbox.runtime import Failed
 
@@ -37,6 +39,7 @@ _UNUSABLE = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOTAD
 _TABLES = (
     "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY 1"
 )
+_DEFINITIONS = "SELECT type, name, sql FROM sqlite_master WHERE type IN ('table', 'view') AND sql LIKE '%as%'"
 _COLUMNS = """
 SELECT c.name, c.type, c.pk, k."table", k."to"
 FROM pragma_table_xinfo(?1) c LEFT JOIN pragma_foreign_key_list(?1) k ON k."from" = c.name
@@ -131,6 +134,12 @@ class SqliteConnection(DriverConnection):
                     Column(name, kind, comments.get(name.lower()), bool(primary), references)
                 )
 
+    def derived(self) -> list[Derived]:
+        found: list[Derived] = []
+        for kind, name, sql in self._connection.execute(_DEFINITIONS):
+            found += [_view(name, sql)] if kind == "view" else _generated(name, sql)
+        return found
+
     def _columns(self, table: Table) -> list[Any]:
         try:
             return self._connection.execute(_COLUMNS, [table.name]).fetchall()
@@ -138,6 +147,40 @@ class SqliteConnection(DriverConnection):
             if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
                 raise
             return []  # a view of a table that is gone must not take the other tables with it
+
+
+def _view(name: str, sql: str) -> Derived:
+    parts = _nested(sql)
+    at = next(n for n, part in enumerate(parts) if part.word == "as")
+    select, before = sql[parts[at + 1].start :], parts[at - 1]
+    if before.kind == "parentheses":  # it names its columns
+        select = f"WITH `its rows` {before.text} AS ({select}\n) SELECT * FROM `its rows`"
+    return Derived("main", name, None, select)
+
+
+def _generated(table: str, sql: str) -> Iterator[Derived]:
+    """SQLite keeps a generated column's expression only in the text of CREATE TABLE."""
+    body = next((part.text[1:-1] for part in _nested(sql) if part.kind == "parentheses"), "")
+    column = ""
+    for before, part in pairwise([Token("sign", ",", 0), *_nested(body)]):
+        if before.text == ",":
+            column = part.text[1:-1] if part.kind == "string" else part.value
+        elif before.word == "as" and part.kind == "parentheses":
+            yield Derived("main", table, column, f"SELECT {part.text} FROM {quote(table, 'sqlite')}")
+
+
+def _nested(sql: str) -> list[Token]:
+    """Its tokens, without comments. All that a pair of parentheses holds is one token."""
+    parts, opened = [], []
+    for token in without_trivia(list(tokens(sql, "sqlite"))):
+        if token.text == "(":
+            opened.append(token.start)
+        elif token.text == ")":
+            start = opened.pop()
+            token = Token("parentheses", sql[start : token.start + 1], start)
+        if not opened:
+            parts.append(token)
+    return parts
 
 
 def _text(data: bytes) -> str | bytes:

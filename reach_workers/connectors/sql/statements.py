@@ -7,8 +7,6 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sqlglot import exp
-
 from reach_workers.catalog import schemas
 from reach_workers.catalog.names import matches
 from reach_workers.connectors.sql.database import (
@@ -17,11 +15,12 @@ from reach_workers.connectors.sql.database import (
     DriverConnection,
     QueryRefused,
     Rows,
+    StatementFailed,
     Transaction,
 )
-from reach_workers.connectors.sql.query import parse, simplified, table_function
+from reach_workers.connectors.sql.masks import ResultMasks, copied_columns, names_in
 from reach_workers.connectors.sql.schema import SCHEMA_SECONDS, masked_columns
-from reach_workers.connectors.sql.spec import Task, Token, tokens, without_trivia
+from reach_workers.connectors.sql.spec import Dialect, Task, Token, tokens, without_trivia
 from reach_workers.errors import ConfigError
 from reach_workers.results.masking import MASK
 
@@ -34,14 +33,19 @@ class FixedStatement:
         self._most = task.max_rows
         self._template = StatementTemplate(task.statement, input_schema, driver)
         self._is_procedure = found[0].word == "call"
-        self._masks = _ResultMasks((*driver.database.mask, *task.mask), found, driver)
+        self._tokens, self._stated = found, (*driver.database.mask, *task.mask)
+        self._masks = ResultMasks(self._stated, found, driver.dialect)
+        if self._masks.refusal:
+            raise ConfigError(self._masks.refusal)
+        self._due = 0.0
         self._mask_check = _MaskCheck(driver.database.mask, () if self._is_procedure else task.mask, found)
 
     def run(self, transaction: Transaction, arguments: dict[str, Any]) -> Rows:
         rows = Rows(self._most)
         text, values = self._template.render(arguments)
         connection = transaction.connection
-        self._mask_check.check(connection)
+        if self._stated and time.monotonic() >= self._due:
+            self._read_masks(connection, transaction.driver.dialect)
         transaction.raise_if_cancelled()
         if self._is_procedure:
             transaction.reusable = False  # it may commit, or change the session
@@ -58,16 +62,20 @@ class FixedStatement:
         self._masks.hide(rows)
         return rows
 
-
-def _names_in(found: list[Token]) -> set[str]:
-    return {token.value.lower() for token in found if token.kind in ("word", "name")}
+    def _read_masks(self, connection: DriverConnection, dialect: Dialect) -> None:
+        self._mask_check.check(connection)
+        copies = copied_columns(connection, self._stated, dialect)
+        masks = ResultMasks((*self._stated, *copies), self._tokens, dialect)
+        if masks.refusal:
+            raise StatementFailed(f"The statement cannot run. {masks.refusal}")
+        self._masks, self._due = masks, time.monotonic() + SCHEMA_SECONDS
 
 
 class _MaskCheck:
     """Makes sure that each mask names a real column. A tool's own may also name one that it computes."""
 
     def __init__(self, shared: tuple[str, ...], own: tuple[str, ...], found: list[Token]) -> None:
-        self._names, self._shared, self._due = _names_in(found), shared, 0.0
+        self._names, self._shared = names_in(found), shared
         self._own = [
             mask
             for mask in own
@@ -75,7 +83,7 @@ class _MaskCheck:
         ]
 
     def check(self, connection: DriverConnection) -> None:
-        if not (self._shared or self._own) or time.monotonic() < self._due:
+        if not (self._shared or self._own):
             return
         every = connection.tables()
         named = [table for table in every if table.name.lower() in self._names]
@@ -86,106 +94,6 @@ class _MaskCheck:
             masked_columns(mask, tables, "the database")
         for mask in self._own:
             masked_columns(mask, named, "the statement or its tables")
-        self._due = time.monotonic() + SCHEMA_SECONDS
-
-
-class _ResultMasks:
-    """Hides the result columns that are named like a masked column, or are computed from one that is."""
-
-    def __init__(self, masks: tuple[str, ...], found: list[Token], driver: Driver) -> None:
-        names = _names_in(found)
-        pairs = [mask.lower().split(".")[-2:] for mask in masks]
-        pairs = [pair for pair in pairs if any(matches((pair[0],), name) for name in names)]
-        self.columns = tuple(column for _, column in pairs)
-        self._tables = tuple(table for table, _ in pairs)
-        self._has_row_values = driver.dialect == "postgres"  # as in `to_json(e)`
-        self._whole_rows: set[str] = set()  # the tables and subqueries whose rows hold a masked column
-        self._positions: set[int] = set()
-        self._all = False
-        try:
-            if pairs:
-                self._follow(_tree(found, driver))
-        except QueryRefused as error:
-            if any(matches(self.columns, name) for name in names):
-                raise ConfigError(f"It names a masked column, which cannot be traced. {error}") from None
-
-    def _follow(self, tree: exp.Expr) -> None:
-        lists = list(tree.find_all(exp.Select, exp.Returning))
-        sources = list(tree.find_all(exp.Table, exp.Subquery, exp.CTE, exp.Lateral, exp.Unnest))
-        known = None
-        while known != (known := (len(self.columns), len(self._whole_rows))):  # until nothing new is found
-            holders = filter(self._holds_masked, sources)
-            self._whole_rows |= {each.alias_or_name.lower() for each in holders} - {""}
-            self.columns += tuple(
-                {n for each in lists for n in self._aliases_of_masked(each)} - {*self.columns}
-            )
-        self._all = any(map(self._loses_track, (*lists, *sources)))
-        for each in lists:
-            if not each.find_ancestor(exp.Select, exp.CTE):
-                positions = self._positions_in(each)
-                self._positions.update(positions)
-                # After a star, only its name finds a column.
-                unnamed = any(not each.expressions[n].output_name for n in positions)
-                self._all |= unnamed and any(selected.is_star for selected in each.expressions)
-
-    def _holds_masked(self, source: exp.Expr) -> bool:
-        if isinstance(source, exp.Table):
-            return matches(self._tables, source.name.lower()) or source.name.lower() in self._whole_rows
-        select = source.find(exp.Select)
-        return bool(select and (self._positions_in(select) or self._stars_masked(select)))
-
-    def _stars_masked(self, select: exp.Expr) -> bool:
-        """Whether a `*` in its select list may stand for a masked column."""
-        has_star = any(each.is_star for each in select.expressions)
-        return has_star and any(map(self._holds_masked, select.find_all(exp.Table)))
-
-    def _loses_track(self, node: exp.Expr) -> bool:
-        """Whether a masked column gets a name here that cannot be known without the table's definition."""
-        if function := table_function(node):
-            return self._reads_masked(function)
-        if isinstance(node, exp.Select):
-            later_branch = isinstance(node.parent, exp.SetOperation) and node.arg_key == "expression"
-            return later_branch and self._stars_masked(node)
-        if isinstance(node, exp.Table):
-            return bool(node.alias_column_names) and self._holds_masked(node)
-        return bool(node.alias_column_names) and any(map(self._stars_masked, node.find_all(exp.Select)))
-
-    def _positions_in(self, listed: exp.Expr) -> list[int]:
-        return [n for n, selected in enumerate(listed.expressions) if self._reads_masked(selected)]
-
-    def _reads_masked(self, selected: exp.Expr) -> bool:
-        return not selected.is_star and any(map(self._is_masked, selected.find_all(exp.Column)))
-
-    def _is_masked(self, column: exp.Column) -> bool:
-        row = column.table if column.is_star else "" if column.table else column.name
-        is_row = self._has_row_values and row.lower() in self._whole_rows
-        return is_row or matches(self.columns, column.name.lower())
-
-    def _aliases_of_masked(self, listed: exp.Expr) -> set[str]:
-        """The names by which an outer query can refer to the masked items of this select list."""
-        whole = listed
-        while isinstance(whole.parent, exp.SetOperation | exp.Subquery | exp.CTE):
-            whole = whole.parent
-        first = whole.find(exp.Select, bfs=False) or listed
-        namings = [[e.output_name for e in each.expressions] for each in (listed, first)]
-        namings.append(whole.alias_column_names)
-        carried = {names[n] for names in namings for n in self._positions_in(listed) if n < len(names)}
-        return {name.lower() for name in carried} - {"", "*"}
-
-    def hide(self, rows: Rows) -> None:
-        for n, name in enumerate(rows.columns):
-            if self._all or n in self._positions or matches(self.columns, name.lower()):
-                for row in rows.rows:
-                    row[n] = MASK
-
-
-def _tree(found: list[Token], driver: Driver) -> exp.Expr:
-    pieces, end = [], 0
-    for token in found:
-        piece = "(NULL)" if token.kind == "parameter" else simplified(token, driver.dialect)
-        pieces.append(" " * (token.start > end) + piece)
-        end = token.start + len(token.text)
-    return parse("".join(pieces), driver.dialect)
 
 
 # These take values of any type, so PostgreSQL cannot infer a parameter's type from them.
