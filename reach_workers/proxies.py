@@ -64,6 +64,12 @@ class Proxies:
         return any(_covers(entry, host, port) for entry in self._direct)
 
 
+def proxy_for(url: str) -> str | None:
+    """By this process's environment. Libraries that read it themselves know no ranges in `NO_PROXY`."""
+    parts = urlsplit(url)
+    return Proxies(os.environ).url_for(parts.scheme, parts.hostname or "", parts.port)
+
+
 def export_proxy_variables(env: Mapping[str, str]) -> None:
     """Libraries read them from the environment, not from `.env`."""
     os.environ.update(Proxies(env).variables())

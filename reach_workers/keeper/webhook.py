@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from reach_workers.errors import ConfigError
 from reach_workers.events import Event
 from reach_workers.logs import OutageLog, warn
+from reach_workers.proxies import proxy_for
 from reach_workers.results.summary import json_text
 from reach_workers.settings import Settings
 from reach_workers.store.outbox import WebhookDelivery, WebhookMessage, WebhookOutbox
@@ -54,7 +55,8 @@ class Webhook:
         import httpx
 
         outage = OutageLog("Sending webhooks")
-        async with httpx.AsyncClient(timeout=None) as client:
+        transport = httpx.AsyncHTTPTransport(proxy=proxy_for(self.url))
+        async with httpx.AsyncClient(timeout=None, transport=transport) as client:
             while True:
                 due = []
                 with outage:

@@ -90,3 +90,15 @@ def test_retries_end_with_an_audit_row(site, receiver):
     eventually(lambda: not outbox(site))
     [failure] = site.store.search(Filters(event="webhook_failed", call_id="refund"))
     assert failure["detail"] == {"reason": "HTTP 500", "attempts": len(RETRY_SECONDS) + 1}
+
+
+def test_a_receiver_within_a_range_of_no_proxy_is_reached_directly(site, receiver, monkeypatch):
+    monkeypatch.setitem(site.env, "http_proxy", f"http://127.0.0.1:{receiver.server_port}")
+    monkeypatch.setitem(site.env, "no_proxy", "127.0.0.0/24")
+    with ThreadingHTTPServer(("127.0.0.2", 0), Receiver) as direct:
+        direct.received, direct.answers, direct.timeout = queue.Queue(), receiver.answers, 30
+        direct.answers.put(204)
+        site.keeper(**receiver.settings | {"APPROVAL_WEBHOOK": f"http://127.0.0.2:{direct.server_port}/"})
+        request_approval(site)
+        direct.handle_request()
+        assert direct.received.get(timeout=5) and receiver.received.empty()

@@ -15,7 +15,8 @@ from contextlib import suppress
 from functools import cache, lru_cache
 
 from reach_workers.compression import decompress, decompressed
-from reach_workers.connectors.http.network import KEEP_ALIVE_SECONDS, TransportError, proxy_for, tls_context
+from reach_workers.connectors.http.network import KEEP_ALIVE_SECONDS, TransportError, tls_context
+from reach_workers.proxies import proxy_for
 
 
 def _import_aiohttp() -> None:

@@ -1,6 +1,5 @@
 """How a sandbox connects. Every HTTP client in it takes its timeouts, proxy and TLS settings from here."""
 
-import os
 import ssl
 from collections.abc import Mapping
 from functools import cache, lru_cache
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 
 from reach_workers.catalog.definitions import ClientCertificate
 from reach_workers.errors import ConfigError
-from reach_workers.proxies import Proxies
+from reach_workers.proxies import proxy_for
 
 CONNECT_SECONDS = 5
 # Less than servers wait (gunicorn: 2 s), since the fate of a write on a closing connection is unknown.
@@ -27,12 +26,6 @@ class TransportError(Exception):
 def httpx_options(url: str, certificate: str = "") -> dict[str, Any]:
     """For an httpx or httpx2 client or transport that talks to the origin of `url`."""
     return {"verify": tls_context(url, certificate), "proxy": proxy_for(url), "trust_env": False}
-
-
-def proxy_for(url: str) -> str | None:
-    """The worker puts the proxy variables into the environment of a sandbox that needs them."""
-    parts = urlsplit(url)
-    return Proxies(os.environ).url_for(parts.scheme, parts.hostname or "", parts.port)
 
 
 def tls_context(url: str, certificate: str = "") -> ssl.SSLContext:

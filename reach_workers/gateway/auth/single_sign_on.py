@@ -13,6 +13,7 @@ from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.gateway.auth.tokens import Claims, InvalidToken, IssuerMetadata, TokenVerifier, is_secure
 from reach_workers.logs import warn
+from reach_workers.proxies import proxy_for
 from reach_workers.settings import Settings
 
 if TYPE_CHECKING:
@@ -82,7 +83,8 @@ class SingleSignOn:
 
         endpoint = (await self._metadata()).token_endpoint
         try:
-            async with self._client() as client, asyncio.timeout(10):
+            transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(endpoint))
+            async with self._client(transport=transport) as client, asyncio.timeout(10):
                 return await client.fetch_token(endpoint, code=code, code_verifier=verifier)
         except (OAuthError, httpx2.HTTPError, TimeoutError, ValueError) as error:
             warn("sign_in_failed", f"{endpoint} gave no token: {str(error) or 'no answer'}")
@@ -96,7 +98,7 @@ class SingleSignOn:
             raise Unavailable("The token issuer is down, or names no https:// endpoints for signing in.")
         return found
 
-    def _client(self) -> "AsyncOAuth2Client":
+    def _client(self, **options: Any) -> "AsyncOAuth2Client":
         from authlib.integrations.httpx_client import AsyncOAuth2Client  # most gateways never need it
 
         return AsyncOAuth2Client(
@@ -106,6 +108,7 @@ class SingleSignOn:
             redirect_uri=self._redirect_uri,
             code_challenge_method="S256",
             timeout=10,
+            **options,
         )
 
 

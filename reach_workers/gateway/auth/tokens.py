@@ -14,6 +14,7 @@ from reach_workers.calls import MAX_NAME_CHARS
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.gateway.auth import Identity, Unauthenticated
 from reach_workers.logs import warn
+from reach_workers.proxies import proxy_for
 from reach_workers.settings import Settings
 
 T = TypeVar("T")
@@ -170,12 +171,13 @@ class Issuer:
         async def get(url: str, kind: type[T]) -> T:
             if not is_secure(url):
                 raise ValueError(f"{url!r} is not an https:// URL")
-            return msgspec.json.decode((await http.get(url)).raise_for_status().content, type=kind)
+            async with httpx2.AsyncClient(transport=httpx2.AsyncHTTPTransport(proxy=proxy_for(url))) as http:
+                return msgspec.json.decode((await http.get(url)).raise_for_status().content, type=kind)
 
         # Waiting for its turn, rather than refusing, lets the first token after a key rotation through.
         await asyncio.sleep(max(0, self._tried_at + _REFETCH_SECONDS - time.monotonic()))
         try:
-            async with httpx2.AsyncClient() as http, asyncio.timeout(10):
+            async with asyncio.timeout(10):
                 found = await get(f"{self._url}/.well-known/openid-configuration", IssuerMetadata)
                 if found.issuer.rstrip("/") != self._url:
                     raise ValueError(f"it calls itself {found.issuer!r}")
