@@ -46,9 +46,10 @@ async def test_an_activity_that_runs_twice_refunds_once(example, gateway, shop):
             return temporal.client.execute_workflow(manual.Refund.run, **options)
 
         paid = await refund("SO-2025-0003")
+        assert await refund("SO-2025-0003") == paid  # a new run of the whole workflow
         with pytest.raises(WorkflowFailureError) as failure:
             await refund("SO-2025-9999")
 
-    assert mishap.results == [paid, paid]
+    assert mishap.results == [paid] * 4
     assert len(shop.requests_to("/refunds")) == before + 1
     assert failure.value.cause.cause.type == "ToolError"
