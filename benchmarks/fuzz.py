@@ -318,7 +318,9 @@ def sql_guard(case):
     dialect, query = case
     staff = Table("main", "staff", True, columns=[Column("id", "int"), Column("pay", "text")])
     try:
-        checked = check(query, DatabaseSchema(dialect, [staff], SimpleNamespace(tables=[], mask=["staff.pay"])), 9)
+        checked = check(
+            query, DatabaseSchema(dialect, [staff], SimpleNamespace(tables=[], mask=["staff.pay"])), 9
+        )
     except QueryRefused:
         return
     if dialect == "sqlite":
