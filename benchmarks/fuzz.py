@@ -73,7 +73,7 @@ GROUPS = {}
 # Inputs
 
 MARKS = "{}[]()\"'`\\/:,.-_=#$&*!?@%|<>;+ \t\r\n09aA\0\x85\u2028\ufeff\u200b²٣İß中😀"
-WORDS = r"${ ${A} \u \ud800 \u0000 1e999 1e-999 1e30 NaN null true -- /* */ // a. :// a@ <<: &a *a !! eyJ sk-"
+WORDS = r"${A:- ${A} \u \ud800 \u0000 1e999 1e-999 1e30 NaN null -- /* */ // a. :// a@ <<: &a *a !! eyJ sk-"
 PIECES = st.sampled_from([*MARKS, *WORDS.split()]) | st.text(max_size=3)
 NUMBERS = (
     st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from([10**30, 10**400])

@@ -191,7 +191,10 @@ class ScalarReader:
             return QuotedScalar()  # so that no later message can repeat it
         if "${" not in text:
             return verbatim(text, place, quoted)
-        whole = _VARIABLE.sub(lambda match: self._expand(match, place), text)
+        # No variable ends after the last brace. There, each `${A:-` would search the rest for one.
+        end = text.rfind("}") + 1
+        text, rest = text[:end], text[end:].replace("$${", "${")
+        whole = _VARIABLE.sub(lambda match: self._expand(match, place), text) + rest
         scalar = verbatim(whole, place, quoted) if whole or quoted else Scalar()
         if scalar is not None:
             scalar.expanded = any(match[2] for match in _VARIABLE.finditer(text))

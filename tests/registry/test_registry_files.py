@@ -162,6 +162,12 @@ def test_variables_expand_once_and_stay_text(tmp_path):
     )
 
 
+def test_defaults_that_are_never_closed_stay_text_however_many_there_are(tmp_path):
+    unclosed = "${A:-" * 200_000  # hours of work, if each is searched for its end
+    tool = load(tmp_path, one_tool("description: ${B:-b} $${" + unclosed))["t"].operation.tool
+    assert tool.description == "b ${" + unclosed
+
+
 KEY = "ghp_" + "a1B2" * 9
 
 
