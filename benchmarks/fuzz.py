@@ -13,6 +13,7 @@ import argparse
 import asyncio
 import base64
 import json
+import logging
 import re
 import signal
 import sqlite3
@@ -529,6 +530,7 @@ if __name__ == "__main__":
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--seconds", type=float, default=120, help="for each group")
     options = parser.parse_args()
+    logging.getLogger("sqlglot").disabled = True  # it warns of each query that it cannot parse
     signal.signal(signal.SIGVTALRM, interrupt)
     with FOLDER:
         sys.exit(sum(fuzz(name, options.seconds) for name in options.groups or GROUPS) > 0)
