@@ -7,7 +7,7 @@ SOURCE = REPOSITORY / "reach_workers"
 
 
 def source_of(path):
-    return (REPOSITORY if path.startswith(("tests/", "scripts/")) else SOURCE) / path
+    return (REPOSITORY if path.startswith(("tests/", "scripts/", "benchmarks/")) else SOURCE) / path
 
 
 def test_the_files_that_it_names_exist():
