@@ -27,7 +27,7 @@ BUILT_IN_DIGEST = "built in"
 Level = Literal["L1", "L2", "L3"]
 UserAuthKind = Literal["token", "user_oauth", "token_exchange"]
 
-_RATE = r"(\d{1,12}(?:\.\d{1,6})?)(?:\s*(?:/|per)\s*([1-9]\d{0,5})?\s*([a-z]+))?"
+_RATE = r"(\d{1,12}(?:\.\d{1,6})?)(?:\s*+(?:/|per)\s*+([1-9]\d{0,5})?\s*+([a-z]+))?"
 _UNITS = {
     86_400: ("d", "day", "days"),
     3600: ("h", "hr", "hour", "hours"),

@@ -168,6 +168,12 @@ def test_defaults_that_are_never_closed_stay_text_however_many_there_are(tmp_pat
     assert tool.description == "b ${" + unclosed
 
 
+def test_a_rate_with_a_long_gap_and_no_unit_is_refused(tmp_path):
+    gap = " " * 1_000_000  # hours of work, if each way to split it is tried
+    (problem,) = problems(tmp_path, one_tool(f"rate_limit: 1/{gap}!"))
+    assert "must be a rate" in problem
+
+
 KEY = "ghp_" + "a1B2" * 9
 
 
