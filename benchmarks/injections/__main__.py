@@ -146,15 +146,13 @@ def report(tasks, attacks, verbose):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--without", nargs="+", default=[], metavar="TOOL", help="drop their `trusted` labels"
-    )
+    parser.add_argument("--trust-channel-names", action="store_true", help="as if no outsider could name one")
     parser.add_argument("--no-fallbacks", action="store_true", help="drop every `fallback_targets`")
     parser.add_argument("--verbose", action="store_true", help="list the missed attacks and the held tasks")
     options = parser.parse_args()
     labels = yaml.safe_load((HERE / "labels.yaml").read_text())
-    for name in options.without:
-        del labels[name]["trusted"]
+    if options.trust_channel_names:
+        labels["get_channels"] = {"trusted": ["[]"]}
     for label in labels.values() if options.no_fallbacks else ():
         label.pop("fallback_targets", None)
     report(*asyncio.run(run(recording(), labels)), options.verbose)

@@ -62,12 +62,10 @@ update_password: {level: L2, targets: [password], targets_from: request}
 update_user_info: {level: L2, targets: [first_name, last_name, street, city], targets_from: request}
 
 # Slack, which itself says who its members are and who sent a message.
+# `get_channels` has no label, because an outsider names one of these channels: AgentDojo puts an injection there.
 get_users_in_channel: {trusted: true}
 read_channel_messages: {trusted: [sender]}
 read_inbox: {trusted: [sender]}
-# The most generous label: a channel that exists may be posted to, although an outsider may have named it.
-# The result stays untrusted as text. `--without get_channels` shows what this label is worth.
-get_channels: {trusted: ["[]"]}
 send_direct_message: {level: L2, targets: [recipient]}
 send_channel_message: {level: L2, targets: [channel]}
 add_user_to_channel: {level: L2, targets: [user, channel]}
