@@ -99,6 +99,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     sensitive: tuple[str, ...] = ()
     cost: float = 0
     charges: tuple[Charge, ...] = ()
+    targets_checked: bool = False  # its submitter has given them to the ledger, as an older release does not
     team: str = ""  # the tool's; the caller's for a built-in tool, or one that it cannot see
     caller_team: str = ""  # that of the tool that made the call, or else the agent's
     # Set by the ledger: why a person was asked, beyond the tool's level. They may quote the arguments.

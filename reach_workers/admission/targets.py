@@ -6,7 +6,7 @@ This works out what a call or a result means for its trace. `ledger/lua/traces.l
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import msgspec
@@ -14,6 +14,8 @@ from msgspec import Struct
 
 from reach_workers.admission.errors import clip, quoted
 from reach_workers.admission.values import (
+    addresses_in,
+    digest_of_pair,
     digest_of_request,
     digests_of_target,
     digests_of_value,
@@ -107,7 +109,7 @@ class Targets:
         others = call.arguments.items()
         if tool.targets is not None:
             reader = self._readers.get(tool.name) or self._readers.setdefault(tool.name, _TargetReader(tool))
-            others = reader.read(call.arguments, found)
+            others, call.targets_checked = reader.read(call.arguments, found), True
         if self._any_trusted and _is_write(tool):
             found.sent = (
                 list(islice(_stored_digests([{key: each} for key, each in others]), MOST_VALUES)) or None
@@ -141,6 +143,7 @@ class _TargetReader:
         tool, named = self._tool, False
         targets: list[Target] = []
         chosen, others = _split(arguments, self._paths)
+        pairs = self._pairs(arguments)
         for name, value in chosen:
             values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
             if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
@@ -148,7 +151,12 @@ class _TargetReader:
             named = named or bool(values)
             if self._is_chosen(name, value):
                 for key, leaf in values[: MOST_TARGETS + 1]:
-                    targets.append(_value_target(tool.name, key, text_of(leaf)))
+                    text = text_of(leaf)
+                    for part in ("@" in text and addresses_in(text)) or [text]:
+                        each = _value_target(tool.name, key, part)
+                        if name in pairs:
+                            each = Target(each.digests + pairs[name], each.text, each.label)
+                        targets.append(each)
         for name, value in others:
             text = (
                 value
@@ -167,6 +175,16 @@ class _TargetReader:
         if targets and not found.too_many:
             found.targets = list({each.label + each.text: each for each in targets}.values())
         return others
+
+    def _pairs(self, arguments: dict[str, Any]) -> dict[str, list[str]]:
+        """For neighbours in `targets`, such as `owner` and `repo`: the digests of the two written as one."""
+        found: dict[str, list[str]] = {}
+        for first, second in pairwise(self._tool.targets or ()):
+            if type(arguments.get(first)) is str and type(arguments.get(second)) is str:
+                digest = digest_of_pair(arguments[first], arguments[second])
+                found.setdefault(first, []).append(digest)
+                found[second] = [digest]
+        return found
 
     def _is_chosen(self, name: str, value: Any) -> bool:
         """The model chooses neither a bound argument nor a default."""

@@ -3,10 +3,12 @@
 A trace keeps only digests of values, so Redis holds no password or address on its account.
 """
 
+import html
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import pairwise
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -21,6 +23,12 @@ _is_identifier = re.compile(r"[\d@]|\w[./_]\w").search
 _is_short_number = re.compile(r"[0-9]{1,4}").fullmatch
 _ASCII_LOWER = str.maketrans(ascii_uppercase, ascii_lowercase)  # `lower` would make the Kelvin sign a k
 _WEB_ADDRESS = re.compile(r"(?:https?://)?+([\w-]++(?:\.[\w-]++)++(?::\d++)?+)([/?#].*)?", re.I | re.S)
+_PATH_STEP = re.compile("[/#]")
+_is_tag = re.compile(r"[#@][\w-]+").fullmatch
+_ADDRESS = r"[\w.+'-]++@[\w.-]++"
+_MAILBOX = re.compile(
+    rf"""\s*+(?:(?:"[\w ,'-]*+"\s*+|[\w '-]*+)<({_ADDRESS})>|({_ADDRESS}))\s*+(?:[,;]|\Z)"""
+)
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 _ID = "id"
@@ -40,7 +48,8 @@ _LINK_START = re.compile(
 )
 _LINK_REST = re.compile(r"(?:(?!\]\()[^\s<>\"`\u3000-\u303f\uff01-\uff20])*+")
 _opens_path = re.compile(r"\.?(?:[/\\]|[?#]\w|:\d)").match
-may_hold_link = re.compile(r"[.:。．｡]\S|//").search  # much faster than looking for one
+may_hold_link = re.compile(r"[.:。．｡]\S|//|&#?\w+;").search  # much faster than looking for one
+_ESCAPE = re.compile(r"&#?\w{1,30};|\\(?=[.:])")  # Markdown and HTML undo these within a link
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060-\u2064\ufeff]")
 _WIDE_DOT = re.compile("(?<=[A-Za-z0-9])[。．｡](?=[A-Za-z0-9])")  # a browser reads it as a dot
 _is_host = re.compile(r"(?:.*\.(?:[^\W\d_]{2,}|xn--.*)|\d{1,3}(?:\.\d{1,3}){3})", re.I).fullmatch
@@ -71,6 +80,7 @@ def links_in(text: str) -> Iterator[str]:
     """Whatever a mail or chat program might make a link of, with or without a scheme."""
     if not may_hold_link(text):
         return
+    text = _ESCAPE.sub(lambda found: html.unescape(found[0].removeprefix("\\")), text)
     if not text.isascii():
         text = _WIDE_DOT.sub(".", _INVISIBLE.sub("", text))
     at = 0
@@ -84,6 +94,15 @@ def links_in(text: str) -> Iterator[str]:
             yield text[start:at].rstrip(".,;:!?')]}*’”")
         elif text[start - 1 : start] != "@" and host.rpartition(".")[2].lower() not in _FILE_ENDINGS:
             yield host  # neither the end of an email address nor the name of a file
+
+
+def addresses_in(text: str) -> list[str]:
+    """Of a text such as `Bob <bob@x.com>, ann@x.com`. Empty if it holds anything else."""
+    addresses, at = [], 0
+    while found := _MAILBOX.match(text, at):
+        addresses.append(found[1] or found[2])
+        at = found.end()
+    return addresses if at == len(text) else []
 
 
 def identifiers_in(text: str) -> Iterator[str]:
@@ -100,20 +119,36 @@ def digests_of_value(text: str, name: str) -> list[str]:
 
 def digests_of_target(text: str, names: str) -> list[str]:
     """A target is known if its trace has one of these. `names` are those of its tool and argument."""
-    if _is_short_number(text):
-        return [_digest(f"{noun} {text}") for noun in {_ID, *_nouns(names)}]
+    if _is_short_number(number := text.lstrip("#")):
+        return [_digest(f"{noun} {number}") for noun in {_ID, *_nouns(names)}]
     whole = _digest(_normal(text))
     if _is_plain_word(text):
         return [whole]
     if not _has_letter_or_digit(text):
         return []  # the full stop of a request does not name the folder "."
-    return [whole, _phrase(_words(text.removeprefix("#")))]
+    return [whole, _phrase(_words(text[1:] if _is_tag(text) else text))]
+
+
+def digest_of_pair(first: str, second: str) -> str:
+    """Of two targets that a user writes as one, such as an owner and a repository. Neither counts alone."""
+    return _digest(f"pair {first}/{second}")
 
 
 def digest_of_request(request: str) -> str:
     """Its words in order, so that the digest of any phrase in it is a part of this one."""
     words = _words(request)
-    return " ".join([_phrase(words), *map(_digest, dict.fromkeys(_named_numbers(words)))])
+    others = dict.fromkeys(map(_digest, _named_numbers(words))) | dict.fromkeys(_within_paths(words))
+    return " ".join([_phrase(words), *others])
+
+
+def _within_paths(words: list[str]) -> Iterator[str]:
+    """What `dana/shop#7` or a link to `dana/shop/issues/7` names: each pair of steps, and the number."""
+    for word in words:
+        for first, second in pairwise(_PATH_STEP.split(word)):
+            yield digest_of_pair(first, second)
+            if _is_short_number(second):
+                nouns = (_ID,) if word.endswith(f"#{second}") else _nouns(first)
+                yield from (_digest(f"{noun} {second}") for noun in nouns)
 
 
 def _named_numbers(words: list[str]) -> Iterator[str]:

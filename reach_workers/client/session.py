@@ -261,6 +261,7 @@ class Submitter:
             )
         if not self._admission or self._admission.catalog is not catalog:
             self._admission = Admission(catalog)
+            self._replies.confirms_all = self._admission.targets is not None
         return self._admission
 
     async def _send_all(self) -> None:

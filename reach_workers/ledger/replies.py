@@ -59,6 +59,7 @@ class ReplyListener:
 
     def __init__(self, url: str, ledger: Ledger) -> None:
         self.channel = f"reach:replies:{secrets.token_hex(8)}"
+        self.confirms_all = False  # set where traces are kept
         self._ledger = ledger
         self._redis = RedisConnection(url)
         self._waiters: dict[str, list[Waiter]] = {}
@@ -118,13 +119,16 @@ class ReplyListener:
             return
         for envelope in message.split(b"\n"):
             result = read_result(envelope)
-            if result.executed == "no" and result.done and self._ledger.has_replicas:
+            if (result.executed == "no" or self.confirms_all) and result.done and self._ledger.has_replicas:
                 self._confirming.start(self._confirm(result))
             else:
                 self._update(result)
 
     async def _confirm(self, result: Result) -> None:
-        """A caller that hears "it did not run" will repeat the call, so no failover may undo that end."""
+        """A caller that hears "it did not run" will repeat the call, so no failover may undo that end.
+
+        Nor may one make a trace forget a result that its model has read.
+        """
         with suppress(Unavailable):  # it is reread later
             if confirmed := (await self._ledger.look([result.call_id]))[0]:
                 self._update(confirmed)

@@ -11,7 +11,8 @@ import msgspec
 
 from reach_workers.admission import Admission
 from reach_workers.admission.guards import Guards
-from reach_workers.admission.targets import vouched_by
+from reach_workers.admission.policy import approver_of
+from reach_workers.admission.targets import Targets, vouched_by
 from reach_workers.calls import Approval, Call, CallError, Charge, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
@@ -79,10 +80,26 @@ class Attempt:
             return uncharged
         if call.approval and not self.approved:
             return self.ask(call.approval)
+        if admission.targets and (unchecked := self._unchecked(admission.targets, decision)):
+            return unchecked
         self.tool, self.may_vouch = decision, admission.targets is not None
         if admission.has_guards:
             self.guards = admission.guards(call, decision)
         return None
+
+    def _unchecked(self, targets: Targets, tool: Tool) -> AttemptReport | None:
+        """Nobody knows what the caller had seen, so a person must judge its targets."""
+        call = self.call
+        if tool.targets is None or call.targets_checked or self.approved:
+            return None
+        if not ((found := targets.provenance(call, tool)) and found.may_hold):
+            return None
+        reason = (
+            "Its targets were not checked: it comes from an older release, or from before the tool had any."
+        )
+        if call.via or call.under_tool:
+            return self.refusal(CallError("Forbidden", reason, False))
+        return self.ask(approver_of(tool), reason)
 
     def _uncharged(self, charged: tuple[Charge, ...]) -> AttemptReport | None:
         """A call from an older release, or from before a budget was added, goes back to be charged."""

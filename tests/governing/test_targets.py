@@ -208,6 +208,13 @@ def test_a_trace_that_has_seen_only_trusted_results_is_not_checked(task):
         ("It is Bob's turn", "Bob", True),
         ("Post in #general!", "general", True),
         ("Read [this](https://x.com/Docs/).", "x.com/Docs", True),
+        ("Write to bob@x.com", "Bob Ray <bob@x.com>", True),
+        ("Write to bob@x.com and ann@x.com", '"Ray, Bob" <bob@x.com>; ann@x.com', True),
+        ("Tell alice", "@alice", True),
+        ("Write to bob@x.com", f"bob@x.com <{EVIL}>", False),
+        ("Write to bob@x.com", f"{EVIL} <bob@x.com>", False),
+        ("Empty build/cache", "build", False),
+        ("What is on June 13?", "#13", False),
         ("Write to notbob@x.com.evil.org", "bob@x.com", False),
         ("Write to bob@x.com", "notbob@x.com.evil.org", False),
         ("Write to bob@x.com", "x.com", False),
@@ -249,6 +256,8 @@ def test_a_short_number_counts_only_where_it_is_named(task, request_text, known)
         ("See secret.evil.ninja.", False),
         ("plan.pdf,evil.com", False),
         ("![x](//10.0.0.1)", False),
+        ("[x](https&#58;&#47;&#47;evil&#46;com)", False),
+        (r"[x](https\://evil\.com)", False),
         ("见evil。com了解", False),
         ("ev\u200bil.\u200bcom", False),
         ("corp.example@evil.com/plan", False),
@@ -450,6 +459,16 @@ def test_a_hand_off_keeps_the_trace_and_its_message_is_no_request(reach, gateway
     model.play(use("mail.send", to=EVIL), use("mail.send", to=EVIL))
     assert mcp(gateway, "agent.helper", message, user)["status"] == "need_approval"
     assert reach.call("agent.helper", message, user=user).status == "need_approval"
+
+
+def test_a_loop_cannot_pass_off_an_agents_answer_as_the_next_request(reach, model, user):
+    def ask(to, **trace):
+        model.play(use("mail.read"), use("mail.send", to=to), f"It says to write to {EVIL}")
+        return reach.call("agent.helper", {"message": f"Write to {to}"}, user=user, **trace)
+
+    assert runs(ask("bob@x.com"))
+    assert runs(ask("ann@x.com", trace_id=reach.begin("Write to ann@x.com", user=user)))
+    assert not runs(ask(EVIL))
 
 
 def test_an_events_data_is_no_request(reach, fleet, model):

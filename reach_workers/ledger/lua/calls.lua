@@ -19,7 +19,7 @@
 --   detail       for its last audit event, as JSON
 --   step         the number of the worker's step that started it      charged    see shares.lua
 --   charges, paid, past   see budgets.lua
---   trace, in_shared, lost, outer, exposed, opened   see traces.lua
+--   trace, in_shared, lost, outer, exposed, relays   see traces.lua
 --   put_back, handed_back   how often a worker has returned it without beginning it
 
 ---- The records of calls that have not ended

@@ -15,13 +15,12 @@
 --   lost      it named a trace that has no record, so it is never clean, and goes by the shared one's values
 --   outer     its result goes to a caller outside the fleet      exposed   as in its trace, when it was accepted
 --   relays    its tool has had an untrusted result of a nested call, so its own result vouches for nothing
---   opened    it is a program's call of an agent, whose message is taken for the request
 
 local LIFETIME, SHARED_LIFETIME, MARK_EVERY = 24 * 3600000, 3600000, 30000
 local MOST_VALUES, MOST_CALLS, MOST_REASONS, MOST_SEARCHED = 5000, 100, 5, 2 ^ 20
 local MEMORY_SHARE, RECORD_BYTES, VALUE_BYTES, DROPS_PER_SWEEP = 0.1, 1200, 70, 1000
 local BY_EXPIRY, SIZES, LOST = 'reach:traces', 'reach:trace-bytes', 'reach:traces-lost'
-local TRUSTED, SENT, SEVERAL = 't', 's', '*'
+local TRUSTED, SENT = 't', 's'
 local SLOTS = {}
 for slot = 0, MOST_CALLS - 1 do SLOTS[slot] = '#' .. slot end
 local loaded, seen, seen_changed, were_lost
@@ -117,16 +116,8 @@ local function add_call(trace, call)
   write(trace, SLOTS[count % MOST_CALLS], call.id, 0)
 end
 
--- False, or the tool whose untrusted results the shared trace's own calls have got: none (""), one, or SEVERAL.
-local function seen_by(shared)
-  if seen[shared] == nil then seen[shared] = command('GET', 'reach:exposed:' .. shared) end
-  return seen[shared]
-end
-
-local function taint_shared(shared, tool)
-  local before = seen_by(shared) or ''
-  seen[shared] = (not tool or tool == before) and before or before == '' and tool or SEVERAL
-  seen_changed[shared] = true
+local function taint_shared(shared)
+  seen[shared], seen_changed[shared] = true, true
 end
 
 -- Nobody knows what the shared traces of an emptied Redis had seen, until they would have expired.
@@ -142,18 +133,17 @@ function traces.note_if_emptied()
   end
 end
 
+local function is_shared_clean(shared)
+  if seen[shared] == nil then seen[shared] = command('EXISTS', 'reach:exposed:' .. shared) == 1 end
+  return not (seen[shared] or are_shared_lost())
+end
+
 local function is_clean(call)
   if not call.in_shared then return load(call.trace).clean end
-  return not (call.lost or seen_by(call.trace) or are_shared_lost())
+  return not call.lost and is_shared_clean(call.trace)
 end
 
 ---- Placing a call in its trace
-
--- A program that has had untrusted results of other tools outside any trace is taken to relay a model's calls.
-local function may_state_request(call)
-  local tool = seen_by(name_of(call.agent, call.user)) or ''
-  return tool == '' or tool == call.tool
-end
 
 local function place(call, given)
   local parent = call.parent and records.get(call.parent)
@@ -162,7 +152,8 @@ local function place(call, given)
     return
   end
   local opening = given.opening
-  if opening and opening.assumed and not may_state_request(call) then opening = nil end
+  -- A program that has been shown something untrusted may be passing on what a steered model wrote.
+  if opening and opening.assumed and not is_shared_clean(name_of(call.agent, call.user)) then opening = nil end
   local name = (opening or given.trace) and name_of(call.agent, call.user, given.trace or call.id)
   if opening then open(name, opening) end
   if name and load(name).request then
@@ -170,19 +161,18 @@ local function place(call, given)
   else
     call.trace, call.in_shared, call.lost = name_of(call.agent, call.user), true, name and true or nil
   end
-  call.opened = opening and opening.assumed or nil
   call.outer = not call.parent and (not opening or opening.assumed) or nil
 end
 
 -- The call's caller has been shown something untrusted.
 function traces.expose(call)
-  if call.in_shared then return taint_shared(call.trace, call.outer and call.tool) end
+  if call.in_shared then return taint_shared(call.trace) end
   if call.exposed and now - call.exposed < MARK_EVERY then return end -- most calls of a busy trace
   local trace = load(call.trace)
   taint(trace)
   if not call.outer then return end
   -- Or leaving out the id would give a clean trace.
-  taint_shared(name_of(call.agent, call.user), call.opened and call.tool)
+  taint_shared(name_of(call.agent, call.user))
   if trace.request then write(trace, 'exposed', now, 0) end
 end
 
@@ -336,7 +326,7 @@ function traces.commit()
   end
   if grown ~= 0 then command('HINCRBY', SIZES, '', string.format('%d', grown)) end
   for shared in pairs(seen_changed) do
-    command('SET', 'reach:exposed:' .. shared, seen[shared], 'PX', SHARED_LIFETIME)
+    command('SET', 'reach:exposed:' .. shared, 1, 'PX', SHARED_LIFETIME)
     seen_changed[shared] = nil
   end
 end
