@@ -1,6 +1,5 @@
 """Checks one tool's arguments: fills in defaults and bound values, converts types and validates."""
 
-import re
 from copy import deepcopy
 from typing import Any
 
@@ -11,14 +10,18 @@ from reach_workers.admission.errors import Refusal, invalid_arguments, quoted
 from reach_workers.admission.plain import check_size, plain_arguments, too_deep
 from reach_workers.calls import Call
 from reach_workers.catalog import schemas
+from reach_workers.catalog.credentials import Pattern, PatternSearch
 from reach_workers.catalog.definitions import Tool
 
 # What stands in a result for something that was hidden or left out: `[masked]` as text, URL-encoded and
 # in the three alignments of base64, and the gaps in a shortened view.
-_PLACEHOLDER = re.compile(
+_PLACEHOLDER = Pattern(
+    "placeholder",
+    ["masked", "W21hc2tlZF", "ttYXNrZWRd", "bbWFza2VkX", "…"],
     r"\[masked\]|%5[Bb]masked%5[Dd]|W21hc2tlZF|ttYXNrZWRd|bbWFza2VkX"
-    r"|…\(\d+ characters in all\)…|… \d+ items, showing \d+ …|…\":\"\d+ keys, showing ".encode()
+    r"|…\(\d+ characters in all\)…|… \d+ items, showing \d+ …|…\":\"\d+ keys, showing ",
 )
+_find_placeholders = PatternSearch([_PLACEHOLDER]).spans
 
 
 class ArgumentCheck:
@@ -108,9 +111,11 @@ class ArgumentCheck:
 
 def _refuse_placeholders(arguments: dict[str, Any]) -> None:
     """A caller that reads, edits and writes back would replace the real value with our placeholder."""
+    if not _find_placeholders(msgspec.json.encode(arguments)):
+        return
     for name, value in arguments.items():
-        if found := _PLACEHOLDER.search(msgspec.json.encode(value)):
-            if "…" in found[0].decode():
+        if found := _find_placeholders(text := msgspec.json.encode(value)):
+            if text.startswith("…".encode(), found[0][0]):
                 what, advice = "a gap from a shortened result", "Read all of it with reach.read_result first."
             else:
                 what, advice = "[masked]", "Use a tool that changes only the other parts, or ask a person."

@@ -1,7 +1,7 @@
 """What credentials look like, and a search for many patterns in one pass."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from ahocorasick_rs import BytesAhoCorasick
@@ -35,11 +35,14 @@ class PatternSearch:
         self._owners = [pattern for _, pattern in hints]
         self._find = BytesAhoCorasick([hint for hint, _ in hints]).find_matches_as_indexes
 
-    def spans(self, data: bytes) -> list[tuple[int, int]]:
-        """Where the secret parts are, in order. They may overlap."""
+    def spans(
+        self, data: bytes, skip: Callable[[str, re.Match[bytes]], bool] | None = None
+    ) -> list[tuple[int, int]]:
+        """Where the secret parts are, in order. They may overlap. `skip` is given each kind and match."""
         if len(data) <= _WINDOW and not self._find(data):
             return []
-        return sorted(match.span(match.re.groups) for _, match in self.matches(data))
+        found = self.matches(data)
+        return sorted([each.span(each.re.groups) for kind, each in found if not (skip and skip(kind, each))])
 
     def matches(self, data: bytes) -> Iterator[tuple[str, re.Match[bytes]]]:
         hinted: set[int] = set()

@@ -45,6 +45,8 @@ def once_each(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
 def read_decimal(text: str) -> float | str:
     """A JSON number with a fraction or an exponent. It stays text if a double would round it."""
     number = float(text)
+    if len(text) <= 18 and abs(number) < _CENTS_AT_RISK:  # too short for 18 digits, so they need no counting
+        return number
     if isinf(number):
         raise InvalidJson("it holds a number that is out of range")
     if len(text) <= 16:

@@ -23,6 +23,7 @@ _read_whole_numbers = msgspec.json.Decoder(
 ).decode
 _read_result = msgspec.json.Decoder(Result).decode
 _CALL_ID = re.compile(rb'\{"call_id":"([^"]*)"')
+_POINT_ZERO = re.compile(rb"\.0(?!\d)")
 _BULK_BYTES = 1 << 17
 _SUCCESS = '"status":"success","error":null'
 
@@ -198,7 +199,7 @@ def unreadable(call_id: str, cause: Exception) -> Result:
 
 def digest_of(value: object) -> str:
     text = _canonical(value)
-    if b".0" in text:  # 70.0 is 70, which is all that JavaScript, for one, can write
+    if _POINT_ZERO.search(text):  # 70.0 is 70, which is all that JavaScript, for one, can write
         text = _canonical(_read_whole_numbers(text))
     return sha256(text).hexdigest()[:32]
 

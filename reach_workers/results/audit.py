@@ -25,7 +25,7 @@ from reach_workers.results.masking import (
     mask_tokens,
     mask_tokens_json,
 )
-from reach_workers.results.summary import ELLIPSIS, cut, outline
+from reach_workers.results.summary import ELLIPSIS, cut, outline, without_unseen
 
 MAX_ARGUMENT_CHARS = 4000
 _REASON_CHARS = 1000
@@ -33,7 +33,9 @@ _REASON_CHARS = 1000
 # Not the middle of an id such as SO-2025-0003, nor the fraction of a number.
 _NUMBER_START = word_start(word=r"\w") + r"(?<![A-Za-z0-9]-)(?<!\d\.)"
 
-_MANY_DIGITS = re.compile(rb"\d(?:[ ().-]{0,2}\d){8}")
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_SEPARATORS = b" ().-"
+_FEWEST_DIGITS = b"0" * 9
 _CARD = r"(?:[3-6]\d|2[2-7])\d\d(?:\d{9,15}|(?:[ -]\d{4}){3}(?:[ -]\d{3})?|[ -]\d{6}[ -]\d{4,5})"
 _KINDS = (
     r"[1-8]\d{5}(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:[0-2]\d|3[01])\d{3}[\dXx]",  # Chinese resident ID
@@ -66,7 +68,9 @@ _ENDS = tuple('}]"')
 def mask_arguments(arguments: Any, sensitive: tuple[str, ...]) -> str:
     """JSON text of at most `MAX_ARGUMENT_CHARS`, without sensitive fields, tokens or personal numbers."""
     try:
-        data = _encode(_without(arguments, sensitive) if sensitive else arguments)
+        data = _encode(shown := _without(arguments, sensitive) if sensitive else arguments)
+        if len(data) > MAX_ARGUMENT_CHARS:
+            data = _encode(without_unseen(shown, MAX_ARGUMENT_CHARS))
         data = mask_personal_json(mask_tokens_json(data))
         if len(data) <= MAX_ARGUMENT_CHARS:
             return data.decode()
@@ -115,7 +119,7 @@ def mask_personal_json(data: bytes) -> bytes:
 
 
 def _personal_spans(data: bytes) -> Spans:
-    if not _MANY_DIGITS.search(data):
+    if _FEWEST_DIGITS not in data.translate(_DIGITS_AS_ZEROS, _SEPARATORS):
         return []
     return [match.span() for match in _PERSONAL.finditer(data) if not match["card"] or _is_card(match[0])]
 

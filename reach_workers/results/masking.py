@@ -27,7 +27,6 @@ Finder = Callable[[bytes], Spans]
 _MASK = MASK.encode()
 _NUMBER_BYTES = b"0123456789+-.eE"
 _NUMBER = re.compile(rb"-?\d[\d.eE+-]*")
-_QUOTE = ord('"')
 _CHARACTER_ESCAPE = re.compile(rb"\\[u/]")  # such an escape may spell a part of the match
 _COLON = re.compile(rb"\s*:")
 
@@ -62,14 +61,14 @@ def mask_in_json(data: bytes, find: Finder) -> bytes:
         return data
     parts: list[bytes] = []
     done = 0
+    in_place: Spans = []  # those after `done` that need no decoding
     keys: dict[bytes, int] = {}
     # With the escaped backslashes and quotes blanked, each remaining quote opens or closes a string.
     plain = data.replace(b"\\\\", b"\\\0").replace(b'\\"', b"\\\0") if b"\\" in data else data
     for start, end, inside in _scalars(plain, spans):
         is_key = _COLON.match(data, end)
-        if data[start] == _QUOTE and not is_key and _clear_of_escapes(plain, inside, end):
-            parts += (data[done:start], _replaced(data, start, end, inside))
-            done = end
+        if inside and not is_key and _clear_of_escapes(plain, start, end, inside):
+            in_place += inside
             continue
         old = data[start:end]
         text = _text_of(old)
@@ -79,17 +78,19 @@ def mask_in_json(data: bytes, find: Finder) -> bytes:
         # Two masked keys must not become one, or a value would be lost.
         if is_key and (number := keys.setdefault(old, len(keys) + 1)) > 1:
             masked += f"#{number}"
-        parts += (data[done:start], msgspec.json.encode(masked))
-        done = end
-    return b"".join([*parts, data[done:]]) if parts else data
+        parts += (_replaced(data, done, start, in_place), msgspec.json.encode(masked))
+        done, in_place = end, []
+    return b"".join([*parts, _replaced(data, done, len(data), in_place)]) if parts or in_place else data
 
 
-def _clear_of_escapes(plain: bytes, spans: Spans, stop: int) -> bool:
+def _clear_of_escapes(plain: bytes, opening: int, stop: int, spans: Spans) -> bool:
     """Whether the spans can be replaced where they are. Decoding the string first is three times slower."""
+    has_escapes = plain.find(b"\\", opening, stop) >= 0
+    may_spell = has_escapes and _CHARACTER_ESCAPE.search(plain, opening, stop)
     for start, end in spans:
-        if end >= stop or _CHARACTER_ESCAPE.search(plain, max(0, start - 6), end + 2):
+        if end >= stop or (has_escapes and plain.find(b"\\", start - 1, end) >= 0):
             return False
-        if plain.find(b"\\", start - 1, end) >= 0:
+        if may_spell and _CHARACTER_ESCAPE.search(plain, max(0, start - 6), end + 2):
             return False
     return True
 
@@ -104,7 +105,7 @@ def _text_of(scalar: bytes) -> str:
 
 
 def _scalars(plain: bytes, spans: Spans) -> Iterator[tuple[int, int, Spans]]:
-    """The strings and numbers in which the spans begin, each with its spans."""
+    """The strings and numbers in which the spans begin. A string comes with its spans."""
     done = 0  # always outside a string
     for index, (at, _) in enumerate(spans):
         if at < done:
@@ -155,10 +156,7 @@ def mask_result_json(data: bytes) -> bytes:
 
 
 def _result_spans(data: bytes) -> Spans:
-    if not CREDENTIALS.spans(data):
-        return []
-    found = CREDENTIALS.matches(data)
-    return sorted(match.span(match.re.groups) for kind, match in found if not _is_handle(kind, match))
+    return CREDENTIALS.spans(data, _is_handle)
 
 
 def _is_handle(kind: str, match: re.Match[bytes]) -> bool:
@@ -363,7 +361,11 @@ def _in_any_spelling(secret: str, before: str = "", after: str = r"(?!\w)") -> P
 
     With `before`, the secret counts only between the regular expressions `before` and `after`.
     """
-    source = "".join(_run(char, len(list(run))) for char, run in groupby(secret))
+    first, *others = (_run(char, len(list(run))) for char, run in groupby(secret))
+    rest = "".join(others)
+    if "\\" not in secret:  # the usual spelling, tried as one literal, spares a branch for each character
+        rest = f"(?:{re.escape(secret.lstrip(secret[0]))}|{rest})"
+    source = first + rest
     if before:
         source = f"{before}({source}){after}"
     word = _longest_word(secret) or secret[0]

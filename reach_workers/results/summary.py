@@ -71,6 +71,15 @@ def outline(value: Any, room: int, depth: int = 0) -> str:
     return text if 0 < len(text) <= room else json_text(ELLIPSIS)
 
 
+def without_unseen(value: Any, room: int) -> Any:
+    """The value with zeros for the rows that its outline cannot show, which then need no masking."""
+    if isinstance(value, dict):
+        return {key: without_unseen(each, room) for key, each in value.items()}
+    if isinstance(value, list) and 2 * len(value) > room:  # even as zeros, it does not fit
+        return value[:ROWS] + [0] * (len(value) - 2 * ROWS) + value[-ROWS:]
+    return value
+
+
 def _whole(value: Any, room: int) -> str | None:
     """The value's JSON if it fits, found without reading more than `room` of a large value."""
     pending, least = [value], 0
