@@ -61,14 +61,13 @@ REGISTRY = {
 
 
 class HttpCaller:
-    def __init__(self, port, headers):
+    def __init__(self, port, headers, fields=None):
         self.port, self._head = port, post_head(port, "/v1/reach", headers)
+        self._fields = {"user_id": "dana"} | (fields or {})
 
     async def call(self, connection, tool, arguments):
         """The data, or the summary that stands for it."""
-        body = await connection.post(
-            self._head, {"tool_name": tool, "arguments": arguments, "user_id": "dana"}
-        )
+        body = await connection.post(self._head, {"tool_name": tool, "arguments": arguments, **self._fields})
         envelope = msgspec.json.decode(body)
         assert envelope["status"] == "success", envelope
         return envelope["data"] or envelope["summary"]
