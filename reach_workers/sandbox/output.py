@@ -118,6 +118,7 @@ class _ProgramPipes:
     def open(self, job: Job) -> int:
         """Returns the end for the program to write to."""
         with self._lock:
+            self.flush()  # pipes that are ready together are read in any order
             if self._pipes is None:
                 pipes = selectors.DefaultSelector()
                 # Not on the event loop, which a tool may block while it waits for the program.
