@@ -54,7 +54,7 @@ class PooledSandbox:
         self.ready = False
         self.retired = False  # takes no new attempts, and ends with its last one
         self.replace_after_cancel = False
-        self.user: str | None = None  # whose it has become, if the spec is `per_user`
+        self.user: object = None  # whose it has become, if the spec is `per_user`
         self.idle_since = time.monotonic()
         self._spec = spec
         self._scrubber = scrubber
@@ -285,7 +285,8 @@ class SandboxPool:
         return min(allowed, ready) if self.spec.exclusive or not ready else allowed
 
     def run(self, attempt: Attempt, operation: Operation) -> None:
-        user = attempt.call.user_id if self.spec.per_user else None
+        # Without a user the agent counts as one, or the next user would inherit what it left in the process.
+        user = (attempt.call.user_id or (attempt.call.agent_id,)) if self.spec.per_user else None
         for each in self._sandboxes:  # oldest first, so a user's own comes before the spare one
             if each.ready and each.takes_work and each.user in (user, None):
                 each.user = user

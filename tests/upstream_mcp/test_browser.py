@@ -42,6 +42,8 @@ def test_an_agent_clicks_a_button_reaches_no_other_port_and_leaves_no_browser_be
         names = {"reach": fleet.client("surfer"), "site": f"http://127.0.0.1:{site.port}/"}
         exec(example("python"), names)
         assert "42 in stock" in names["page"]
+        assert "about:blank" in names["reach"].call("browser.browser_snapshot", user="dana").data
+        assert "42 in stock" in names["reach"].call("browser.browser_snapshot").data
 
         if "ports" in in_force():
             refused = names["reach"].call(

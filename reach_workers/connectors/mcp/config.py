@@ -20,6 +20,7 @@ from reach_workers.connectors.packages.lock import LockedPackage, read_lock
 from reach_workers.errors import RegistryError
 from reach_workers.registry import servers
 from reach_workers.registry.fields import (
+    Flag,
     Key,
     Number,
     SecretAlias,
@@ -79,6 +80,7 @@ class McpSettings(servers.SandboxFields):
     env: Variables = field({}, "Environment variables for the program.")
     secrets: SecretVariables = field({}, "Secrets for the program, as a list or as {VARIABLE: alias}.")
     token_env: Key | None = field(None, "The variable that gets the user's token, if `auth` is per user.")
+    per_user: Flag = field(False, "Whether each user gets a process of their own, as a browser needs.")
     url: servers.Url | None = field(None, "The address of a server over HTTP.")
     transport: Annotated[Literal["http", "sse"], any_case()] | None = field(None, "sse for an older server.")
     refresh_seconds: Number | None = field(None, "How often to ask for its tools.", ge=1)
@@ -87,9 +89,8 @@ class McpSettings(servers.SandboxFields):
     def _is_local_or_remote(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("`mcp` needs either `command` or `url`")
-        others = (
-            ("transport",) if self.command else ("args", "env", "secrets", "token_env", "network", "paths")
-        )
+        local = ("args", "env", "secrets", "token_env", "per_user", "network", "paths")
+        others = ("transport",) if self.command else local
         self.refuse(
             others, f"has no meaning for an MCP server with a `{'command' if self.command else 'url'}`"
         )
@@ -174,7 +175,7 @@ class McpTools(Part):
         )
         return {
             "config": msgspec.to_builtins(server),
-            "per_user": bool(mcp.token_env),
+            "per_user": mcp.per_user or bool(mcp.token_env),
             "secrets": tuple(sorted(set(mcp.secrets.values()))),
             "network": mcp.network,
         }
