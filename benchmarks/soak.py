@@ -11,13 +11,10 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks.chaos.traffic import REGISTRY, run_job
+from benchmarks.chaos.site import running_site
+from benchmarks.chaos.traffic import Traffic
 from benchmarks.measure import open_loop
-from tests.fleet.support import pointed_at
-from tests.support.fleet import Fleet
-from tests.support.gateway import Gateway
 from tests.support.processes import sandboxes_of
-from tests.support.upstream import Upstream
 
 # Results are kept within a share of this, so their number levels off in the first minutes.
 MAXMEMORY = "48mb"
@@ -52,25 +49,27 @@ def sample(fleet, processes):
     }
 
 
-async def soak(fleet, gateway, api, processes, rate, seconds):
+async def soak(site, processes, rate, seconds):
     endings, began, callers = Counter(), time.monotonic(), asyncio.Semaphore(CALLERS)
 
     async def call(number):
         if callers.locked():
             return
         async with callers:
-            job = await run_job(0, number, [direct, over_http], api, REQ_ID_SHARE)
-        endings.update(each.error.message[:30] if each.error else each.status for each in job.results)
-        api.script.pop(job.tag, None)
-        api.log.clear()
+            await traffic.run(number, jobs := [])
+        for job in jobs:
+            endings.update(each.error.type if each.error else each.status for each in job.results)
+            site.api.script.pop(job.tag, None)
+        site.api.log.clear()
 
-    async with fleet.async_client() as direct, gateway.async_client() as over_http:
+    async with Traffic(site, 0, REQ_ID_SHARE) as traffic:
         load = asyncio.create_task(open_loop(call, rate, seconds))
         for number in range(1, SAMPLES + 1):
             await asyncio.sleep(began + seconds * number / SAMPLES - time.monotonic())
             row = {"minute": f"{(time.monotonic() - began) / 60:.1f}", "calls": endings.total()}
+            # Some calls are meant to be refused, so what counts is that this share stays level.
             row["failed"] = endings.total() - endings["success"]
-            row |= await asyncio.to_thread(sample, fleet, processes)
+            row |= await asyncio.to_thread(sample, site.fleet, processes)
             for cells in [row.keys(), row.values()] if number == 1 else [row.values()]:
                 print("".join(f"{cell:>14}" for cell in cells), flush=True)
         await load
@@ -85,16 +84,15 @@ def main():
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Upstream() as api,
-        Fleet(Path(folder), pointed_at(api, REGISTRY), redis_args=["--maxmemory", MAXMEMORY]) as fleet,
+        running_site(Path(folder), ["--maxmemory", MAXMEMORY]) as site,
     ):
-        started = {f"worker {number}": each for number, each in enumerate(fleet.workers(2), 1)}
-        gateway = Gateway(fleet)
-        started |= {"keeper": fleet.keeper(), "gateway": gateway.process, "Redis": fleet.server.process}
+        started = {f"worker {number}": each for number, each in enumerate(site.workers, 1)}
+        started |= {f"keeper {number}": each for number, each in enumerate(site.keepers, 1)}
+        started |= {"gateway": site.gateway.process, "Redis": site.redis.primary.server.process}
         processes = {name: psutil.Process(each.pid) for name, each in started.items()}
-        print("Per process: resident MB/open descriptors. The client's includes the stand-in upstream.")
+        print("Per process: resident MB/open descriptors. The client's includes the upstream and proxies.")
         processes["client"] = psutil.Process()
-        uvloop.run(soak(fleet, gateway, api, processes, options.rate, options.minutes * 60))
+        uvloop.run(soak(site, processes, options.rate, options.minutes * 60))
 
 
 if __name__ == "__main__":

@@ -5,14 +5,15 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.chaos.registries import RATES
 from benchmarks.chaos.run import run_chaos
-from benchmarks.chaos.traffic import RATES
 
 
 def report(findings):
     evidence = findings.evidence
     print(f"{findings.endings.total():,} calls and {len(findings.faults)} faults in {findings.seconds:.0f} s")
     print(f"{len(evidence.requests):,} requests at the upstream, {len(evidence.finished):,} audited outcomes")
+    print("Put to the test:", evidence.coverage())
     print("Faults:", dict(Counter(name for name, *_ in findings.faults)))
     for (ending, executed), count in findings.endings.most_common():
         print(f"{count:>9,}  {ending} (executed: {executed})")

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from benchmarks.chaos.checks import Evidence
 from benchmarks.chaos.faults import Faults
+from benchmarks.chaos.planted import leaks, leaks_in_files
 from benchmarks.chaos.site import running_site
-from benchmarks.chaos.traffic import Job, run_job
+from benchmarks.chaos.traffic import Traffic
 from reach_workers.store import AuditStore
 from tests.fleet.support import PATIENCE, outcome
 from tests.support.fleet import eventually
@@ -38,19 +39,35 @@ def run_chaos(folder, seed, calls, faults):
         # A long collection would stall the upstream, which shares this process, and bunch its log.
         gc.disable()
         try:
-            jobs = asyncio.run(_Load(site, seed, calls, inflicted).run())
+            jobs = asyncio.run((load := _Load(site, seed, calls, inflicted)).run())
         finally:
             gc.enable()
         seconds, leftovers = time.monotonic() - began, _settle(site.fleet)
         with AuditStore.open(site.fleet.settings) as store:
-            evidence, chain = Evidence(jobs, site.api.log, store.export()), store.verify()
+            rows, chain = list(store.export()), store.verify()
+        evidence = Evidence(jobs, site.api, rows, inflicted.done)
         survivors = [*site.workers, *site.keepers, site.gateway.process]
         breaches = evidence.breaches() | {
+            "secrets_leaked": list(_leaks(site, jobs, rows)),
+            "callers_left_waiting": load.stuck,
+            "unclean_exits": site.unclean_exits,
             "left_in_the_ledger": leftovers,
             "breaks_in_the_audit_chain": chain["problems"],
             "processes_that_died_unasked": [each.log.name for each in survivors if each.poll() is not None],
         }
         return Findings(evidence, inflicted.done, breaches, seconds)
+
+
+def _leaks(site, jobs, rows):
+    for job in jobs:
+        yield from leaks(f"the result of {job.tool} {job.tag}", job.results)
+    for row in rows:  # calls' logs are among them
+        yield from leaks(f"the audit's {row['event']} of {row['tool_name']}", row)
+    for page in site.metrics():
+        yield from leaks("the metrics", page)
+    yield from leaks_in_files([*site.fleet.root.rglob("*.log"), *site.fleet.root.glob("files/**/*")])
+    site.search_redis()
+    yield from site.leaks_in_redis
 
 
 def _settle(fleet):
@@ -62,30 +79,32 @@ def _settle(fleet):
 class _Load:
     def __init__(self, site, seed, calls, faults):
         self._site, self._seed, self._calls, self._faults = site, seed, calls, faults
-        self._begun = 0
+        self._begun = self._ended = 0
         self._jobs = []
+        self.stuck = []
         self._calm = False
 
     async def run(self):
-        clients = self._site.clients()
-        async with clients[0], clients[1]:
-            await asyncio.gather(self._inflict(), *(self._call(clients) for _ in range(CALLERS)))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CALLERS))
+        async with Traffic(self._site, self._seed) as traffic:
+            await asyncio.gather(self._inflict(), *(self._call(traffic) for _ in range(CALLERS)))
         return self._jobs
 
-    async def _call(self, clients):
+    async def _call(self, traffic):
         while self._begun < self._calls or not self._calm:
             self._begun = number = self._begun + 1
             try:
                 async with asyncio.timeout(2 * PATIENCE):
-                    self._jobs.append(await run_job(self._seed, number, clients, self._site.api))
+                    await traffic.run(number, self._jobs)
             except TimeoutError:
-                self._jobs.append(Job(str(number), "a call"))
+                self.stuck.append(f"the caller of job {number} was still waiting")
+            self._ended += 1
 
     async def _inflict(self):
         count, under_way = len(self._faults.plan), []
         with ThreadPoolExecutor(count or 1) as threads:
             for number in range(count):
-                while len(self._jobs) < self._calls * (number + 1) / (count + 1):
+                while self._ended < self._calls * (number + 1) / (count + 1):
                     await asyncio.sleep(0.01)
                 under_way.append(asyncio.wrap_future(threads.submit(self._faults.inflict, number)))
             try:

@@ -12,3 +12,4 @@ def test_the_guarantees_hold_through_every_kind_of_fault(tmp_path):
     assert {name: cases for name, cases in findings.breaches.items() if cases} == {}
     assert len({name for name, *_ in findings.faults}) == len(VICTIMS)
     assert findings.endings["success", "yes"] > 1000
+    assert [name for name, count in findings.evidence.coverage().items() if not count] == []
