@@ -57,27 +57,28 @@ class RedisAddress:
         await connection.connect()  # type: ignore[no-untyped-call]
         return connection
 
-    def for_celery(self) -> dict[str, Any]:
-        """The same address, as Celery's settings."""
+    def for_celery(self, place: Place | None = None) -> dict[str, Any]:
+        """The same address, as Celery's settings. With `place`, that server and not the Sentinels."""
         # Without a timeout, Celery's loop waits for ever on a connection that has gone silent.
         waits = {"socket_connect_timeout": CONNECT_SECONDS, "socket_timeout": 10}
         transport: dict[str, Any] = {"ack_emulation": False, **waits}
-        if self._sentinels:
+        if self._sentinels and not place:
             transport |= {"master_name": self._master_name, "sentinel_kwargs": self._sentinel_options()}
         return {
-            "broker_url": self._plain_url(),
+            "broker_url": self._plain_url(place),
             "broker_use_ssl": self._tls() or None,
             "broker_transport_options": transport,
         }
 
-    def _plain_url(self) -> str:
+    def _plain_url(self, place: Place | None) -> str:
         """Kombu reads a URL otherwise than redis-py does, and could end up in another database."""
         options, db = self._options, self._options.get("db", 0)
         login = ":".join(quote(options.get(key) or "", safe="") for key in ("username", "password"))
         if "path" in options:
             return f"redis+socket://{login}@{quote(options['path'])}?virtual_host={db}"
-        scheme = "sentinel" if self._sentinels else "redis"
-        places = self._sentinels or [(options.get("host", "localhost"), options.get("port", 6379))]
+        scheme = "sentinel" if self._sentinels and not place else "redis"
+        stated = self._sentinels or [(options.get("host", "localhost"), options.get("port", 6379))]
+        places = [place] if place else stated
         hosts = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in places)
         return ";".join(f"{scheme}://{login}@{host}/{db}" for host in hosts)
 
@@ -183,6 +184,11 @@ class RedisConnection:
         return bool(self._protocol and self._protocol.replicas.count)
 
     @property
+    def place(self) -> Place | None:
+        """With Sentinels, the master that it last connected to."""
+        return self._protocol.place if self._protocol else None
+
+    @property
     def through_sentinels(self) -> bool:
         return self._address.sentinels is not None
 
@@ -260,7 +266,7 @@ class _RedisProtocol(asyncio.Protocol):
         self.has_ended = asyncio.Event()
         self.on_message: Callable[[bytes], object] | None = None
         self.replicas = Replicas(self.send, self._require_primary)
-        self._name, self._sentinels, self._place = name, sentinels, place
+        self._name, self._sentinels, self.place = name, sentinels, place
         self._stop_watching = (
             sentinels.watch(place, lambda: self.end(_MOVED)) if sentinels and place else None
         )
@@ -289,7 +295,7 @@ class _RedisProtocol(asyncio.Protocol):
 
     async def _require_primary(self) -> None:
         try:
-            if self._sentinels and await self._sentinels.primary() != self._place:
+            if self._sentinels and await self._sentinels.primary() != self.place:
                 raise RedisError(_MOVED)
         except RedisError as error:
             raise _unavailable(self._name, str(error)) from error

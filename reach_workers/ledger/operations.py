@@ -31,6 +31,7 @@ from reach_workers.ledger.encoding import (
     task_key,
 )
 from reach_workers.ledger.requirements import check_redis
+from reach_workers.ledger.sentinel import Place
 from reach_workers.ledger.status import FleetStatus, WorkerStatus, read_audit_lag, read_status, read_workers
 from reach_workers.logs import warn
 from reach_workers.settings import DEFAULT_PUBLIC_URL
@@ -183,6 +184,15 @@ class Ledger:
         """The envelope that a linked Celery task has come back for."""
         envelope: bytes | None = await self._redis.execute("HGET", f"reach:message:{key}", "envelope")
         return envelope
+
+    @property
+    def primary(self) -> Place | None:
+        """With Sentinels, the server that last answered."""
+        return self._redis.place
+
+    async def until_replicated(self) -> None:
+        """Returns once the replicas have all that the primary has been sent, on any connection."""
+        await self._redis.execute("PING", replicated=True)
 
     async def parked(self, call_id: str) -> AwaitingCall | None:
         asked_at = await self._redis.execute("ZSCORE", "reach:approvals", call_id)

@@ -27,6 +27,7 @@ from reach_workers.client.session import LedgerClient
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.celery_messages import CeleryTask, TakenMessage, call_id_for, read_task
 from reach_workers.ledger.connection import RedisAddress
+from reach_workers.ledger.sentinel import Place
 from reach_workers.logs import log_bug, warn
 
 # Options of the HTTP API, which mean nothing here: `get()` always gives the whole, final result.
@@ -80,9 +81,13 @@ class CeleryTasks:
 
     async def _continue(self, task: CeleryTask, key: str) -> None:
         # After a failure of Redis, the message comes round again.
+        ledger = self._client.bulk
         with suppress(OperationalError, RedisError):
-            if envelope := await self._client.bulk.linked_result(key):
-                await self._canvas.finish(task, envelope)
+            if envelope := await ledger.linked_result(key):
+                await self._canvas.finish(task, envelope, primary := ledger.primary)
+                await ledger.until_replicated()
+                if ledger.primary != primary:  # the failover may have discarded what Celery sent
+                    return
             await _through_outages(partial(self._forget, key))
 
     async def _forget(self, key: str) -> None:
@@ -141,21 +146,24 @@ class _Canvas:
     def __init__(self, url: str) -> None:
         self._url = url
         self._thread = ThreadPoolExecutor(1, "reach-canvas")  # Celery blocks
+        self._tracers: dict[Place | None, Callable[..., object]] = {}
 
-    async def finish(self, task: CeleryTask, envelope: bytes) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._finish, task, envelope)
+    async def finish(self, task: CeleryTask, envelope: bytes, primary: Place | None) -> None:
+        """Left to ask the Sentinels, Celery would stay with an old primary for as long as that answers."""
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._finish, task, envelope, primary)
 
-    def _finish(self, task: CeleryTask, envelope: bytes) -> None:
+    def _finish(self, task: CeleryTask, envelope: bytes, primary: Place | None) -> None:
         try:
-            self._trace(task.id, (envelope,), {}, task.canvas)
+            if primary not in self._tracers:
+                self._tracers = {primary: self._new_tracer(primary)}
+            self._tracers[primary](task.id, (envelope,), {}, task.canvas)
         except (OperationalError, RedisError):
             raise
         except Exception:  # noqa: BLE001 - a canvas that Celery cannot read must not come round for ever
             log_bug("Celery could not run what is linked to the task", call_id=call_id_for(task.id))
 
-    @cached_property
-    def _trace(self) -> Callable[..., object]:
-        app = _CanvasApp(self._url, {})
+    def _new_tracer(self, primary: Place | None) -> Callable[..., object]:
+        app = _CanvasApp(self._url, RedisAddress(self._url).for_celery(primary))
         app.set_current()  # for this thread
         task = app.task(name="reach.finish", shared=False, lazy=False, throws=(TaskError,))(_result_of)
         logging.getLogger("celery.app.trace").disabled = True  # it would log every result
