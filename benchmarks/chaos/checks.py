@@ -14,11 +14,11 @@ AFTERMATH_SECONDS = 10
 
 
 class Evidence:
-    def __init__(self, jobs, api, rows, faults):
+    def __init__(self, jobs, api, rows, logs, faults):
         self.jobs, self._api, self._faults = jobs, api, faults
         self.requests = requests = api.log
         self._jobs = {job.tag: job for job in jobs}
-        self._spilled = sum("spilled" in str(row["detail"]) for row in rows)
+        self._spilled = sum("spilled" in text for text in logs)
         self._months = len({row["time"][:7] for row in rows})
         self.finished = [row for row in rows if row["event"] == "finished"]
         self._seen = Counter((each.tag, each.path[1:]) for each in requests)

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+import psycopg
+
 from benchmarks.chaos.checks import Evidence
 from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.planted import leaks, leaks_in_files
@@ -45,10 +47,12 @@ def run_chaos(folder, seed, calls, faults):
         seconds, leftovers = time.monotonic() - began, _settle(site.fleet)
         with AuditStore.open(site.fleet.settings) as store:
             rows, chain = list(store.export()), store.verify()
-        evidence = Evidence(jobs, site.api, rows, inflicted.done)
+        with psycopg.connect(site.database.url()) as database:
+            logs = [text for (text,) in database.execute("SELECT text FROM call_logs")]
+        evidence = Evidence(jobs, site.api, rows, logs, inflicted.done)
         survivors = [*site.workers, *site.keepers, site.gateway.process]
         breaches = evidence.breaches() | {
-            "secrets_leaked": list(_leaks(site, jobs, rows)),
+            "secrets_leaked": list(_leaks(site, jobs, rows, logs)),
             "callers_left_waiting": load.stuck,
             "unclean_exits": site.unclean_exits,
             "left_in_the_ledger": leftovers,
@@ -58,11 +62,13 @@ def run_chaos(folder, seed, calls, faults):
         return Findings(evidence, inflicted.done, breaches, seconds)
 
 
-def _leaks(site, jobs, rows):
+def _leaks(site, jobs, rows, logs):
     for job in jobs:
         yield from leaks(f"the result of {job.tool} {job.tag}", job.results)
-    for row in rows:  # calls' logs are among them
+    for row in rows:
         yield from leaks(f"the audit's {row['event']} of {row['tool_name']}", row)
+    for text in logs:
+        yield from leaks("a call's log", text)
     for page in site.metrics():
         yield from leaks("the metrics", page)
     yield from leaks_in_files([*site.fleet.root.rglob("*.log"), *site.fleet.root.glob("files/**/*")])

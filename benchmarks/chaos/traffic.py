@@ -106,7 +106,7 @@ class Traffic:
 
     async def _call(self, job, arguments, choose, jobs):
         jobs.append(job)
-        req_id = job.tag if choose.random() < self._req_id_share else None
+        req_id = f"{job.tool}-{job.tag}" if choose.random() < self._req_id_share else None
         sends = 2 if req_id and choose.random() < 0.2 else 1
         if choose.random() < 0.01:
             self._site.api.script[job.tag] = [(choose.choice([503, 0]), {})]
