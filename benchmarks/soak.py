@@ -71,7 +71,7 @@ async def soak(site, processes, rate, seconds):
             row["failed"] = endings.total() - endings["success"]
             row |= await asyncio.to_thread(sample, site.fleet, processes)
             for cells in [row.keys(), row.values()] if number == 1 else [row.values()]:
-                print("".join(f"{cell:>14}" for cell in cells), flush=True)
+                print("".join(f"{cell:>16}" for cell in cells), flush=True)
         await load
     for ending, count in endings.most_common():
         print(f"{count:>9,}  {ending}")
