@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from copy import copy
 from math import inf
 
@@ -12,6 +13,7 @@ from reach_workers.admission import Admission
 from reach_workers.admission.targets import opening
 from reach_workers.calls import MAX_NAME_CHARS, Call, CallError, OnProgress, Result
 from reach_workers.catalog.budgets import Allowance, Reservation
+from reach_workers.catalog.definitions import Catalog
 from reach_workers.client.requests import new_call_id
 from reach_workers.client.transport import NewTrace, Undelivered
 from reach_workers.errors import Denied, Unavailable
@@ -26,15 +28,17 @@ from reach_workers.logs import log_bug
 # How long `cancel` waits for a running call to stop, so that it can say how the call ended.
 _STOP_SECONDS = 3
 
+OnCatalog = Callable[[Catalog], Awaitable[None]]  # awaited before a new catalog admits any call
+
 
 class LedgerClient:
     """Belongs to the event loop that made it. Its methods raise `Undelivered` when Redis is away."""
 
-    def __init__(self, url: str, public_url: str | None = None) -> None:
+    def __init__(self, url: str, public_url: str | None = None, on_catalog: OnCatalog | None = None) -> None:
         self.ledger = Ledger(url, public_url)
         self.bulk = Ledger(url)  # large results must not hold up other calls
         self._replies = ReplyListener(url, self.ledger)
-        self._submitter = Submitter(self.ledger, self._replies)
+        self._submitter = Submitter(self.ledger, self._replies, on_catalog)
         self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
@@ -232,9 +236,10 @@ class PendingCall(Waiter):
 class Submitter:
     """Admits calls and submits them. All that are waiting go to the ledger in one operation."""
 
-    def __init__(self, ledger: Ledger, replies: ReplyListener) -> None:
+    def __init__(self, ledger: Ledger, replies: ReplyListener, on_catalog: OnCatalog | None) -> None:
         self._ledger = ledger
         self._replies = replies
+        self._on_catalog = on_catalog
         self._queue: deque[PendingCall] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._admission: Admission | None = None
@@ -260,6 +265,8 @@ class Submitter:
                 "No worker has published a catalog. Start one with `reach worker` or `reach up`."
             )
         if not self._admission or self._admission.catalog is not catalog:
+            if self._on_catalog:
+                await self._on_catalog(catalog)
             self._admission = Admission(catalog)
             self._replies.confirms_all = self._admission.targets is not None
         return self._admission

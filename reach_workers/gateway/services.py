@@ -16,6 +16,7 @@ from starlette.requests import HTTPConnection
 
 from reach_workers.admission import Admission
 from reach_workers.calls import Call, CallError, OnProgress, Result
+from reach_workers.catalog.definitions import Catalog
 from reach_workers.client.redis_transport import EventAccess
 from reach_workers.client.session import LedgerClient
 from reach_workers.client.tools import search_tools
@@ -36,6 +37,7 @@ from reach_workers.ledger.fleet import FleetIdentity
 from reach_workers.ledger.gateway_state import SignIns
 from reach_workers.ledger.operations import Decision
 from reach_workers.ledger.replies import not_found
+from reach_workers.ledger.teams import expect_names, has_keeper
 from reach_workers.logs import log
 from reach_workers.results.audit import mask_arguments, safe_reasons
 from reach_workers.settings import Settings
@@ -86,7 +88,7 @@ class Services:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.keys = KeyIndex(self._redis_url, self._database_url, self.secret_key, self.store)
-        self.session = LedgerClient(self._redis_url, self.public_url)
+        self.session = LedgerClient(self._redis_url, self.public_url, self._hold_for_names)
         self.calls = Calls(self.session)
         self.files = FileStore(self.settings, self.session.ledger)
         self.approvals = Approvals(self.session, self.files)
@@ -150,6 +152,15 @@ class Services:
         if not (teams := await self.teams_run_by(identity)):
             raise Denied("Only an admin may read the audit.")
         return await asyncio.to_thread(lambda: read(self.store().of_teams(teams)))
+
+    async def _hold_for_names(self, catalog: Catalog) -> None:
+        """A team's worker has no database, so one that is alone on an emptied Redis takes any name."""
+        if not any(catalog.teams) or await has_keeper(self.session.ledger):
+            return
+        with suppress(Unavailable):  # a database that is away may hold some
+            if "reach:owners" not in await asyncio.to_thread(lambda: self.store().recovery.load()):
+                return
+        await expect_names(self.session.ledger)
 
     async def _announce(self, ours: asyncio.Event) -> None:
         """Tells workers where approval links lead. It repeats, because Redis may have been emptied.

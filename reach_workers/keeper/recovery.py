@@ -60,6 +60,8 @@ class Recovery:
         await self._ledger.restore(saved, amounts)
         lost = await asyncio.to_thread(self._store.recovery.endings_of_open_calls)
         restored = {key.removeprefix("reach:"): len(fields) for key, fields in saved.items()}
+        if not any(saved.get("reach:owners", {}).values()):  # a fleet without teams
+            restored.pop("owners", None)
         restored |= {"budgets": len(amounts)} if amounts else {}
         rows = [new_row("redis_emptied", None, {"lost_calls": len(lost), "restored": restored}), *lost]
         # As the new stream's first entry, it is stored once, however many keepers try.

@@ -5,17 +5,34 @@ from typing import Literal
 from msgspec.structs import replace
 
 from reach_workers.catalog.teams import team_label
-from reach_workers.errors import ReachError
+from reach_workers.errors import ReachError, Unavailable
 from reach_workers.events import Event
 from reach_workers.ledger.encoding import PublishedSource, taken_names
 from reach_workers.ledger.operations import Ledger
 
 
+def check_claim(taken: list[tuple[bytes, bytes, int]] | None) -> None:
+    """Raises for a refusal by `catalog.claim`."""
+    if taken is None:
+        raise Unavailable("Redis was emptied, and two teams claim one name. A keeper must say whose it is.")
+    if taken:
+        raise taken_names(taken)
+
+
+async def has_keeper(ledger: Ledger) -> bool:
+    """Whether one has worked on this Redis, which then knows who owns which name."""
+    return bool(await ledger.operate("has_keeper"))
+
+
+async def expect_names(ledger: Ledger) -> None:
+    """If no keeper has restored this Redis, a fleet with teams starts no call until one has."""
+    await ledger.operate("expect_names")
+
+
 async def claim_names(ledger: Ledger, team: str, sources: dict[str, PublishedSource]) -> None:
     """Raises `NamesTaken` if any of them is another team's."""
     names = {name: replace(source, body="") for name, source in sources.items()}
-    if taken := await ledger.operate("claim", team=team, sources=names):
-        raise taken_names(taken)
+    check_claim(await ledger.operate("claim", team=team, sources=names))
 
 
 async def release_name(ledger: Ledger, kind: Literal["agent", "upstream"], name: str, actor: str) -> str:

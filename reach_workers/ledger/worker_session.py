@@ -16,8 +16,9 @@ from reach_workers.calls import Progress
 from reach_workers.errors import Unavailable
 from reach_workers.ledger.celery_messages import priority_queues_of, queue_of, signal_of
 from reach_workers.ledger.connection import REPLY_SECONDS, RedisConnection, retry_once, run_script
-from reach_workers.ledger.encoding import AttemptReport, PublishedSource, taken_names
+from reach_workers.ledger.encoding import AttemptReport, PublishedSource
 from reach_workers.ledger.status import WorkerStatus
+from reach_workers.ledger.teams import check_claim
 
 # Short enough that a dead worker's calls are settled within 10 s, long enough to outlast a hiccup.
 LEASE_SECONDS = 6
@@ -60,6 +61,7 @@ class StepReply(NamedTuple):
     next_timer_ms: int  # -1 when none is known
     has_state: int | None  # at a tick: Redis has something that the keeper would restore
     writes: WriteCount | None
+    has_keeper: int | None  # at a tick: one has worked on this Redis
 
 
 def progress_report(fence: int, progress: Progress) -> ProgressReport:
@@ -76,6 +78,7 @@ class WorkerSession:
         self._id = worker_id
         self._epoch = 0
         self.had_state = False  # Redis has had something that the keeper would restore
+        self.had_keeper = False  # so the database says who owns which name
         self._writes: WriteCount | None = None  # the latest that every replica in touch has too
         self._writes_grew = False  # a tick has shown a count that they may not have yet
         self._number = 1  # of the next step; it moves on only with a reply
@@ -110,13 +113,14 @@ class WorkerSession:
             "description": msgspec.json.encode(description).decode(),
             "sources": sources,
             "had_state": self.had_state,
+            "had_keeper": self.had_keeper,
             "writes": self._writes,
             "knows": list(knows),
             "unanswered": self._number,
         }
         own, *refused = await run_script(self._redis, "join", arguments)
         if refused:
-            raise taken_names(refused[0])
+            check_claim(refused[0])
         if not self._redis.subscribed:
             await self._redis.subscribe(f"reach:worker:{self._id}", self._on_message)
         self._offers_end = None
@@ -145,6 +149,7 @@ class WorkerSession:
         answer = StepReply(*reply)
         if step.tick:
             self.had_state = bool(answer.has_state)
+            self.had_keeper |= bool(answer.has_keeper)
         if answer.writes:
             if matters:
                 self._writes = answer.writes

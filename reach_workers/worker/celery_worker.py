@@ -71,7 +71,7 @@ async def _prepare(settings: Settings, me: WorkerStatus, discovery: Discovery) -
     me.team = loaded.registry.team
     _require_matches(me, loaded)
     await _check_redis(settings, loaded)
-    await claim_at_start(settings.redis_url, loaded)
+    await claim_at_start(settings, loaded)
     return loaded
 
 

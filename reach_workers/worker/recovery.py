@@ -1,38 +1,53 @@
 """For a worker that starts together with its Redis, and so cannot have seen what that has lost."""
 
+import json
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from reach_workers.errors import ConfigError, Unavailable
 from reach_workers.settings import Settings
 
 _SQLITE = "sqlite:///"
-_SAVED = ("SELECT 1 FROM redis_backup WHERE content <> '{}'", "SELECT 1 FROM budget_amounts LIMIT 1")
+_QUERIES = ("SELECT content FROM redis_backup", "SELECT 1 FROM budget_amounts LIMIT 1")
 
 
-def has_saved_state(settings: Settings, if_unreachable: bool) -> bool:
-    """Whether a keeper has pauses, overrides or budgets to restore, before which no call may start."""
+class SavedState(NamedTuple):
+    """What a keeper has to restore."""
+
+    limits: bool = False  # pauses, overrides, budgets or a team's names, before which no call may start
+    names: bool = False  # anyone's, for which calls wait as soon as a team has joined
+
+
+def saved_state(settings: Settings, limits_if_unreachable: bool = False) -> SavedState:
     try:
         url = settings.database_url
         return _in_sqlite(Path(url.removeprefix(_SQLITE))) if url.startswith(_SQLITE) else _in_server(url)
     except ConfigError:  # a team's worker has no database
-        return False
+        return SavedState()
     except Unavailable:
-        return if_unreachable
+        return SavedState(limits_if_unreachable, names=True)
 
 
-def _in_sqlite(path: Path) -> bool:
+def _state_of(backup: Sequence[str] | None, budget: object) -> SavedState:
+    hashes = json.loads(backup[0]) if backup else {}
+    owners = hashes.pop("reach:owners", {})
+    return SavedState(bool(budget or hashes or any(owners.values())), bool(owners))
+
+
+def _in_sqlite(path: Path) -> SavedState:
     """Without the store, whose loading and migrations would slow the first start of every local fleet."""
     address = f"{path.expanduser().absolute().as_uri()}?mode=rw"
     # A file or a table that no keeper has made yet holds nothing.
     with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as database:
-        return any(database.execute(query).fetchone() for query in _SAVED)
-    return False
+        return _state_of(*(database.execute(query).fetchone() for query in _QUERIES))
+    return SavedState()
 
 
-def _in_server(url: str) -> bool:
+def _in_server(url: str) -> SavedState:
     from reach_workers.store.database import StoreDatabase, run
 
     with closing(StoreDatabase(url)) as database, database.read() as connection:
-        return any(run(connection, query).fetchone() for query in _SAVED)
+        return _state_of(*(run(connection, query).fetchone() for query in _QUERIES))

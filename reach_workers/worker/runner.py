@@ -27,7 +27,7 @@ from reach_workers.worker.attempts import Attempt, cancelled, lost
 from reach_workers.worker.celery_tasks import CeleryTasks
 from reach_workers.worker.discovery import Discovery, LoadedRegistry
 from reach_workers.worker.dispatcher import ActiveAttempts
-from reach_workers.worker.recovery import has_saved_state
+from reach_workers.worker.recovery import saved_state
 from reach_workers.worker.reloading import Reloader
 from reach_workers.worker.teams import OtherTeams
 
@@ -205,7 +205,8 @@ class Runner:
         if await self._session.awaits_keeper():
             # A fleet serves without its database, unless it has budgets that it could then not hold.
             has_budgets = any(agent.budgets for agent in self._loaded.registry.access.agents.values())
-            self._session.had_state = await asyncio.to_thread(has_saved_state, self._settings, has_budgets)
+            saved = await asyncio.to_thread(saved_state, self._settings, has_budgets)
+            self._session.had_state, self._session.had_keeper = saved
         # Set first: a reload that lands during the join must cause another.
         self._joined, self._next_tick = True, 0
         known = [*self.active.attempts, *((report.id, report.fence) for report in self.active.reports)]

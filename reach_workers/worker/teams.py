@@ -12,8 +12,11 @@ from reach_workers.catalog.definitions import Source
 from reach_workers.errors import Unavailable
 from reach_workers.ledger import Ledger
 from reach_workers.ledger.encoding import publishable
-from reach_workers.ledger.teams import claim_names
+from reach_workers.ledger.teams import claim_names, expect_names
+from reach_workers.logs import warn
+from reach_workers.settings import Settings
 from reach_workers.worker.discovery import LoadedRegistry
+from reach_workers.worker.recovery import saved_state
 
 _POLL_SECONDS = 0.25
 
@@ -43,26 +46,33 @@ class OtherTeams:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def claim(self, loaded: LoadedRegistry) -> None:
-        """Raises `NamesTaken`. While Redis is away nothing can be checked, so it waits."""
+        """Raises `NamesTaken`. It waits while Redis is away, or only the keeper can say whose a name is."""
         if not (self._team or self.version):
             return
         sources = await asyncio.to_thread(
             lambda: {n: publishable(each) for n, each in loaded.sources.items()}
         )
+        warned = False
         while True:
-            with suppress(Unavailable):
+            try:
                 await claim_names(self._ledger, self._team, sources)
                 return
+            except Unavailable as error:
+                if not warned:
+                    warn("names_unchecked", f"{error} Waiting.")
+                warned = True
             await asyncio.sleep(_POLL_SECONDS)
 
 
-async def claim_at_start(url: str, loaded: LoadedRegistry) -> None:
+async def claim_at_start(settings: Settings, loaded: LoadedRegistry) -> None:
     """Raises `NamesTaken`. It comes before serving, so that a refused worker takes no call off a queue."""
-    ledger = Ledger(url)
+    ledger = Ledger(settings.redis_url)
     try:
         teams = OtherTeams(ledger, loaded.registry.team)
         with suppress(Unavailable):  # joining checks again
             teams.version = await ledger.teams_version()
+            if teams.version and (await asyncio.to_thread(saved_state, settings)).names:
+                await expect_names(ledger)
         await teams.claim(loaded)
     finally:
         await ledger.close()

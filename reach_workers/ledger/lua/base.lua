@@ -57,6 +57,7 @@
 --   reserved:REQUEST   what a request to a model counts for
 --   file-bytes:HOUR:AGENT  what an agent has put into a folder of files in that hour
 --   restored           a keeper has put back what an emptied Redis lost  emptied  when that was, for an hour
+--   names-due          a keeper has yet to say who owns which name  had-team  a team has claimed names
 --   wake:ID:POP        ends a worker's blocking pop                   probe:TOKEN  its answer to a health check
 --   marks              how far each schedule, and the triggers, have got
 --   inbox              events from outside                            inbox-state  its epoch, bounds and bytes

@@ -188,7 +188,8 @@ local function gates_in(sources)
   return found
 end
 
--- Takes all the names in these sources for the team, or none. Returns some that are another's, as {gate, team, in use}.
+-- Takes all the names in these sources for the team, or none. Returns some that are another's, as {gate, team, in use},
+-- or false while only the keeper can say whose they are.
 function catalog.claim(team, sources)
   local wanted, in_use, taken, lasting = gates_in(sources), claims_in_use(team), {}, {}
   for _, gate in ipairs(wanted) do
@@ -199,7 +200,24 @@ function catalog.claim(team, sources)
     if lasts then lasting[#lasting + 1], lasting[#lasting + 2] = claim, team end
   end
   if not taken[1] then bulk('HSET', 'reach:owners', lasting) end
-  return taken
+  if not taken[1] and team ~= '' then command('SET', 'reach:had-team', 1) end
+  return not (taken[1] and recovery.are_names_due()) and taken
+end
+
+-- Takes out every team that uses a name which `reach:owners` gives to another, and returns those names as a set.
+-- Its workers then join again, and the ones that have such a name are refused.
+function catalog.evict()
+  local wrong, teams = {}, {}
+  for claim, team in pairs(claims_in_use()) do
+    if (command('HGET', 'reach:owners', claim) or team) ~= team then wrong[claim], teams[team] = true, true end
+  end
+  for team in pairs(teams) do
+    for _, id in ipairs(command('ZRANGE', 'reach:workers', 0, -1)) do
+      if team_of(next(sources_of(id)) or '') == team then workers.remove(id) end
+    end
+    catalog.elect(team)
+  end
+  return wrong
 end
 
 -- A worker asks before it serves a registry, and `join` checks again. Input: team, sources (without their bodies).

@@ -15,23 +15,28 @@ function recovery.count_writes(is_tick, started_write)
   return count and { count, micros }
 end
 
+local function lose_waiting_calls(is_lost, kind, message)
+  local lost = {}
+  for _, timer in ipairs(command('ZRANGE', 'reach:timers', 0, -1)) do
+    local call = string.sub(timer, 1, 1) == 'c' and records.get(string.sub(timer, 2))
+    if call and call.state ~= 'running' and is_lost(call) then lost[#lost + 1] = call end
+  end
+  for _, call in ipairs(lost) do
+    if records.get(call.id) then -- the end of a run cancels its calls
+      calls.withdraw(call)
+      calls.fail(call, kind, message)
+    end
+  end
+end
+
 -- If Redis has missed the start of a write, that may be any which was waiting here by then.
 function recovery.end_doubtful_writes(count, seen_at)
   if write_steps() >= count then return end
-  local doubtful = {}
-  for _, timer in ipairs(command('ZRANGE', 'reach:timers', 0, -1)) do
-    local call = string.sub(timer, 1, 1) == 'c' and records.get(string.sub(timer, 2))
-    if call and call.write and call.state ~= 'running' and call.turn <= seen_at then
-      call.executed = call.executed == 'yes' and 'yes' or 'unknown'
-      doubtful[#doubtful + 1] = call
-    end
-  end
-  for _, call in ipairs(doubtful) do
-    if records.get(call.id) then -- the end of a run cancels its calls
-      calls.withdraw(call)
-      calls.fail(call, 'WorkerLost', 'Redis lost its latest changes. The call may have run: check before you repeat it.')
-    end
-  end
+  lose_waiting_calls(function(call)
+    if not (call.write and call.turn <= seen_at) then return false end
+    call.executed = call.executed == 'yes' and 'yes' or 'unknown'
+    return true
+  end, 'WorkerLost', 'Redis lost its latest changes. The call may have run: check before you repeat it.')
 end
 
 ---- An emptied Redis
@@ -43,21 +48,49 @@ local EMPTIED_SECONDS = 3600
 -- merges a saved value with one that was written to the empty Redis in the meantime.
 local RESTORED = {
   ['reach:overrides'] = function(saved, new) return cjson.encode(limits.merge(cjson.decode(saved), cjson.decode(new))) end,
+  ['reach:owners'] = function(saved) return saved end,
 }
 
+-- Whether there is something that calls must wait for. Budgets are too many to copy whole; see budgets.lua.
 function recovery.has_state()
-  local keys = { 'reach:budgeted' } -- budgets are too many to copy whole; see budgets.lua
-  for key in pairs(RESTORED) do keys[#keys + 1] = key end
-  return command('EXISTS', unpack(keys)) > 0
+  return command('EXISTS', 'reach:overrides', 'reach:budgeted') > 0
+    or command('EXISTS', 'reach:had-team', 'reach:restored') == 2
 end
 
--- For a worker that has seen such state, and that Redis no longer knows. It must not run a paused tool merely
--- because it came back before the keeper. "*" is an override of every tool.
-function recovery.hold_if_emptied()
-  if recovery.has_state() or command('EXISTS', 'reach:restored') == 1 then return end
+function recovery.has_keeper()
+  return command('EXISTS', 'reach:restored') == 1
+end
+
+-- "*" is an override of every tool.
+local function hold()
   command('HSET', 'reach:overrides', '*', '{"restoring":true}')
   limits.reread()
 end
+
+-- For a worker that has seen such state, and that Redis no longer knows. It must not run a paused tool merely
+-- because it came back before the keeper.
+function recovery.hold_if_emptied()
+  if not (recovery.has_state() or recovery.has_keeper()) then hold() end
+end
+
+function recovery.are_names_due()
+  return command('EXISTS', 'reach:names-due') == 1
+end
+
+-- Where all names were the platform's, calls wait only once a team has joined.
+function recovery.hold_for_names()
+  if recovery.are_names_due() and command('EXISTS', 'reach:teams') == 1 then hold() end
+end
+
+-- For a process that knows that the fleet has a keeper, and so a record of who owns which name.
+function recovery.expect_names()
+  if recovery.has_keeper() then return end
+  command('SET', 'reach:names-due', 1)
+  recovery.hold_for_names()
+end
+
+register('has_keeper', recovery.has_keeper)
+register('expect_names', recovery.expect_names)
 
 -- Input: epoch. Reply: per hash {key, its fields and values in turn}; false if Redis has been emptied again.
 register('back_up', function()
@@ -78,7 +111,16 @@ register('restore', function()
         command('HSET', key, field, new and merge(saved, new) or saved)
       end
     end
+    for _, team in pairs(input.saved['reach:owners'] or {}) do
+      if team ~= '' then command('SET', 'reach:had-team', 1) end
+    end
+    local wrong = catalog.evict()
+    if next(wrong) then
+      lose_waiting_calls(function(call) return wrong['agent:' .. call.agent] end, 'Unavailable',
+        "Redis was emptied, and another team had the agent's name when the call was accepted.")
+    end
   end
+  command('DEL', 'reach:names-due')
   command('HDEL', 'reach:overrides', '*')
   lanes.wake_all()
   commit()

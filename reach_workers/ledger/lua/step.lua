@@ -111,5 +111,5 @@ register('step', function()
   for _, queue in ipairs(input.find_work and queues.sample() or {}) do backlog[#backlog + 1] = queue end
   local cancels = input.tick and command('SMEMBERS', 'reach:cancels:' .. worker) or {}
   local has_state, writes = input.tick and recovery.has_state(), recovery.count_writes(input.tick, started_write)
-  return { started, tasks, backlog, cancels, timers.next_due(input.tick), has_state, writes }
+  return { started, tasks, backlog, cancels, timers.next_due(input.tick), has_state, writes, input.tick and recovery.has_keeper() }
 end)

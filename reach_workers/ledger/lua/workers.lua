@@ -127,17 +127,18 @@ end
 -- A worker announces itself and its sources: at start, after a reload, and after any lost reply. The new epoch
 -- fences off a step that is still on its way. Calls that were started for it without its knowledge are put back.
 -- Input: worker, team, epoch, lease, description, sources, knows ("ID#FENCE" of each attempt that it was given),
--- had_state and writes (see recovery.lua), unanswered (the number of the first step whose reply it has not seen).
+-- had_state, had_keeper and writes (see recovery.lua), unanswered (the first step whose reply it has not seen).
 -- Reply: {the attempts that are still its own}. A worker that has another team's names changes nothing, and gets
--- those as a second item.
+-- the reply of `catalog.claim` as a second item.
 register('join', function()
   local key = 'reach:worker:' .. input.worker
   local own = {}
   if (tonumber(command('HGET', key, 'epoch')) or 0) > tonumber(input.epoch) then return { own } end
 
   traces.note_if_emptied()
+  if input.had_keeper then recovery.expect_names() end
   local taken = catalog.claim(input.team, input.sources)
-  if taken[1] then return { own, taken } end
+  if not taken or taken[1] then return { own, taken } end
 
   if input.had_state and command('EXISTS', key) == 0 then recovery.hold_if_emptied() end
   local versions = {}
@@ -148,6 +149,7 @@ register('join', function()
   command('HSET', key, 'epoch', input.epoch, 'description', input.description, 'sources', cjson.encode(versions))
   workers.renew(input.worker)
   catalog.elect()
+  recovery.hold_for_names()
   if input.writes then recovery.end_doubtful_writes(unpack(input.writes)) end
 
   local knows = {}
