@@ -48,7 +48,7 @@ class Template:
             self._reap()
 
     def _reap(self, *_: object) -> None:
-        self._wardens -= descendants.reap().keys()
+        self._wardens.difference_update(descendants.reap())  # in place: a handler can interrupt itself
         # Any other child is what a killed warden has left of its sandbox.
         for pid in descendants.children(os.getpid()) - self._wardens:
             descendants.kill_child(pid)
