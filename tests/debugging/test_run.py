@@ -1,8 +1,8 @@
 """`reach run`, in a project that has no fleet and no Redis."""
 
 import json
+import multiprocessing.connection
 import os
-import select
 import shlex
 import signal
 import sqlite3
@@ -76,7 +76,7 @@ class Screen:
         deadline = time.monotonic() + 60
         while text not in self._unread:
             ended = self.process.poll() is not None
-            if select.select([self._descriptor], [], [], 0.1)[0]:
+            if multiprocessing.connection.wait([self._descriptor], 0.1):
                 self._unread += os.read(self._descriptor, 65536).decode(errors="replace")
             else:
                 assert not ended and time.monotonic() < deadline, self._unread
