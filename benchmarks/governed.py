@@ -18,10 +18,12 @@ from tests.support.fleet import Fleet
 IN_FLIGHT = 32
 GOAL = 0.8
 ADDRESS = "bob@example.com"
-BUDGETS = """
+BUDGET = """
             budgets:
-              - {of: cost, max: 1000000, per: month}
               - {tools: [bench.pay], of: amount, max: 1000000, per: month, each: user, then: approval}
+"""
+SECOND_BUDGET = """\
+              - {of: cost, max: 1000000, per: month}
 """
 
 
@@ -42,14 +44,15 @@ def registry(budgets, targets):
             """Pay someone."""
             return {{"note": note}}
     '''
-    return {"access.yaml": access.rstrip() + (BUDGETS if budgets else ""), "tools.py": tools}
+    return {"access.yaml": access.rstrip() + budgets, "tools.py": tools}
 
 
 REGISTRIES = {
-    "neither": registry(False, False),
-    "budgets": registry(True, False),
-    "targets": registry(False, True),
-    "both": registry(True, True),
+    "neither": registry("", False),
+    "a budget": registry(BUDGET, False),
+    "targets": registry("", True),
+    "both": registry(BUDGET, True),
+    "two budgets and targets": registry(BUDGET + SECOND_BUDGET, True),
 }
 
 
