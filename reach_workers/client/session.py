@@ -199,7 +199,7 @@ class LedgerClient:
             return unreadable(result.call_id, error)
 
 
-_SMALL_BATCH_CALLS, _BATCH_CALLS = 16, 256
+_SMALL_BATCH_CALLS, _BATCH_CALLS = 12, 256
 _BATCH_BYTES = 1 << 20  # Redis holds a batch twice over while it decides whether there is room for it
 # A call that may have arrived is sent again for less time than the ledger remembers an ended one.
 _RESEND_SECONDS = 20
@@ -310,8 +310,8 @@ class Submitter:
         batch: list[PendingCall] = []
         entries: list[Submission] = []
         taken = size = 0
-        # Half, so that workers run those while Redis takes the rest. That gives a sixth more calls a second.
-        most = min(max(len(self._queue) // 2, _SMALL_BATCH_CALLS), _BATCH_CALLS)
+        # Only a part, which workers run while Redis takes the rest: up to a sixth more calls a second.
+        most = min(max(len(self._queue) // 4, _SMALL_BATCH_CALLS), _BATCH_CALLS)
         for item in self._queue:
             taken += 1
             if item.future.done():
