@@ -92,7 +92,9 @@ class Replicas:
         if not state.is_primary:
             raise Unavailable("This Redis is a replica.")
         # A replica that has just been promoted is gone in the same way as one that has died.
-        if self.count is None or count < self.count:
+        # So is one that came and was promoted while this connection was idle.
+        was_idle = time.monotonic() > self._recount_at + _RECOUNT_SECONDS
+        if self.count is None or count < self.count or (was_idle and not count):
             await self._require_primary()
         if count and not self.count:
             with suppress(Unavailable):  # Redis may be full

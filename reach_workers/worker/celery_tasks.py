@@ -83,12 +83,12 @@ class CeleryTasks:
         # After a failure of Redis, the message comes round again.
         ledger = self._client.bulk
         with suppress(OperationalError, RedisError):
+            # Without one, another worker has dealt with it, or this connection is still with an old primary.
             if envelope := await ledger.linked_result(key):
                 await self._canvas.finish(task, envelope, primary := ledger.primary)
                 await ledger.until_replicated()
-                if ledger.primary != primary:  # the failover may have discarded what Celery sent
-                    return
-            await _through_outages(partial(self._forget, key))
+                if ledger.primary == primary:  # or the failover may have discarded what Celery sent
+                    await _through_outages(partial(self._forget, key))
 
     async def _forget(self, key: str) -> None:
         await self._client.ledger.operate("forget_message", key=key)
