@@ -270,7 +270,10 @@ class _RedisProtocol(asyncio.Protocol):
         self._stop_watching = (
             sentinels.watch(place, lambda: self.end(_MOVED)) if sentinels and place else None
         )
-        self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
+        # Named, because hiredis makes new classes if it is imported again, as a Temporal workflow can do.
+        self._reader = hiredis.Reader(
+            protocolError=hiredis.ProtocolError, replyError=hiredis.ReplyError, notEnoughData=_INCOMPLETE
+        )
         self._expected: deque[asyncio.Future[Any]] = deque()
         self._transport = cast(asyncio.Transport, cast(asyncio.StreamWriter, connection._writer).transport)
         self._transport.set_protocol(self)
