@@ -129,6 +129,12 @@ class _Backend(RedisBackend):  # type: ignore[misc]
     def on_task_call(self, producer: Any, task_id: str) -> None:
         """Celery would subscribe to the result of each task that is sent, and nobody reads those here."""
 
+    def mark_as_failure(self, task_id: str, exc: Exception, *arguments: Any, **options: Any) -> None:
+        """Celery would store a lost connection as the task's own failure, though its call has succeeded."""
+        if isinstance(exc, OperationalError | RedisError):
+            raise exc
+        super().mark_as_failure(task_id, exc, *arguments, **options)
+
 
 class _CanvasApp(CeleryApp):
     @cached_property
