@@ -97,4 +97,6 @@ def test_a_worker_that_refuses_leaves_the_tools_to_one_that_confines(own_fleet):
 @pytest.mark.timeout(300)
 def test_the_demo_runs_and_says_that_it_is_unconfined(tmp_path):
     done = without_landlock(reach, tmp_path, "demo", **REFUSING)
-    assert "cannot confine tools" in done.stdout and " steps held" in done.stdout, done.stdout + done.stderr
+    assert "cannot confine tools" in done.stdout and "All 10 steps held" in done.stdout, (
+        done.stdout + done.stderr
+    )
