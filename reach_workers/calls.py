@@ -91,6 +91,7 @@ class Call(Request, kw_only=True, omit_defaults=True, forbid_unknown_fields=Fals
     under_guard: bool = False  # it is a guard, or was made below one
     prepaid: bool = False  # it is an `after` guard, whose cost was charged to the call above it
     guarded: bool = False  # its `before` guards have let it pass, and then it went back to its queue
+    asked_by: tuple[str, ...] = ()  # the guards whose request for approval has been put to a person
     # Set by admission.
     roles: tuple[str, ...] = ()  # the user's, or with no user the agent's
     rule: str = ""  # the registry rule that decided, in a few words

@@ -193,8 +193,7 @@ class Policy:
             self._check_inherited_approval(call, tool)
             rule, approval = f"{rule}; parent approved", None
         if approval and call.under_tool:
-            message = f"{tool.name} needs approval, and this run was begun by a tool, which cannot wait."
-            raise Refusal("Forbidden", "a tool cannot wait for approval", message)
+            raise Refusal("Forbidden", "a tool cannot wait for approval", cannot_wait(call))
         call.rule, call.approval = f"{rule}; for {' > '.join(call.chain)}" if call.chain else rule, approval
 
     def may_decide(self, call: Call, person: str, token_roles: tuple[str, ...]) -> bool:
@@ -339,6 +338,13 @@ def _matching_rule(auto_approvals: tuple[AutoApprovalRule, ...], call: Call) -> 
         if condition is None or condition.is_valid(call.arguments):
             return rule
     return ""
+
+
+def cannot_wait(call: Call, *reasons: str) -> str:
+    """Refuses a call below a tool that would need a person. `ledger/lua/approvals.lua` has the same words."""
+    return " ".join(
+        (*reasons, f"{call.tool_name} needs approval, and a tool cannot wait for it. Call it directly.")
+    )
 
 
 def approver_of(tool: Tool) -> Approval:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from reach_workers.admission import Admission
-from reach_workers.admission.policy import approver_of
+from reach_workers.admission.policy import approver_of, cannot_wait
 from reach_workers.background import BackgroundTasks
 from reach_workers.calls import DEFAULT_MAX_WAIT, Call, CallError, Outcome, Progress, Result
 from reach_workers.catalog.definitions import Binding, Catalog, Source
@@ -86,21 +86,22 @@ class ActiveAttempts:
         attempt.timer = self._loop.call_later(attempt.tool.timeout_seconds, _time_out, attempt)
         self.dispatcher.run(attempt)
 
-    def _on_guards_answer(self, attempt: Attempt, refusal: CallError | None, reasons: list[str]) -> None:
+    def _on_guards_answer(self, attempt: Attempt, refusal: CallError | None, reasons: dict[str, str]) -> None:
         call, attempt.stop = attempt.call, lambda _: None
         if attempt.interruption:
             self.declined(attempt)
         elif refusal:
             transient = refusal.retryable and refusal.type != "OverBudget"
             self._report(attempt, Outcome(error=refusal, executed="no", transient=transient))
-        elif attempt.approved or not reasons:
+        elif not reasons:
             call.guarded, attempt.began = True, time.monotonic()
             self._run(attempt)
         elif call.via or call.under_tool:
-            message = f"{' '.join(reasons)} A tool cannot wait for that. Call {call.tool_name} directly."
+            message = cannot_wait(call, *reasons.values())
             self.declined(attempt, CallError("Forbidden", message, False))
         else:
-            self._end(attempt, attempt.ask(approver_of(attempt.tool), *reasons))
+            call.asked_by += tuple(reasons)
+            self._end(attempt, attempt.ask(approver_of(attempt.tool), *reasons.values()))
 
     def finished(self, attempt: Attempt, outcome: Outcome) -> None:
         error = outcome.error
@@ -146,10 +147,12 @@ class ActiveAttempts:
         except Undelivered as failure:
             return failure.result
 
-    async def _call_guard(self, guarded: Attempt, name: str, arguments: dict[str, Any]) -> Result:
+    async def _call_guard(
+        self, guarded: Attempt, name: str, arguments: dict[str, Any], *, after: bool
+    ) -> Result:
         call, refusal = _child_call(guarded, name, arguments)
         call.guard, call.under_guard, call.parent_approved = True, True, False
-        call.prepaid = "result" in arguments
+        call.prepaid = after
         call.max_wait = DEFAULT_MAX_WAIT  # the tool's timeout is for its own work
         try:
             return await self._call_nested(guarded, call, refusal, full=True, lifetime=call.max_wait)

@@ -1,7 +1,7 @@
 """Calls a call's guards, before it runs and after, and does what they decide. A guard that fails refuses."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
 from msgspec import Meta, Struct
@@ -33,24 +33,30 @@ class Stopped(Exception):
         self.error = error
 
 
+class CallGuard(Protocol):
+    async def __call__(
+        self, guarded: Attempt, name: str, arguments: dict[str, Any], *, after: bool
+    ) -> Result: ...
+
+
 class GuardRunner:
-    def __init__(self, call_guard: Callable[[Attempt, str, dict[str, Any]], Awaitable[Result]]) -> None:
+    def __init__(self, call_guard: CallGuard) -> None:
         self._call_guard = call_guard
         self._tasks = BackgroundTasks()
 
-    def before(self, attempt: Attempt, then: Callable[[CallError | None, list[str]], None]) -> None:
-        """Gives `then` the refusal, or each reason to ask a person, or at an interruption neither."""
+    def before(self, attempt: Attempt, then: Callable[[CallError | None, dict[str, str]], None]) -> None:
+        """Gives `then` the refusal, or each guard's reason to ask a person, or at an interruption neither."""
 
         async def check() -> None:
             try:
                 reasons = await self._check_arguments(attempt)
             except Stopped as stopped:
-                return then(stopped.error, [])
+                return then(stopped.error, {})
             return then(None, reasons)
 
         def stop(_: Attempt) -> None:
             task.cancel()
-            then(None, [])
+            then(None, {})
 
         task, attempt.stop = self._tasks.start(check()), stop
 
@@ -70,14 +76,16 @@ class GuardRunner:
         attempt.stop = lambda _: None  # its sandbox has moved on
         self._tasks.start(check())
 
-    async def _check_arguments(self, attempt: Attempt) -> list[str]:
-        reasons, text = [], "\n".join(texts_in(attempt.call.arguments))
+    async def _check_arguments(self, attempt: Attempt) -> dict[str, str]:
+        reasons, text = {}, "\n".join(texts_in(attempt.call.arguments))
         for guard in attempt.guards.before:
-            answer = await self._ask(attempt, guard, text=text)
+            answer = await self._ask(attempt, guard, after=False, text=text)
             if answer.replace:
                 raise _failed(guard, "Only an `after` guard can replace text.")
-            if answer.decision == "approval":
-                reasons.append(_sentence(guard, "asks for approval", answer))
+            # By the guard's name, since one that words its reason anew each time would ask for ever.
+            is_granted = attempt.approved and guard in attempt.call.asked_by
+            if answer.decision == "approval" and not is_granted:
+                reasons[guard] = _sentence(guard, "asks for approval", answer)
         return reasons
 
     async def _check_result(self, attempt: Attempt, outcome: Outcome) -> Outcome:
@@ -86,7 +94,7 @@ class GuardRunner:
                 result = await offload_if_large(len(outcome.data), msgspec.json.decode, outcome.data)
                 words = outcome.error.message if outcome.error else outcome.summary
                 text = "\n".join(dict.fromkeys(texts_in([result, words])))
-                answer = await self._ask(attempt, guard, result=result, text=text)
+                answer = await self._ask(attempt, guard, after=True, result=result, text=text)
                 if answer.decision == "approval":
                     raise _failed(guard, "Only a `before` guard can ask for approval.")
                 if answer.replace:
@@ -95,11 +103,11 @@ class GuardRunner:
                 raise _failed(guard, f"The result cannot be checked: {error}.") from None
         return outcome
 
-    async def _ask(self, attempt: Attempt, guard: str, **given: Any) -> Answer:
+    async def _ask(self, attempt: Attempt, guard: str, *, after: bool, **given: Any) -> Answer:
         """Raises `Stopped`, unless the guard lets the call go on."""
         arguments = {"tool": attempt.tool.name, "arguments": attempt.call.arguments, **given}
         try:
-            result = await self._call_guard(attempt, guard, arguments)
+            result = await self._call_guard(attempt, guard, arguments, after=after)
         except Exception as error:  # noqa: BLE001 - whatever the cause, the attempt must end
             log_bug(f"Calling the guard {guard} failed", hide_text=True, call_id=attempt.call.call_id)
             raise _failed(guard, f"It could not be called ({type(error).__name__}).") from None

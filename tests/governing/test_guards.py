@@ -71,6 +71,14 @@ TOOLS = """
     async def after(answer: Any, size: int = 1):
         return ["private words" * size, 4930123]
 
+    @tool(name="guards.fickle", level="L1", hidden=True)
+    async def fickle(ctx):
+        return {"decision": "approval", "reason": f"See {ctx.call_id}."}
+
+    @tool(name="probe.fickle", level="L2", before=["guards.fickle"])
+    async def doubted():
+        return "ran"
+
     @tool(name="guards.paid", level="L1", hidden=True, cost=0.6)
     async def paid():
         return {"decision": "allow"}
@@ -150,6 +158,25 @@ def test_a_before_guard_allows_refuses_or_asks(fleet, support):
     fleet.ledger("decide", asked.call_id, "dana", True)
     assert support.wait(asked.call_id, timeout=20).data == "sent"
     assert replies(fleet) == ["Hello", "Ask our lawyer"]
+
+
+def test_an_approval_for_another_reason_does_not_answer_a_guard(fleet, bot):
+    answer = {"decision": "approval", "reason": "It is odd."}
+    first = bot.call("probe.before", {"answer": answer}, user="dana", require_confirmation=True)
+    assert (first.status, first.reasons) == ("need_approval", ())
+    fleet.ledger("decide", first.call_id, "dana", True)
+    second = eventually(lambda: ((now := bot.wait(first.call_id, timeout=0.1)).done or now.reasons) and now)
+    assert (second.status, second.executed) == ("need_approval", "no")
+    assert second.reasons == ("The guard guards.scripted asks for approval: It is odd.",)
+    fleet.ledger("decide", first.call_id, "dana", True)
+    assert bot.wait(first.call_id, timeout=20).data == "ran"
+
+
+def test_a_guard_that_words_its_reason_anew_asks_once(fleet, bot):
+    asked = bot.call("probe.fickle", user="dana")
+    assert asked.status == "need_approval"
+    fleet.ledger("decide", asked.call_id, "dana", True)
+    assert bot.wait(asked.call_id, timeout=20).data == "ran"
 
 
 def test_nested_calls_and_send_task_cannot_go_round_a_guard(fleet, support):

@@ -22,9 +22,10 @@ function approvals.add_reason(call, sentence)
   call.print = call.print or redis.sha1hex(cmsgpack.pack(call.lane, calls.arguments(call)))
 end
 
+-- In the words of `cannot_wait` in admission/policy.py.
 function approvals.cannot_wait(call)
   local why = table.concat(call.reasons, ' ')
-  return results.verdict('Forbidden', why .. ' That needs approval, and a tool cannot wait for it. Call ' .. call.tool .. ' directly.')
+  return results.verdict('Forbidden', why .. ' ' .. call.tool .. ' needs approval, and a tool cannot wait for it. Call it directly.')
 end
 
 local function reasons_member(call)
@@ -75,6 +76,7 @@ function approvals.ask(call)
     command('SADD', 'reach:connecting:' .. call.connect.key, call.id)
   else
     command('ZADD', 'reach:approvals', now, call.id)
+    if call.approver then command('DEL', 'reach:decision:' .. call.id) end -- that answered an earlier question
     if call.key then list_under_run(call) end
   end
   timers.set_call(call)
@@ -83,6 +85,7 @@ function approvals.ask(call)
   local envelope = results.interim(call)
   audit.about(call, call.connect and 'connection_requested' or 'approval_requested', envelope)
   results.deliver(call, envelope, false)
+  if call.parent then runs.announce(records.get(call.parent)) end
 end
 
 function approvals.leave(call)

@@ -232,7 +232,6 @@ function budgets.stops(call)
   budgets.pay(call, questions)
   if not questions then return false end
   approvals.ask(call)
-  if call.parent then runs.announce(records.get(call.parent)) end
   return true
 end
 

@@ -38,7 +38,6 @@ function approvals.ask_to_connect(call, report)
   end
   call.connect = wanted
   approvals.ask(call)
-  if call.parent then runs.announce(records.get(call.parent)) end
 end
 
 -- Input: key. Reply: a packed `ConnectingCall` for each call that waits.
