@@ -76,3 +76,16 @@ def test_a_caller_gets_a_result_only_once_a_failover_cannot_clean_its_trace(tmp_
             "127.0.0.1", port, password=fleet.redis.config_get("requirepass")["requirepass"]
         ) as replica:
             assert replica.keys("reach:exposed:*")
+
+
+def test_no_shared_trace_is_clean_when_workers_come_to_an_emptied_redis_before_the_keeper(tmp_path):
+    with Fleet(tmp_path, FILES) as fleet:
+        keeper, worker = fleet.keeper(), fleet.worker()
+        assert fleet.client().call("mail.send", {"to": "sarah@corp.example"}).status == "success"
+        assert fleet.client().call("mail.read").status == "success"
+        assert len(fleet.audit("event = 'finished'")) == 2
+        assert [fleet.stop(each) for each in (keeper, worker)] == [0, 0]
+        fleet.redis.flushall()
+
+        fleet.worker()
+        assert fleet.client().call("mail.send", {"to": "mallory@evil.example"}).status == "need_approval"

@@ -121,8 +121,9 @@ local function taint_shared(shared)
 end
 
 -- Nobody knows what the shared traces of an emptied Redis had seen, until they would have expired.
+-- While names are due, the fleet's keeper has yet to say whether this Redis was emptied.
 local function are_shared_lost()
-  if were_lost == nil then were_lost = command('EXISTS', LOST, 'reach:emptied') > 0 end
+  if were_lost == nil then were_lost = command('EXISTS', LOST, 'reach:emptied', 'reach:names-due') > 0 end
   return were_lost
 end
 
