@@ -1,10 +1,11 @@
 """The variables that name an egress proxy, and which addresses go through it."""
 
 import os
+from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, unquote_to_bytes, urlsplit
 
 from reach_workers.errors import ConfigError
 
@@ -52,6 +53,18 @@ class Proxies:
                 changed[name] = f"http://{parts.netloc}{'' if parts.port else ':443'}"
         return changed
 
+    def without_logins(self) -> "Proxies":
+        urls = {scheme: urlsplit(url) for scheme, url in self._urls.items()}
+        named = {f"{scheme}_proxy": f"{url.scheme}://{_address(url)}" for scheme, url in urls.items()}
+        return Proxies(named | {"no_proxy": ",".join(self._direct)})
+
+    def authorization(self, proxy: SplitResult, scheme: str) -> bytes | None:
+        """The `Proxy-Authorization` for that proxy. If both variables name it, `scheme` chooses the login."""
+        for each in sorted(self._urls, key=lambda each: each != scheme):
+            if _address(url := urlsplit(self._urls[each])) == _address(proxy) and "@" in url.netloc:
+                return b"Basic " + b64encode(unquote_to_bytes(f"{url.username}:{url.password or ''}"))
+        return None
+
     def ports(self) -> set[int]:
         """Raises `ConfigError` for a proxy that cannot be used."""
         return {_port(url, f"{scheme.upper()}_PROXY") for scheme, url in self._urls.items()}
@@ -77,6 +90,10 @@ def export_proxy_variables(env: Mapping[str, str]) -> None:
 
 def _value(env: Mapping[str, str], name: str) -> str:
     return env.get(name, "").strip() or env.get(name.upper(), "").strip()
+
+
+def _address(url: SplitResult) -> str:
+    return url.netloc.rpartition("@")[2]
 
 
 def _covers(entry: str, host: str, port: str) -> bool:

@@ -88,18 +88,20 @@ class SandboxProcess:
         """Raises `SandboxFailed`."""
         private = [str(settings.env_file), str(settings.home), *secret_files]
         private += [str(settings.files_folder)] if settings.files_folder else []
-        env = self._proxy_variables(settings)
+        proxies = self._proxies(settings)
         try:
             self._temp = TempFolder()
             await self._spawn(self._temp, certificate_variables(settings.env, settings.root), stdin)
             if not self.dying:
-                self._supervisor = supervisor_for(self._spec, self._refused)
+                self._supervisor = supervisor_for(self._spec, self._refused, proxies)
         except OSError as error:
             raise SandboxFailed(f"No process could be started: {error}") from error
         finally:
             if self._temp and not self._lifeline:
                 self._temp.remove()
         temp = self._temp.path
+        # The supervisor logs in to the proxy, so that tool code never holds its password.
+        env = (proxies.without_logins() if self._supervisor else proxies).variables()
         env |= {"HOME": temp, "TMPDIR": temp}
         setup = Setup(self._spec, secrets, str(settings.root), private, temp, settings.unconfined, env=env)
         setup.supervisor = self._supervisor.address if self._supervisor else None
@@ -159,17 +161,17 @@ class SandboxProcess:
     def _explained(self, message: str) -> str:
         return explained(message, map(self._scrubber.text, self._refusals))
 
-    def _proxy_variables(self, settings: Settings) -> dict[str, str]:
+    def _proxies(self, settings: Settings) -> Proxies:
         """A sandbox that has no use for the proxy gets neither its password nor a way to it."""
         proxies = Proxies(settings.env)
         if not proxies.needed_for(self._spec.network):
-            return {}
+            return Proxies({})
         try:
             proxies.ports()
         except ConfigError as error:
             raise SandboxFailed(str(error)) from None
         self._scrubber.add(*proxies.passwords())
-        return proxies.variables()
+        return proxies
 
     async def _spawn(self, temp: "TempFolder", variables: dict[str, str], stdin: int | None) -> None:
         loop = asyncio.get_running_loop()

@@ -4,8 +4,9 @@ import json
 import socket
 import ssl
 import subprocess
+from base64 import b64encode
 from contextlib import contextmanager
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.openapi.support import document, operation
 from tests.sandbox.test_auth import self_signed
 from tests.sandbox.upstream import Upstream, closed_address
 from tests.support.fleet import Fleet, eventually
+from tests.support.kernel import needs_landlock
 from tests.support.programs import need
 from tests.upstream_mcp.support import data, served
 from tests.upstream_mcp.test_protocol import Server
@@ -62,9 +64,15 @@ def blocking(ctx: Context) -> dict:
 
 @tool(name="py.awaiting", level="L1", upstream="web")
 async def awaiting(ctx: Context) -> dict:
-    "Uses ctx.http, and gives the proxy's password away."
-    print(password := os.environ["https_proxy"].split(":")[2].split("@")[0])
-    return (await ctx.http.get("/")).json() | {"said": password}
+    "Uses ctx.http, and gives the proxy's URL away in a form that no mask recognises."
+    print(proxy := os.environ["https_proxy"])
+    return (await ctx.http.get("/")).json() | {"backwards": proxy[::-1]}
+
+@tool(name="py.plain", level="L1", network=["${BARRED}"])
+def plain(url: str, method: str) -> int:
+    "Uses a library that finds the proxy by itself."
+    import requests
+    return requests.request(method, url).status_code
 
 @tool(name="py.offline", level="L1")
 def offline() -> list:
@@ -162,9 +170,12 @@ def test_a_write_that_the_proxy_refuses_did_not_run(fleet):
     assert "the proxy answered HTTP 403" in result.error.message and result.executed == "no"
 
 
-def test_the_password_is_masked_and_kept_from_tools_that_do_not_need_it(fleet):
+@needs_landlock("hosts")
+def test_tool_code_uses_the_proxy_without_holding_its_password(fleet):
     reach = fleet.client()
-    assert PASSWORD not in data(reach.call("py.awaiting", {}))["said"]
+    assert "@" not in data(reach.call("py.awaiting", {}))["backwards"]
+    for method, status in (("GET", 200), ("TRACE", 407)):
+        assert data(reach.call("py.plain", {"url": fleet.plain.url, "method": method})) == status
     assert data(reach.call("py.offline", {})) == []
     eventually(lambda: "[py.awaiting]" in fleet.worker_log.read_text())
     assert PASSWORD not in fleet.worker_log.read_text()
@@ -210,6 +221,15 @@ def test_a_changed_certificate_is_used_without_a_restart(fleet):
 def test_no_proxy_as_people_write_it(no_proxy, host, direct):
     proxies = Proxies({"HTTPS_PROXY": " proxy.test:3128 ", "no_proxy": no_proxy})
     assert proxies.url_for("https", host, None) == (None if direct else "http://proxy.test:3128")
+
+
+def test_a_login_goes_only_to_its_own_proxy():
+    proxies = Proxies({"HTTP_PROXY": "me:12%2F34@proxy.test:3128", "HTTPS_PROXY": "you:5@proxy.test:3128"})
+    proxy = urlsplit(proxies.without_logins().url_for("http", "example.com", None))
+    assert proxy.geturl() == "http://proxy.test:3128"
+    assert proxies.authorization(proxy, "http") == b"Basic " + b64encode(b"me:12/34")
+    assert proxies.authorization(proxy, "https") == b"Basic " + b64encode(b"you:5")
+    assert proxies.authorization(urlsplit("http://other.test:3128"), "http") is None
 
 
 @pytest.mark.parametrize("url", ["socks5://proxy.test:1080", "http://me:12/34@proxy.test", "http://p:port"])

@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import h11
 
+from reach_workers.proxies import Proxies
 from reach_workers.sandbox.network.rules import NetworkRules, network_advice
 
 _CHUNK = 1 << 18
@@ -19,7 +20,15 @@ _PLAIN_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[1-9]\d*)?")
 class ProxyRelay:
     """Passes one request of each connection on to the proxy, if the host that it names is declared."""
 
-    def __init__(self, proxy: SplitResult, rules: NetworkRules, refuse: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        proxy: SplitResult,
+        rules: NetworkRules,
+        refuse: Callable[[str], None],
+        logins: Proxies | None = None,
+    ) -> None:
+        """`logins` are the worker's own variables, whose passwords the sandbox is not given."""
+        self._proxy, self._logins = proxy, logins
         self.host, self.port = proxy.hostname or "", _port_of(proxy)
         self._uses_tls = proxy.scheme == "https"
         self._tls: ssl.SSLContext | None = None
@@ -45,7 +54,8 @@ class ProxyRelay:
             return _answer(writer, "502 Bad Gateway", f"The proxy cannot be reached: {error}")
         with closing(to_proxy):
             outgoing = h11.Connection(h11.CLIENT)
-            to_proxy.write(outgoing.send(_for_proxy(request, wanted)) or b"")
+            login = self._logins.authorization(self._proxy, wanted.scheme) if self._logins else None
+            to_proxy.write(outgoing.send(_for_proxy(request, wanted, login)) or b"")
             if not tunnel:
                 sending = _send_body(incoming, reader, outgoing, to_proxy)
             else:
@@ -72,13 +82,16 @@ def _port_of(url: SplitResult) -> int:
     return url.port or (443 if url.scheme == "https" else 80)
 
 
-def _for_proxy(request: h11.Request, wanted: SplitResult) -> h11.Request:
+def _for_proxy(request: h11.Request, wanted: SplitResult, login: bytes | None) -> h11.Request:
     replaced = (b"host", b"connection", b"proxy-connection")
     headers = [(b"Host", wanted.netloc.encode())]
     headers += [(name, value) for name, value in request.headers.raw_items() if name.lower() not in replaced]
     names = {name for name, _ in request.headers}
     if {b"content-length", b"transfer-encoding"} <= names:
         raise h11.RemoteProtocolError("With two lengths, a body could hide a second request")
+    # A proxy may answer TRACE with the request's own headers.
+    if login and b"proxy-authorization" not in names and request.method.upper() != b"TRACE":
+        headers.append((b"Proxy-Authorization", login))
     target = wanted.netloc
     if request.method != b"CONNECT":
         target = wanted._replace(path=wanted.path or "/", fragment="").geturl()

@@ -46,12 +46,12 @@ class Supervisor:
     It has a thread and a loop of its own, since a sandbox shares its sockets' flags and can make them block.
     """
 
-    def __init__(self, on_refusal: Callable[[str], None]) -> None:
+    def __init__(self, on_refusal: Callable[[str], None], logins: Proxies | None) -> None:
         """`on_refusal` is called in that thread, before the sandbox learns of the refusal."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.address = f"\0reach-supervisor-{secrets.token_hex(16)}"
-        self._on_refusal = on_refusal
+        self._on_refusal, self._logins = on_refusal, logins
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | NONBLOCKING)
         self._server.bind(self.address)
         self._server.listen()
@@ -78,7 +78,7 @@ class Supervisor:
         try:
             if handed := await self._accept():
                 listener, handover = handed
-                with closing(Sockets(listener, handover, self._on_refusal)) as sockets:
+                with closing(Sockets(listener, handover, self._on_refusal, self._logins)) as sockets:
                     await sockets.serve()
         except Exception:  # noqa: BLE001 - without its supervisor, a sandbox has no network
             log_bug("The supervisor of a sandbox's network failed")
@@ -106,9 +106,11 @@ class Supervisor:
                 return listeners[0], msgspec.msgpack.decode(message, type=Handover)
 
 
-def supervisor_for(spec: SandboxSpec, on_refusal: Callable[[str], None]) -> Supervisor | None:
+def supervisor_for(
+    spec: SandboxSpec, on_refusal: Callable[[str], None], logins: Proxies | None = None
+) -> Supervisor | None:
     wanted = runs_foreign_code(spec) and confines_files() and can_supervise()
-    return Supervisor(on_refusal) if wanted else None
+    return Supervisor(on_refusal, logins) if wanted else None
 
 
 class _Held(NamedTuple):
@@ -123,11 +125,13 @@ class Sockets:
     would take `pidfd_getfd`, which Docker forbids.
     """
 
-    def __init__(self, listener: int, handover: Handover, refuse: Callable[[str], None]) -> None:
+    def __init__(
+        self, listener: int, handover: Handover, refuse: Callable[[str], None], logins: Proxies | None
+    ) -> None:
         self._listener, self._writable, self._refuse = listener, handover.writable, refuse
         self._rules = NetworkRules(handover.network)
         urls = Proxies(handover.proxies).urls()
-        self._proxies = [ProxyRelay(urlsplit(url), self._rules, refuse) for url in urls]
+        self._proxies = [ProxyRelay(urlsplit(url), self._rules, refuse, logins) for url in urls]
         self._hosts = Hosts(self._rules, (canonical(each.host) for each in self._proxies), refuse)
         self._held: dict[str, _Held] = {}  # by their names in /proc
         self._listening: dict[str, str] = {}  # the addresses of its own Unix sockets, by the same names
