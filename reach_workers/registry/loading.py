@@ -62,6 +62,7 @@ from reach_workers.registry.guards import guard_problems
 from reach_workers.registry.sections import MCP_CLIENT_FILE, SECTIONS, Sections, mcp_client_key
 from reach_workers.registry.tools import Part, Project, is_helper, without_arguments
 from reach_workers.secret_stores import secret_files, secret_source, secret_variables, store_names
+from reach_workers.settings import Settings
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ class Registry:
     def __init__(self, project: Project, sections: Sections, problems: Problems, root: Path) -> None:
         self._project, self._sections, self._problems = project, sections, problems
         self.parts: dict[str, Part] = defaultdict(Part)  # by a name that is the same on every machine
-        self.team = sections.team
+        self.team, self._settings = sections.team, Settings(root, project.env)
         self.providers: dict[str, AccountProvider] = {}  # by upstream, for those whose `auth` is per user
         self.secrets = self._read("secrets", self._secret)
         project.follow_imports(root, secret_files(self.secrets.values()))
@@ -186,9 +187,16 @@ class Registry:
             raise place.problem(f"a secret needs exactly one of {', '.join(others)} and {last}")
         [(store, reference)] = written.items()
         try:
-            return secret_source(store, reference, Path(self._project.code.folder).parent)
+            source = secret_source(store, reference, Path(self._project.code.folder).parent)
         except ValueError as error:
             raise entry.problem(store, str(error)) from None
+        if self.team and any(map(self._holds_settings, secret_files([source]))):
+            raise entry.problem(store, "this file opens every team's data, so a team may not use it")
+        return source
+
+    def _holds_settings(self, file: str) -> bool:
+        places = (self._settings.env_file, self._settings.home, "/proc")
+        return any(Path(os.path.realpath(file)).is_relative_to(os.path.realpath(each)) for each in places)
 
     def _read_tools(self) -> None:
         connectors = _tool_connectors()

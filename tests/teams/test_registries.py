@@ -52,12 +52,25 @@ def test_a_team_that_is_in_doubt_is_refused(tmp_path, files, problem):
         TOOL % ("a", ", auth: {type: bearer, credential_env: KEY}")
         + "secrets: {KEY: {env: REACH_REDIS_URL}}",
         TOOL % ("a", ", headers: {X-Note: '${REACH_DATABASE_URL:-none}'}"),
+        *(
+            TOOL % ("a", "") + f"secrets: {{KEY: {{file: {file}}}}}"
+            for file in (".env", ".reach/secret-key", "/proc/self/environ")
+        ),
     ],
 )
 def test_only_the_platforms_registry_may_use_the_fleets_credentials(tmp_path, text):
     assert "a" in load(tmp_path, text)
     with pytest.raises(RegistryError, match="opens every team's data"):
         load(tmp_path, "team: sales\n" + text)
+
+
+def test_a_teams_secret_may_be_a_file_but_no_link_to_the_settings(tmp_path):
+    text = "team: sales\n" + TOOL % ("a", "") + "secrets: {KEY: {file: key}}"
+    folder = write(tmp_path / "registry", {"a.yaml": text})
+    assert "KEY" in read_registry(folder, {}).secrets
+    (folder.parent / "key").symlink_to(".env")
+    with pytest.raises(RegistryError, match=r"a\.yaml:3: .*opens every team's data"):
+        read_registry(folder, {})
 
 
 def test_sharing_a_tool_keeps_its_waiting_approvals(tmp_path):
