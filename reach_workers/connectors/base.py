@@ -103,9 +103,8 @@ class Connector:
             tool, shaping = define_tool(written, name=whole, upstream=name, group=name)
             operation = Operation(tool=tool, config={"action": action}, shaping=shaping)
             spec = replace(sandbox, code=project.code) if written.runs_code else sandbox
-            part.add(
-                make_binding(operation, spec, project, sandbox.network, needs.stated_paths), written, place
-            )
+            also = (sandbox.network, needs.stated_paths, _version(sandbox.config["connector"]))
+            part.add(make_binding(operation, spec, project, *also), written, place)
         part.warnings, part.foreign_code = selector.unmatched(), True
         return part
 
@@ -140,6 +139,13 @@ def _sandbox(
         network=tuple(sorted({*needs.network, *servers.addresses_of(server)})),
         **project.resources(needs),
     )
+
+
+@cache
+def _version(connector: str) -> str | None:
+    """Of its package: another version may do something else with a call that a person has approved."""
+    package = _installed()[connector].dist
+    return package.version if package else None
 
 
 def _texts(value: Any) -> Any:

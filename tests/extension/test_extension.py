@@ -109,6 +109,26 @@ def test_overrides_reach_its_tools(fleet):
     eventually(lambda: bot.call("sessions.get", {"key": "gone"}).error.type == "ToolError", 60)
 
 
+def test_a_new_version_of_its_package_does_not_inherit_approvals(tmp_path, python):
+    (tmp_path / "cache.yaml").write_text(REGISTRY)
+    script = """if True:
+        from reach_workers.registry.loading import read_registry
+        print(read_registry(".", {}).parts["upstream:sessions"].resolve()[0].operation.tool.digest)
+    """
+
+    def digest():
+        return subprocess.check_output([python, "-c", script], cwd=tmp_path)
+
+    [metadata] = Path(python).parents[1].glob("lib/*/site-packages/reach_cache-*/METADATA")
+    before, text = digest(), metadata.read_text()
+    assert digest() == before
+    metadata.write_text(text.replace("\nVersion: ", "\nVersion: 9"))
+    try:
+        assert digest() != before
+    finally:
+        metadata.write_text(text)
+
+
 def test_mistakes_in_its_configuration_have_their_lines(tmp_path, python):
     (tmp_path / "registry").mkdir()
     text = "upstreams:\n  a:\n    cache:\n      hots: x\n      port: 0\n      password_secret: P\n"
