@@ -132,21 +132,24 @@ async def _open(request: PageRequest) -> _Chat:
     turns = [msgspec.json.decode(each, type=_Turn) for each in stored]
     for number, message in enumerate(messages):
         if not message.result.done:
-            message.result = await _result(request, message, turns)
+            message.result = await _result(request, message)
             message.cards = await cards_of(request, message.result)
             message.files = await own_files_in(request, str(message.result.data))
             if message.result.done and message.result.error != _NO_RECORD:
-                await services.chats.replace(key, number, msgspec.json.encode(message))
+                await services.chats.replace(
+                    key, number, message.result.call_id, msgspec.json.encode(message)
+                )
     return _Chat(tool, conversation, key, messages, turns)
 
 
-async def _result(request: PageRequest, message: Message, turns: list[_Turn]) -> Result:
-    """Results are kept for minutes. Someone who comes back later gets the answer from the agent's memory."""
+async def _result(request: PageRequest, message: Message) -> Result:
+    """Results are kept for minutes. Someone who comes back later gets the chat's own copy."""
     call_id = message.result.call_id
     result = await request.services.session.wait(call_id, Owner(), 0)
     if result.tool_name and not result.data_expired:
         return result
-    if turn := next((each for each in turns if each.call_id == call_id), None):
+    if answer := await request.services.chats.answer(call_id):
+        turn = msgspec.json.decode(answer, type=_Turn)
         return msgspec.structs.replace(message.result, status="success", data={"answer": turn.answer})
     if now_ms() - message.at < _SUBMITTING_MS:
         return message.result
@@ -182,7 +185,7 @@ async def _store(request: PageRequest, chat: _Chat, message: Message) -> bool:
     summary = ChatSummary(chat.tool.agent or "", chat.conversation, title, message.at, message.result.call_id)
     encoded = map(msgspec.json.encode, (message, summary))
     return await request.services.chats.add(
-        request.identity.person or "", chat.key, len(chat.messages), *encoded
+        request.identity.person or "", chat.key, len(chat.messages), summary.call_id, *encoded
     )
 
 

@@ -69,7 +69,7 @@ class RunHost:
             case SaveRun(checkpoint, notes, exchange):
                 for note in notes:
                     note.trace_id, note.user_id = call.trace_id or call.call_id, call.user_id
-                # By the id, a chat finds its answer when the call's result is no longer kept.
+                # By the id, a chat tells this turn from those that the first release stored.
                 turn = (
                     _json(msgspec.structs.asdict(exchange) | {"call_id": call.call_id}) if exchange else None
                 )

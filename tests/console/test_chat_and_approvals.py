@@ -122,13 +122,16 @@ def test_a_chat_is_found_again_from_the_list_and_from_its_approval(shop, dana):
     dana.get_by_role("link", name="back").click()
     button(dana, "Approve").click()
     expect(dana.locator(".outcome")).to_contain_text("It ran, and succeeded.")
-    # She comes back when the run's result is no longer kept.
+    # She comes back when the run's result is no longer kept, and the agent has forgotten the conversation.
     [run] = eventually(lambda: shop.fleet.audit("event = 'finished' AND preview LIKE '%Paid at last%'"))
     assert shop.fleet.redis.delete(f"reach:done:{run['call_id']}")
+    assert shop.fleet.redis.delete(*shop.fleet.redis.keys("reach:conversation:*"))
+    assert shop.fleet.redis.ttl(answer := f"reach:answer:{run['call_id']}") > 6 * 86_400
     dana.get_by_role("link", name="Back to the chat").click()
     expect(dana.locator(".turn")).to_have_text(
         re.compile("money.*Approved by dana.*Paid at last.", re.DOTALL)
     )
+    assert not shop.fleet.redis.exists(answer)
 
 
 def test_an_answer_is_safe_markdown_that_opens_at_its_start(shop, dana):

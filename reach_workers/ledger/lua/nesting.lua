@@ -229,6 +229,7 @@ register('checkpoint', function()
 
   command('HSET', run, 'checkpoint', input.checkpoint)
   if key and input.turn and command('HSETNX', run, 'told', 1) == 1 then
+    command('SET', 'reach:answer:' .. call.id, input.turn, 'XX', 'KEEPTTL') -- if a chat of the console awaits it
     command('LPUSH', key, input.turn)
     trim(MOST_TURNS)
     command('PEXPIRE', key, IDLE)
