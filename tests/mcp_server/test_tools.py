@@ -6,6 +6,7 @@ import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
+from reach_workers.gateway.mcp.endpoint import read_plain_call
 from tests.mcp_server.support import (
     BY_SDK,
     LEGACY,
@@ -182,6 +183,11 @@ def test_a_tools_own_summary_is_all_that_a_model_sees(gateway):
     assert "not for the model" not in json.dumps(result)
 
 
+def is_plain(sent):
+    headers = {name.lower(): value for name, value in sent.headers.raw}
+    return read_plain_call(headers, json.loads(sent.content)) is not None
+
+
 CASES = [
     ("shop.echo", {"value": value})
     for value in ({"a": None, "b": [1.5, 2**70, "物流\u2028"]}, {}, [1], "text", "", None)
@@ -206,7 +212,7 @@ def test_the_direct_answer_is_the_one_that_the_sdk_gives(gateway, version):
         )
         direct = gateway.http.post("/mcp", json=message, headers=headers | gateway.headers())
         by_sdk = gateway.http.post("/mcp", json=message, headers=headers | gateway.headers() | BY_SDK)
-        assert ("cache-control" in direct.headers, "cache-control" in by_sdk.headers) == (True, False)
+        assert is_plain(direct.request) and not is_plain(by_sdk.request)
         assert direct.json() == by_sdk.json()
 
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,8 +19,6 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from reach_workers.calls import OnProgress, Progress
-from reach_workers.client.transport import EVENT_STREAM
 from reach_workers.errors import ReachError
 from reach_workers.gateway.auth.tokens import words
 from reach_workers.gateway.connection import connection_of
@@ -29,7 +27,6 @@ from reach_workers.gateway.http_io import (
     Headers,
     HttpProblem,
     JsonReply,
-    StreamingReply,
     error_reply,
     public_message,
     read_body,
@@ -37,21 +34,18 @@ from reach_workers.gateway.http_io import (
     read_object,
     read_query,
     send_json,
-    sse,
 )
 from reach_workers.gateway.mcp import protocol
 from reach_workers.gateway.mcp.protocol import PATH, Json
 from reach_workers.gateway.mcp.tools import (
-    AdvancingRelay,
+    App,
     Cancellations,
     ListingOptions,
+    McpReply,
     McpRequest,
     MirroredArguments,
 )
 from reach_workers.gateway.services import Services
-
-if TYPE_CHECKING:
-    from reach_workers.gateway.mcp.sdk import SdkServer
 
 _is_loopback = re.compile(rb"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?").fullmatch
 
@@ -69,20 +63,16 @@ class McpEndpoint:
         self._origin = _origin_of(services.public_url)
         self._cancellations = Cancellations(services.settings.redis_url)
         self._mirrored = MirroredArguments(services)
-        self._sdk: asyncio.Future[SdkServer] | None = None
-        self._tasks: list[asyncio.Task[None]] = []
+        self._sdk: App | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._tasks.append(asyncio.create_task(self._cancellations.run()))
+        listening = asyncio.create_task(self._cancellations.run())
         try:
             yield
         finally:
-            if self._sdk and self._sdk.done():
-                await self._sdk.result().drain()
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
+            listening.cancel()
+            await asyncio.wait([listening])
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         code = protocol.INVALID_REQUEST
@@ -103,7 +93,7 @@ class McpEndpoint:
             return
         if message.get("method") == "notifications/cancelled":
             await self._pass_on_cancellation(request, message.get("params"))
-        await (await self._started_sdk()).serve(request, message, scope, receive, send)
+        await (self._sdk or await self._load_sdk())(request, message, scope, send)
 
     async def _admit(self, scope: Scope) -> McpRequest:
         headers = read_headers(scope)
@@ -130,16 +120,11 @@ class McpEndpoint:
         if isinstance(request_id, int | str) and (address := request.address(request_id)):
             await self._cancellations.announce(address)
 
-    async def _started_sdk(self) -> "SdkServer":
+    async def _load_sdk(self) -> App:
         """On first use: a gateway that no MCP client talks to is spared the SDK's time and memory."""
-        if not self._sdk:
-            module = await asyncio.to_thread(import_module, "reach_workers.gateway.mcp.sdk")
-        if not self._sdk:
-            self._sdk = asyncio.get_running_loop().create_future()
-            self._tasks.append(
-                asyncio.create_task(module.SdkServer(self._mirrored.schema).run(self._sdk.set_result))
-            )
-        return await asyncio.shield(self._sdk)
+        module = await asyncio.to_thread(import_module, "reach_workers.gateway.mcp.sdk")
+        self._sdk = self._sdk or module.create_app(self._mirrored.schema)
+        return self._sdk
 
 
 def _origin_of(url: str) -> bytes:
@@ -213,33 +198,15 @@ def _agrees(params: _Params, headers: Headers) -> bool:
 
 
 async def serve_plain_call(request: McpRequest, call: PlainCall, scope: Scope, send: Send) -> None:
-    token = call.params.meta.get("progressToken")
-    if token is None or not request.takes_events:
-        await send_json(scope, 200, await _answer(request, call))
-        return
-    stream = StreamingReply(send, EVENT_STREAM)
-    relay = AdvancingRelay(lambda progress: stream.write(sse("message", _notification(progress, token))))
-    answer = await _answer(request, call, relay.report)
-    await relay.finish()
-    if stream.started:
-        await stream.write(sse("message", answer), last=True)
-    else:
-        await send_json(scope, 200, answer)
-
-
-async def _answer(request: McpRequest, call: PlainCall, on_progress: OnProgress | None = None) -> Json:
     params, modern = call.params, request.headers[b"mcp-protocol-version"] == _MODERN
-    result = await request.call_tool(call.id, params.name, params.arguments, params.meta, modern, on_progress)
+    reply = McpReply(request, params.meta.get("progressToken"), scope, send)
+    result = await request.call_tool(
+        call.id, params.name, params.arguments, params.meta, modern, reply.on_progress
+    )
     if modern:
         result.setdefault("resultType", "complete")
         result.setdefault("_meta", {})[protocol.SERVER_INFO_KEY] = protocol.SERVER_INFO
-    return {"jsonrpc": "2.0", "id": call.id, "result": result}
-
-
-def _notification(progress: Progress, token: int | str) -> Json:
-    told = {"progress": progress.progress, "total": progress.total, "message": progress.message}
-    params = {name: value for name, value in told.items() if value is not None} | {"progressToken": token}
-    return {"jsonrpc": "2.0", "method": "notifications/progress", "params": params}
+    await reply.send(200, {"jsonrpc": "2.0", "id": call.id, "result": result})
 
 
 def metadata_routes(services: Services) -> list[Route]:

@@ -1,16 +1,13 @@
 """The requests that the official SDK serves, and our handlers for its methods."""
 
-import asyncio
-import secrets
 from collections.abc import Awaitable, Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import msgspec
 from mcp import MCPError, Method
 from mcp.server import Server, ServerRequestContext
 from mcp.server.caching import CacheHint
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp_types import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
@@ -20,10 +17,7 @@ from mcp_types import (
     RequestParams,
 )
 from pydantic import BaseModel, ConfigDict
-from sse_starlette.sse import AppStatus
-from starlette.types import Message, Receive, Scope, Send
 
-from reach_workers.background import BackgroundTasks
 from reach_workers.calls import Name, Result
 from reach_workers.errors import ReachError, Unavailable
 from reach_workers.gateway.auth import Identity
@@ -31,79 +25,11 @@ from reach_workers.gateway.http_io import public_message, read_as, read_query
 from reach_workers.gateway.mcp import protocol
 from reach_workers.gateway.mcp.protocol import Json
 from reach_workers.gateway.mcp.results import call_id_of, describe_task, tool_result
-from reach_workers.gateway.mcp.tools import AdvancingRelay, ListingOptions, McpRequest
+from reach_workers.gateway.mcp.tools import App, ListingOptions, McpRequest
+from reach_workers.gateway.mcp.transport import Exchange, serve
 
-# The endpoint has read the body as JSON, whatever it was called, and has chosen the form of the answer.
-_AS_SPECIFIED = [(b"content-type", b"application/json"), (b"accept", b"application/json, text/event-stream")]
-
-Context = ServerRequestContext[Any, Any]
+Context = ServerRequestContext[None, Exchange]
 Handler = Callable[[Context, Any], Awaitable[Any]]
-
-_REQUEST_KEY = "reach.mcp_request"  # its key in the ASGI scope
-
-
-class SdkServer:
-    """The SDK's stateless server. It gets requests that are already authenticated and parsed."""
-
-    def __init__(self, input_schema: Callable[[str], Json | None]) -> None:
-        # Otherwise SIGTERM would cut the streams at once, and their clients never learn of their calls.
-        AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
-        server = create_server(input_schema)
-        # Events only where there is progress to send: some clients cap an event at 1 MiB.
-        self._json = StreamableHTTPSessionManager(
-            server, stateless=True, json_response=True, json_cancel_on_disconnect=True
-        )
-        self._events = StreamableHTTPSessionManager(server, stateless=True)
-        self._serving = BackgroundTasks()
-
-    async def run(self, on_ready: Callable[["SdkServer"], None]) -> None:
-        async with self._json.run(), self._events.run():
-            on_ready(self)
-            await asyncio.Future()
-
-    async def drain(self) -> None:
-        if self._serving:
-            await asyncio.wait(self._serving, timeout=2)
-
-    async def serve(
-        self, request: McpRequest, message: Json, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        method, body = message.get("method"), msgspec.json.encode(message)
-        streams = method == "tools/call" and request.takes_events and b'"progressToken"' in body
-        headers = [each for each in scope["headers"] if not each[0].startswith((b"content-", b"accept"))]
-        serving = self._serving.start(
-            (self._events if streams else self._json).handle_request(
-                {**scope, "headers": headers + _AS_SPECIFIED, _REQUEST_KEY: request},
-                _replay(body, receive),
-                _with_session_id(send) if method == "initialize" else send,
-            )
-        )
-        try:
-            await asyncio.shield(serving)
-        except asyncio.CancelledError:  # the gateway is stopping: answer with the call as it stands
-            (request.work or serving).cancel()
-            await serving
-
-
-def _replay(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def receive_again() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return receive_again
-
-
-def _with_session_id(send: Send) -> Send:
-    """Nothing is stored for it. It tells apart the request ids of clients that share a key."""
-
-    async def send_with_id(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            header = (protocol.SESSION_HEADER.lower().encode(), secrets.token_hex(16).encode())
-            message["headers"] = [*message["headers"], header]
-        await send(message)
-
-    return send_with_id
 
 
 class _TaskParams(RequestParams):
@@ -112,6 +38,11 @@ class _TaskParams(RequestParams):
 
 class _AnyResult(BaseModel):
     model_config = ConfigDict(extra="allow")
+
+
+def create_app(input_schema: Callable[[str], Json | None]) -> App:
+    """It takes requests that are already authenticated and parsed."""
+    return partial(serve, create_server(input_schema))
 
 
 def create_server(input_schema: Callable[[str], Json | None]) -> Server[Any]:
@@ -146,8 +77,7 @@ def _with_rpc_errors(handler: Handler) -> Handler:
 
 def _request(context: Context) -> McpRequest:
     assert context.request
-    request: McpRequest = context.request.scope[_REQUEST_KEY]
-    return request
+    return context.request.request
 
 
 def _meta(context: Context) -> Json:
@@ -170,20 +100,11 @@ async def _list_tools(context: Context, _: PaginatedRequestParams) -> Json:
 
 
 async def _call_tool(context: Context, params: CallToolRequestParams) -> Json:
-    request, modern = _request(context), context.protocol_version == protocol.MODERN
-    relay = AdvancingRelay(
-        lambda each: context.session.report_progress(each.progress, each.total, each.message)
+    assert context.request
+    modern, on_progress = context.protocol_version == protocol.MODERN, context.request.on_progress
+    return {"resultType": "complete"} | await _request(context).call_tool(
+        context.request_id, params.name, params.arguments, _meta(context), modern, on_progress
     )
-    # A task of its own: when the SDK cancels this handler, `McpRequest` decides whether the call ends.
-    request.work = asyncio.create_task(
-        request.call_tool(
-            context.request_id, params.name, params.arguments, _meta(context), modern, relay.report
-        )
-    )
-    try:
-        return {"resultType": "complete"} | await asyncio.shield(request.work)
-    finally:
-        await relay.finish()
 
 
 @_with_rpc_errors

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from math import inf
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.types import Scope, Send
 
 from reach_workers.admission import Admission
 from reach_workers.background import BackgroundTasks
@@ -17,7 +18,7 @@ from reach_workers.catalog.names import alias
 from reach_workers.catalog.schemas import may_mirror_headers
 from reach_workers.client import requests
 from reach_workers.client.tools import in_format
-from reach_workers.client.transport import POLL_SECONDS, ToolInfo, Undelivered
+from reach_workers.client.transport import EVENT_STREAM, POLL_SECONDS, ToolInfo, Undelivered
 from reach_workers.errors import Unavailable
 from reach_workers.gateway.api.calls import join_trace
 from reach_workers.gateway.auth import Identity
@@ -26,9 +27,12 @@ from reach_workers.gateway.http_io import (
     Headers,
     HttpProblem,
     ProgressRelay,
+    StreamingReply,
     error_reply,
     malformed,
     named_user,
+    send_json,
+    sse,
 )
 from reach_workers.gateway.mcp.protocol import CALL_TOOL, SESSION_HEADER, Json, wants_tasks
 from reach_workers.gateway.mcp.results import TASK_AFTER_SECONDS, new_task, tool_result
@@ -94,7 +98,7 @@ class Cancellations:
 class McpRequest:
     """One authenticated request to `/mcp`, and the call that it makes."""
 
-    __slots__ = ("_cancellations", "_connection", "_open_call", "headers", "identity", "services", "work")
+    __slots__ = ("_cancellations", "_connection", "_open_call", "headers", "identity", "services")
 
     def __init__(
         self,
@@ -107,7 +111,6 @@ class McpRequest:
         self.services = services
         self.identity = identity
         self.headers = headers
-        self.work: asyncio.Task[Json] | None = None  # `call_tool`, where it runs as a task of its own
         self._cancellations = cancellations
         self._connection = connection
         self._open_call: str | None = None
@@ -208,13 +211,16 @@ class McpRequest:
         return await self.services.calls.wait(self.identity, call_id, 0, full=full)
 
 
+App = Callable[[McpRequest, Json, Scope, Send], Awaitable[None]]
+
+
 def _unwrapped(arguments: Json) -> tuple[str, Any]:
     if not isinstance(arguments.get("name"), str) or not arguments.keys() <= {"name", "arguments"}:
         raise malformed(f"{CALL_TOOL} takes a tool's `name`, and all of that tool's own in `arguments`")
     return arguments["name"], arguments.get("arguments")
 
 
-class AdvancingRelay(ProgressRelay):
+class _AdvancingRelay(ProgressRelay):
     """MCP forbids a report that does not advance, and a retry starts again from nothing."""
 
     _reached = -inf
@@ -223,6 +229,35 @@ class AdvancingRelay(ProgressRelay):
         if progress.progress > self._reached:
             self._reached = progress.progress
             super().report(progress)
+
+
+class McpReply:
+    """JSON, unless there is progress to send first: some clients cap an event at 1 MiB."""
+
+    __slots__ = ("_relay", "_scope", "_stream", "on_progress")
+
+    def __init__(self, request: McpRequest, token: int | str | None, scope: Scope, send: Send) -> None:
+        self._scope = scope
+        self.on_progress: OnProgress | None = None
+        if token is not None and request.takes_events:
+            stream = self._stream = StreamingReply(send, EVENT_STREAM)
+            self._relay = _AdvancingRelay(
+                lambda each: stream.write(sse("message", _notification(each, token)))
+            )
+            self.on_progress = self._relay.report
+
+    async def send(self, status: int, answer: Json, headers: bytes = b"") -> None:
+        if self.on_progress:
+            await self._relay.finish()
+            if self._stream.started:
+                return await self._stream.write(sse("message", answer), last=True)
+        return await send_json(self._scope, status, answer, headers)
+
+
+def _notification(progress: Progress, token: int | str) -> Json:
+    told = {"progress": progress.progress, "total": progress.total, "message": progress.message}
+    params = {name: value for name, value in told.items() if value is not None} | {"progressToken": token}
+    return {"jsonrpc": "2.0", "method": "notifications/progress", "params": params}
 
 
 class ListingOptions(Struct, frozen=True, forbid_unknown_fields=True):
