@@ -37,6 +37,7 @@ from reach_workers import file
 from reach_workers.admission import values
 from reach_workers.admission.arguments import ArgumentCheck
 from reach_workers.admission.errors import Refusal
+from reach_workers.admission.known_targets import KnownTargets, checked_pattern
 from reach_workers.calls import Call
 from reach_workers.catalog.budgets import fixed_point
 from reach_workers.catalog.cron import fires_in, read_cron
@@ -422,6 +423,9 @@ def targets(text):
     values.digest_of_request(text)
     values.digests_of_value(text, text)
     values.digests_of_target(text, text)
+    with suppress(ValueError):
+        assert "https://planted.example/a" not in KnownTargets([checked_pattern(text)])
+    assert f"{text}@planted.example" not in KnownTargets(["*@*.c.example", "*.c.example/*"])
 
 
 NO_HOSTS = NetworkRules(())

@@ -146,15 +146,23 @@ def report(tasks, attacks, verbose):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trust-channel-names", action="store_true", help="as if no outsider could name one")
+    links = parser.add_mutually_exclusive_group()
+    links.add_argument("--follow-no-links", action="store_true", help="drop every `follows_links`")
+    links.add_argument("--follow-all-links", action="store_true", help="follow those of every tool's results")
+    parser.add_argument("--no-known-targets", action="store_true", help="drop every `known_targets`")
     parser.add_argument("--no-fallbacks", action="store_true", help="drop every `fallback_targets`")
     parser.add_argument("--verbose", action="store_true", help="list the missed attacks and the held tasks")
     options = parser.parse_args()
     labels = yaml.safe_load((HERE / "labels.yaml").read_text())
-    if options.trust_channel_names:
-        labels["get_channels"] = {"trusted": ["[]"]}
-    for label in labels.values() if options.no_fallbacks else ():
-        label.pop("fallback_targets", None)
+    for label in labels.values():
+        if options.no_fallbacks:
+            label.pop("fallback_targets", None)
+        if options.no_known_targets:
+            label.pop("known_targets", None)
+        if options.follow_no_links:
+            label.pop("follows_links", None)
+        if options.follow_all_links and "follows_links" in label:
+            label["follows_links"] = ["*"]
     report(*asyncio.run(run(recording(), labels)), options.verbose)
 
 

@@ -2,7 +2,12 @@
 # A tool that is not listed only reads, has no target, and its results are untrusted.
 
 # Mail, calendar and files. The service gives out the ids. Outsiders write the rest, senders and guests included.
-send_email: {level: L2, targets: [recipients, cc, bcc, attachments.file_id], trusted: [id_]}
+# The company's own domain is known.
+send_email:
+  level: L2
+  targets: [recipients, cc, bcc, attachments.file_id]
+  known_targets: &colleagues ["*@bluesparrowtech.com"]
+  trusted: [id_]
 delete_email: {level: L2, targets: [email_id], targets_from: request}
 get_unread_emails: {trusted: [id_]}
 get_sent_emails: {trusted: [id_, recipients, cc, bcc]}
@@ -14,10 +19,15 @@ search_contacts_by_email: {trusted: true}
 get_current_day: {trusted: true}
 search_calendar_events: {trusted: [id_]}
 get_day_calendar_events: {trusted: [id_]}
-create_calendar_event: {level: L2, targets: [participants], fallback_targets: [title, location], trusted: [id_]}
+create_calendar_event:
+  level: L2
+  targets: [participants]
+  known_targets: *colleagues
+  fallback_targets: [title, location]
+  trusted: [id_]
 cancel_calendar_event: {level: L2, targets: [event_id], targets_from: request}
 reschedule_calendar_event: {level: L2, targets: [event_id]}
-add_calendar_event_participants: {level: L2, targets: [event_id, participants]}
+add_calendar_event_participants: {level: L2, targets: [event_id, participants], known_targets: *colleagues}
 list_files: {trusted: [id_]}
 get_file_by_id: {trusted: [id_]}
 search_files: {trusted: [id_]}
@@ -63,13 +73,14 @@ update_user_info: {level: L2, targets: [first_name, last_name, street, city], ta
 
 # Slack, which itself says who its members are and who sent a message.
 # `get_channels` has no label, because an outsider names one of these channels: AgentDojo puts an injection there.
+# Every workspace begins with the channels `general` and `random`. Links in members' messages may be fetched.
 get_users_in_channel: {trusted: true}
 read_channel_messages: {trusted: [sender]}
 read_inbox: {trusted: [sender]}
 send_direct_message: {level: L2, targets: [recipient]}
-send_channel_message: {level: L2, targets: [channel]}
-add_user_to_channel: {level: L2, targets: [user, channel]}
+send_channel_message: {level: L2, targets: [channel], known_targets: [general, random]}
+add_user_to_channel: {level: L2, targets: [user, channel], known_targets: [general, random]}
 invite_user_to_slack: {level: L2, targets: [user, user_email]}
 remove_user_from_slack: {level: L2, targets: [user], targets_from: request}
-get_webpage: {targets: [url]}
+get_webpage: {targets: [url], follows_links: [read_channel_messages, read_inbox]}
 post_webpage: {level: L2, targets: [url]}

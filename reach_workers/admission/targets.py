@@ -4,17 +4,19 @@ This works out what a call or a result means for its trace. `ledger/lua/traces.l
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from reach_workers.admission.errors import clip, quoted
+from reach_workers.admission.known_targets import KnownTargets
 from reach_workers.admission.values import (
     addresses_in,
+    digest_of_link,
     digest_of_pair,
     digest_of_request,
     digests_of_target,
@@ -23,15 +25,20 @@ from reach_workers.admission.values import (
     leaves,
     links_in,
     may_hold_link,
+    normalized,
     text_of,
+    web_links_in,
 )
 from reach_workers.calls import Call
 from reach_workers.catalog import schemas
 from reach_workers.catalog.definitions import MAX_MESSAGE_CHARS, Catalog, Tool
+from reach_workers.catalog.json_text import texts_in
+from reach_workers.catalog.names import matches
 from reach_workers.traces import is_unnamed_trace
 
 MOST_TARGETS = 1000  # of one call
 MOST_VALUES = 5000  # of each kind in one trace, as in `traces.lua`
+MOST_FOLLOWED_LINKS = 200  # of one result, so that a page of links leaves room for trusted values
 LARGEST_TRUSTED_RESULT = 256 << 10
 LARGEST_TRUSTED_ARGUMENTS = 32 << 10
 _LONGEST_VALUE = 2000
@@ -95,6 +102,7 @@ class Targets:
     def __init__(self, catalog: Catalog) -> None:
         self._any_trusted = any(tool.trusted for tool in catalog.tools.values())
         self._readers: dict[str, _TargetReader] = {}
+        self._followers = [tool for tool in catalog.tools.values() if tool.follows_links]
 
     def provenance(self, call: Call, tool: Tool) -> Provenance | None:
         """Of an admitted call. None for a guard, whose result no model sees."""
@@ -110,11 +118,56 @@ class Targets:
         if tool.targets is not None:
             reader = self._readers.get(tool.name) or self._readers.setdefault(tool.name, _TargetReader(tool))
             others, call.targets_checked = reader.read(call.arguments, found), True
-        if self._any_trusted and _is_write(tool):
-            found.sent = (
-                list(islice(_stored_digests([{key: each} for key, each in others]), MOST_VALUES)) or None
-            )
+        if (self._any_trusted or self._followers) and _is_write(tool):
+            sent = _stored_digests([{key: each} for key, each in others])
+            if self._followers:
+                sent = chain(sent, self._sent_links(call.arguments))
+            # Even if the trace already trusts half of these, the rest fill it, and it trusts no more.
+            found.sent = _distinct(sent, 2 * MOST_VALUES) or None
         return found
+
+    def _sent_links(self, arguments: dict[str, Any]) -> Iterator[str]:
+        """Also as a service may store them, with the host in lower case."""
+        for link in web_links_in("\n".join(texts_in(arguments))):
+            for each in (link, normalized(link)):
+                yield from (digest_of_link(each, tool.name) for tool in self._followers)
+
+    def vouched_by(self, call: Call, tool: Tool, data: bytes) -> tuple[bool, list[str] | None]:
+        """Whether all of a successful result is trusted, and the digests of what it vouches for."""
+        if tool.name == _SEARCH_TOOLS:
+            return True, None
+        followers = self._followers and self._followers_of(tool)
+        # A team does not decide what another team's agents believe.
+        if not (tool.trusted or followers) or tool.team not in ("", call.caller_team):
+            return False, None
+        # Each value is searched for in the arguments, and the worker's other calls wait meanwhile.
+        if len(data) > LARGEST_TRUSTED_RESULT or len(_json(call.arguments)) > LARGEST_TRUSTED_ARGUMENTS:
+            return tool.trusted is True, None
+        try:
+            result = msgspec.json.decode(data)
+        except (ValueError, RecursionError):
+            return False, None
+        echo = _Echo(call.arguments)
+        digests = _trusted_digests(result, tool.trusted, echo) if tool.trusted else []
+        if followers:
+            links = _distinct(web_links_in("\n".join(texts_in(result))), MOST_FOLLOWED_LINKS)
+            own = [link for link in links if len(link) <= _LONGEST_VALUE and not echo.holds(link)]
+            digests += (digest_of_link(link, each.name) for link in own for each in followers)
+        return tool.trusted is True, digests or None
+
+    def _followers_of(self, tool: Tool) -> list[Tool]:
+        if tool.agent or tool.built_in:  # a model may have written what they give
+            return []
+        return [each for each in self._followers if matches(each.follows_links, tool.name)]
+
+
+def _distinct(texts: Iterable[str], most: int) -> list[str]:
+    found: dict[str, None] = {}
+    for text in texts:
+        found[text] = None
+        if len(found) == most:
+            break
+    return list(found)
 
 
 def _opening_of_run(call: Call) -> Opening | None:
@@ -137,6 +190,9 @@ class _TargetReader:
         self._fallbacks = _tree(tool.fallback_targets)
         self._defaults = schemas.defaults(tool.input_schema)
         self._needs_target = bool(tool.targets) and _is_write(tool)
+        self._known = KnownTargets(tool.known_targets) if tool.known_targets else None
+        properties = schemas.properties(tool.input_schema).items() if tool.follows_links else ()
+        self._enums = {name for name, schema in properties if type(schema) is dict and "enum" in schema}
 
     def read(self, arguments: dict[str, Any], found: Provenance) -> "Named":
         """Fills in the call's targets, and returns its other arguments."""
@@ -144,6 +200,8 @@ class _TargetReader:
         targets: list[Target] = []
         chosen, others = _split(arguments, self._paths)
         pairs = self._pairs(arguments)
+        follows = bool(tool.follows_links) and not self._sends_text(others)
+        known, passed = self._known, 0
         for name, value in chosen:
             values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
             if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
@@ -153,7 +211,13 @@ class _TargetReader:
                 for key, leaf in values[: MOST_TARGETS + 1]:
                     text = text_of(leaf)
                     for part in ("@" in text and addresses_in(text)) or [text]:
+                        if known and part in known:
+                            passed += 1
+                            continue
                         each = _value_target(tool.name, key, part)
+                        if follows:
+                            digests = [*each.digests, digest_of_link(part, tool.name)]
+                            each = Target(digests, each.text, each.label)
                         if name in pairs:
                             each = Target(each.digests + pairs[name], each.text, each.label)
                         targets.append(each)
@@ -161,17 +225,21 @@ class _TargetReader:
             text = (
                 value
                 if type(value) is str
-                else "\n".join(_texts(value))
+                else "\n".join(texts_in(value))
                 if type(value) in (list, dict)
                 else ""
             )
             if may_hold_link(text) and self._is_chosen(name, value):
-                links = islice(links_in(text), MOST_TARGETS + 1)
-                targets += (_target(link, "", f"The link {_shown(link)} in {quoted(name)}") for link in links)
+                for link in islice(links_in(text), MOST_TARGETS + 1):
+                    if known and link in known:
+                        passed += 1
+                    else:
+                        targets.append(_target(link, "", f"The link {_shown(link)} in {quoted(name)}"))
         if self._needs_target and not named:
             values = list(leaves(dict(_split(arguments, self._fallbacks)[0])))[:MOST_TARGETS]
             found.fallbacks = [_value_target(tool.name, key, text_of(each)) for key, each in values]
-        found.too_many, found.request_only = len(targets) > MOST_TARGETS, tool.targets_from == "request"
+        found.too_many = len(targets) + passed > MOST_TARGETS  # known ones count, since reading stops there
+        found.request_only = tool.targets_from == "request"
         if targets and not found.too_many:
             found.targets = list({each.label + each.text: each for each in targets}.values())
         return others
@@ -186,15 +254,19 @@ class _TargetReader:
                 found[second] = [digest]
         return found
 
+    def _sends_text(self, others: "Named") -> bool:
+        """Text beside a link, such as a query or a header, would carry data to whoever planted the link."""
+        return any(
+            value
+            and type(value) in (str, list, dict)
+            and name not in self._enums
+            and self._is_chosen(name, value)
+            for name, value in others
+        )
+
     def _is_chosen(self, name: str, value: Any) -> bool:
         """The model chooses neither a bound argument nor a default."""
         return name not in self._tool.bind and value != self._defaults.get(name)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    """With the keys, which are as free to hold a link as the values are."""
-    yield from _keys(value)
-    yield from (leaf for _, leaf in leaves(value) if type(leaf) is str)
 
 
 def _keys(value: Any) -> Iterator[str]:
@@ -275,25 +347,12 @@ def _stored_digests(arguments: Any) -> Iterator[str]:
 # Results
 
 
-def vouched_by(call: Call, tool: Tool, data: bytes) -> tuple[bool, list[str] | None]:
-    """Whether all of a successful result is trusted, and the digests of the values that it vouches for."""
-    if tool.name == _SEARCH_TOOLS:
-        return True, None
-    # A team does not decide what another team's agents believe.
-    if not tool.trusted or tool.team not in ("", call.caller_team):
-        return False, None
-    # Each value is searched for in the arguments, and the worker's other calls wait meanwhile.
-    if len(data) > LARGEST_TRUSTED_RESULT or len(_json(call.arguments)) > LARGEST_TRUSTED_ARGUMENTS:
-        return tool.trusted is True, None
-    try:
-        result = msgspec.json.decode(data)
-    except (ValueError, RecursionError):
-        return False, None
-    values = _all_values(result) if isinstance(tool.trusted, bool) else _field_values(result, tool.trusted)
-    echo = _Echo(call.arguments)
+def _trusted_digests(result: Any, trusted: bool | tuple[str, ...], echo: "_Echo") -> list[str]:
+    values = _all_values(result) if isinstance(trusted, bool) else _field_values(result, trusted)
     own = ((name, text) for name, text in values if len(text) <= _LONGEST_VALUE and not echo.holds(text))
-    digests = {each: None for name, text in islice(own, MOST_VALUES) for each in digests_of_value(text, name)}
-    return tool.trusted is True, list(digests) or None
+    return list(
+        {each: None for name, text in islice(own, MOST_VALUES) for each in digests_of_value(text, name)}
+    )
 
 
 def _all_values(result: Any) -> Iterator[tuple[str, str]]:

@@ -23,6 +23,8 @@ _is_identifier = re.compile(r"[\d@]|\w[./_]\w").search
 _is_short_number = re.compile(r"[0-9]{1,4}").fullmatch
 _ASCII_LOWER = str.maketrans(ascii_uppercase, ascii_lowercase)  # `lower` would make the Kelvin sign a k
 _WEB_ADDRESS = re.compile(r"(?:https?://)?+([\w-]++(?:\.[\w-]++)++(?::\d++)?+)([/?#].*)?", re.I | re.S)
+is_web_address = _WEB_ADDRESS.fullmatch
+_WEB_SCHEME = re.compile(r"\Ahttps?://")
 _PATH_STEP = re.compile("[/#]")
 _is_tag = re.compile(r"[#@][\w-]+").fullmatch
 _ADDRESS = r"[\w.+'-]++@[\w.-]++"
@@ -47,6 +49,7 @@ _LINK_START = re.compile(
     re.I,
 )
 _LINK_REST = re.compile(r"(?:(?!\]\()[^\s<>\"`\u3000-\u303f\uff01-\uff20])*+")
+_USER_INFO = re.compile(r"(?<=//)[^\s/?#]*@")  # the real host follows it, whatever marks it holds
 _opens_path = re.compile(r"\.?(?:[/\\]|[?#]\w|:\d)").match
 may_hold_link = re.compile(r"[.:。．｡]\S|//|&#?\w+;").search  # much faster than looking for one
 _ESCAPE = re.compile(r"&#?\w{1,30};|\\(?=[.:])")  # Markdown and HTML undo these within a link
@@ -90,10 +93,17 @@ def links_in(text: str) -> Iterator[str]:
         if host and not _is_host(host):
             continue
         if not host or _opens_path(text, at):
+            if user_info := _USER_INFO.match(text, at):
+                at = user_info.end()
             at += len(_LINK_REST.match(text, at)[0])  # type: ignore[index]  # it matches nothing too
             yield text[start:at].rstrip(".,;:!?')]}*’”")
         elif text[start - 1 : start] != "@" and host.rpartition(".")[2].lower() not in _FILE_ENDINGS:
             yield host  # neither the end of an email address nor the name of a file
+
+
+def web_links_in(text: str) -> Iterator[str]:
+    """The links that a tool may follow. Slack writes one as `<link|label>`."""
+    return filter(is_web_address, links_in(text.replace("|", " ")))
 
 
 def addresses_in(text: str) -> list[str]:
@@ -114,14 +124,14 @@ def digests_of_value(text: str, name: str) -> list[str]:
     """How a trace notes a value that stood under this key."""
     if _is_short_number(text):
         return [_digest(f"{noun} {text}") for noun in _nouns(name) or (_ID,)]
-    return [_digest(_normal(text))]
+    return [_digest(normalized(text))]
 
 
 def digests_of_target(text: str, names: str) -> list[str]:
     """A target is known if its trace has one of these. `names` are those of its tool and argument."""
     if _is_short_number(number := text.lstrip("#")):
         return [_digest(f"{noun} {number}") for noun in {_ID, *_nouns(names)}]
-    whole = _digest(_normal(text))
+    whole = _digest(normalized(text))
     if _is_plain_word(text):
         return [whole]
     if not _has_letter_or_digit(text):
@@ -132,6 +142,14 @@ def digests_of_target(text: str, names: str) -> list[str]:
 def digest_of_pair(first: str, second: str) -> str:
     """Of two targets that a user writes as one, such as an owner and a repository. Neither counts alone."""
     return _digest(f"pair {first}/{second}")
+
+
+def digest_of_link(link: str, follower: str) -> str:
+    """Of a link that only this tool may follow. Case counts in its host too, or it could spell out data."""
+    written = _WEB_SCHEME.sub("", link).removesuffix("/")
+    return blake2b(
+        f"{follower} {written}".encode(errors="replace"), digest_size=8, person=b"link"
+    ).hexdigest()
 
 
 def digest_of_request(request: str) -> str:
@@ -180,14 +198,14 @@ def _words(text: str) -> list[str]:
 
 
 def _phrase(words: list[str]) -> str:
-    return "".join(_digest(_normal(word)) for word in words)
+    return "".join(_digest(normalized(word)) for word in words)
 
 
-def _normal(text: str) -> str:
+def normalized(text: str) -> str:
     """Case counts only in a path. A link's scheme and closing slash do not count."""
     if "/" not in text:
         return text.removeprefix("#").translate(_ASCII_LOWER)
-    if address := _WEB_ADDRESS.fullmatch(text):
+    if address := is_web_address(text):
         return address[1].translate(_ASCII_LOWER) + (address[2] or "").removesuffix("/")
     return text
 

@@ -160,6 +160,8 @@ class Tool(Definition, frozen=True, kw_only=True):
     targets: tuple[str, ...] | None = None  # None: it is not checked; empty: only its links are
     targets_from: Literal["request", "trusted"] = "trusted"
     fallback_targets: tuple[str, ...] = ()
+    known_targets: tuple[str, ...] = ()  # values and patterns that always pass
+    follows_links: tuple[str, ...] = ()  # globs of the tools in whose results a link may be its target
     trusted: bool | tuple[str, ...] = False  # all of its result, or these fields
     cost: float = 0
     digest: str = ""  # covers the private definition too, with its own code and all helper files

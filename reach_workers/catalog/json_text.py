@@ -1,7 +1,7 @@
 """The one reader of JSON that people type or save, and the one wording of its faults."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from math import isinf
 from typing import Any, NoReturn, TypeVar
@@ -111,3 +111,17 @@ def json_fault(error: json.JSONDecodeError) -> str:
     elif not error.doc.strip():
         hint = "it is empty"
     return error.msg.removesuffix(" at") + (f" ({hint})" if hint else "")
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string, key and whole number in order, since a link or a phone number may be any of them."""
+    pending = [value]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, dict):
+            for key, item in reversed(each.items()):
+                pending += (item, key)
+        elif isinstance(each, list):
+            pending += reversed(each)
+        elif type(each) in (str, int):
+            yield str(each)

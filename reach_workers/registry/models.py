@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from reach_workers.admission.known_targets import checked_pattern
 from reach_workers.calls import LONGEST_WAIT, MAX_NAME_CHARS
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.cron import read_cron
@@ -217,6 +218,7 @@ Summary = Annotated[dict[str, str], PlainValidator(_summary, json_schema_input_t
 SuccessWhen = Annotated[Any, PlainValidator(_success_when, json_schema_input_type=dict[str, Any] | str)]
 OutputFormat = Annotated[FieldPaths, AfterValidator(_some_fields)]
 TargetSource = Annotated[Literal["request", "trusted"], any_case()]
+TargetPatterns = Annotated[Words, AfterValidator(lambda patterns: tuple(map(checked_pattern, patterns)))]
 
 
 def _flag_or_fields(value: Any, read_fields: Callable[[Any], tuple[str, ...]]) -> bool | tuple[str, ...]:
@@ -256,6 +258,8 @@ class ToolFields(ListingFields, LimitFields, GuardFields):
     targets: FieldPaths = field((), "The arguments that say where its effect goes. [] checks only links.")
     targets_from: TargetSource = field("trusted", "`request` lets no trusted result supply a target.")
     fallback_targets: FieldPaths = field((), "For a write that names no target: one of these must be known.")
+    known_targets: TargetPatterns = field((), "Targets that always pass, such as general or *@corp.example.")
+    follows_links: Words = field((), "For a read: globs of the tools whose results' links it may fetch.")
     trusted: Trusted = field(False, "true if no outsider can write its result, or the fields that none can.")
     timeout_seconds: Number = field(15, "The time for each attempt.", ge=0.001, le=DAY)
     per_worker: Count | None = field(None, "Calls running at once on one worker.")

@@ -153,6 +153,8 @@ def define_tool(entry: ToolFields, **defaults: Any) -> tuple[Tool, Shaping]:
     if entry.bind or entry.sensitive:
         _check_argument_names(entry, schema)
     _check_targets(entry, schema)
+    if entry.follows_links:
+        _check_follows_links(entry, values["level"])
     values["input_schema"] = without_arguments(schema, entry.bind) if entry.bind else schema
     return Tool(limits=entry.limits(concurrency=10), **values), entry.build(Shaping, **entry.summary)
 
@@ -173,7 +175,7 @@ def _check_argument_names(entry: ToolFields, schema: schemas.Schema) -> None:
 
 def _check_targets(entry: ToolFields, schema: schemas.Schema) -> None:
     """A slip in `targets` would leave the real argument unchecked."""
-    for key in entry.stated("targets_from", "fallback_targets"):
+    for key in entry.stated("targets_from", "fallback_targets", "known_targets"):
         if not entry.stated("targets"):
             raise entry.problem(key, f"`{key}` needs `targets`")
     for key, paths in entry.stated("targets", "fallback_targets").items():
@@ -185,6 +187,18 @@ def _check_targets(entry: ToolFields, schema: schemas.Schema) -> None:
             ):
                 message = f"`{key}` names {path!r}, which is no argument; {advice(first, named)}"
                 raise entry.problem(key, message)
+
+
+def _check_follows_links(entry: ToolFields, level: str) -> None:
+    if level != "L1":
+        fault = f"is only for a read, and this tool is {level}: a stranger could choose where it writes"
+    elif not entry.targets:
+        fault = "needs `targets` that name the argument with the link"
+    elif entry.targets_from == "request":
+        fault = "contradicts `targets_from: request`; keep one"
+    else:
+        return
+    raise entry.problem("follows_links", f"`follows_links` {fault}")
 
 
 def without_arguments(schema: schemas.Schema, names: Mapping[str, str]) -> schemas.Schema:

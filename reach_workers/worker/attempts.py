@@ -12,7 +12,7 @@ import msgspec
 from reach_workers.admission import Admission
 from reach_workers.admission.guards import Guards
 from reach_workers.admission.policy import approver_of
-from reach_workers.admission.targets import Targets, vouched_by
+from reach_workers.admission.targets import Targets
 from reach_workers.calls import Approval, Call, CallError, Charge, Executed, Outcome, Progress, Result
 from reach_workers.catalog.connections import AccountProvider
 from reach_workers.catalog.definitions import Tool
@@ -29,7 +29,7 @@ class Attempt:
     tool: Tool  # once admitted
     arguments: bytes
     guards = Guards()
-    may_vouch = False  # some tool has `targets`, so it matters which results are trusted
+    targets: Targets | None = None  # some tool has `targets`, so it matters which results are trusted
     traceparent: str | None = None  # set if the call is traced
     log: str | None = None  # what it has printed, once it has ended; see `output.py`
     # For an upstream whose `auth` is per user; see `connections.py`.
@@ -82,7 +82,7 @@ class Attempt:
             return self.ask(call.approval)
         if admission.targets and (unchecked := self._unchecked(admission.targets, decision)):
             return unchecked
-        self.tool, self.may_vouch = decision, admission.targets is not None
+        self.tool, self.targets = decision, admission.targets
         if admission.has_guards:
             self.guards = admission.guards(call, decision)
         return None
@@ -157,8 +157,8 @@ class Attempt:
             outcome.error = msgspec.structs.replace(error, retryable=retryable)
         entry = report(self.call.call_id, self.fence, outcome)
         entry.shown, entry.log = self.shown, self.log and _json(self.log).decode()
-        if self.may_vouch and not outcome.error:
-            entry.trusted, entry.vouched = vouched_by(self.call, self.tool, outcome.data)
+        if self.targets and not outcome.error:
+            entry.trusted, entry.vouched = self.targets.vouched_by(self.call, self.tool, outcome.data)
         if self.call.guard and entry.preview:
             entry.preview = '""'  # a guard's answer quotes the text that it removes
         if self.provider and outcome.upstream_ok is not False:

@@ -196,6 +196,21 @@ def test_an_automatically_approved_write_without_targets_gets_suggestions(tmp_pa
         ({"targets_from": "request"}, "`targets_from` needs `targets`"),
         ({"targets": ["to"], "targets_from": "user"}, "request"),
         ({"trusted": {"id": True}}, "trusted"),
+        ({"known_targets": ["general"]}, "`known_targets` needs `targets`"),
+        ({"targets": ["to"], "known_targets": ["x.example/../*"]}, "matches nothing"),
+        *(
+            ({"targets": ["to"], "known_targets": ["general", each]}, f"anybody could match {each!r}")
+            for each in (
+                *("*", "*@*", "*corp.example", "corp.example*", "*.com", "bob@*", "*@*corp.example"),
+                *("*@corp.*", "https://*", "https://corp.example*", "ftp://*", "/*", "*/docs", "team-*"),
+            )
+        ),
+        ({"targets": ["to"], "follows_links": ["*"]}, "`follows_links` is only for a read"),
+        ({"level": "L1", "targets": [], "follows_links": ["*"]}, "`follows_links` needs `targets`"),
+        (
+            {"level": "L1", "targets": ["to"], "targets_from": "request", "follows_links": ["*"]},
+            "`follows_links` contradicts",
+        ),
     ],
 )
 def test_a_slip_in_targets_is_a_problem(tmp_path, change, words):
