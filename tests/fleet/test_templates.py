@@ -22,8 +22,8 @@ REGISTRY = registry(
 
     @tool(level="L1", secrets=["SHOP_KEY"], network=["shop.example:443"])
     def private(ctx: Context, note: str) -> bool:
-        "Says whether it has its secrets."
-        return ctx.secrets["SHOP_KEY"].startswith("key-") and "word-" in os.environ["HTTPS_PROXY"]
+        "Says whether it has its secret and the proxy."
+        return ctx.secrets["SHOP_KEY"].startswith("key-") and os.environ["HTTPS_PROXY"].endswith(":9")
 
     @tool(level="L1", timeout_seconds=90)
     def wait() -> int:
