@@ -111,19 +111,18 @@ async def _send_all(
     replayer: "Replayer", plan: "Plan", outcomes: list[dict[str, Any]], *, quiet: bool
 ) -> None:
     """One at a time, so that writes arrive in their first order and Ctrl-C leaves the rest unsent."""
+    from reach_workers.keeper.replay import LeftOut
+
     for each, outcome in zip(plan.replays, outcomes, strict=True):
-        outcome.update(await _send(replayer, each, quiet=quiet))
+        try:
+            outcome.update(await _send(replayer, each, quiet=quiet))
+        except LeftOut as why:
+            plan.left_out.append((each.failed, str(why)))
+            say(f"{each.failed['call_id']}: {why}", stderr=True)
 
 
 async def _send(replayer: "Replayer", replay: "Replay", *, quiet: bool) -> dict[str, Any]:
-    from reach_workers.keeper.replay import LeftOut
-
-    call_id = replay.failed["call_id"]
-    try:
-        result = await replayer.send(replay)
-    except LeftOut as why:
-        say(f"{call_id}: {why}", stderr=True)
-        return {}
+    call_id, result = replay.failed["call_id"], await replayer.send(replay)
     error = result.error and f"{result.error.type}: {result.error.message}"
     if not quiet:
         waits = f"awaits a person at {result.approval_url}" if result.approval_url else None

@@ -42,9 +42,11 @@ class LeftOut(Exception):
 class Replay:
     failed: Row  # the `finished` row, whose arguments are masked
     call: Call
+    is_write: bool
     may_have_run: bool  # it is a write, and may have had its effect
     needs_approval: bool
     earlier: int  # replays that were recorded, and of which nothing is known
+    history: "_History"
 
 
 @dataclass
@@ -69,11 +71,9 @@ class Replayer:
 
     async def plan(self, rows: list[Row], *, chosen: bool) -> Plan:
         """`chosen` says that the admin has named these calls, or their error."""
-        # In this order, so that a call which ends meanwhile is seen in the ledger or in the audit.
-        unended = await self.client.ledger.unended({row["tool_name"] for row in rows})
-        await self._await_the_keeper()
+        history = _History(self.store, rows)
+        await self._catch_up(history, rows)
         admission, plan = await self.client.admission(), Plan([], [])
-        history = _History(self.store, rows, unended)
         for row in rows:
             try:
                 if row["error_type"] in _STOPPED_ON_PURPOSE and not chosen:
@@ -85,8 +85,13 @@ class Replayer:
 
     async def send(self, replay: Replay) -> Result:
         """Returns once the new call has ended, or awaits a person. Raises `LeftOut` or `Undelivered`."""
+        row, history = replay.failed, replay.history
+        if replay.is_write:  # its caller may have tried again while the earlier ones were sent
+            await self._catch_up(history, [row])
+            replay = await self._prepare(row, await self.client.admission(), history)
         call = replay.call
-        if not self.store.replays.record(replay.failed, self.admin, call.call_id, replay.earlier):
+        history.sent.add(call.call_id)
+        if not self.store.replays.record(row, self.admin, call.call_id, replay.earlier):
             raise LeftOut("Someone else has just replayed it.")
         result = await self.client.call(call, full=False)
         # An admin who wants to see sensitive arguments asks for them, which is audited.
@@ -95,6 +100,12 @@ class Replayer:
                 error.type, safe_text(error.message, call, _MESSAGE_CHARS), error.retryable
             )
         return result
+
+    async def _catch_up(self, history: "_History", rows: list[Row]) -> None:
+        # In this order, so that a call which ends meanwhile is seen in the ledger or in the audit.
+        unended = await self.client.ledger.unended({row["tool_name"] for row in rows})
+        await self._await_the_keeper()
+        history.refresh(unended)
 
     async def _await_the_keeper(self) -> None:
         """The audit must know of every call that has ended, since any of them may be a successful repeat."""
@@ -106,7 +117,7 @@ class Replayer:
             if waited > _KEEPER_SECONDS:
                 raise ReachError(
                     f"The audit is {status.audit_lag_seconds:.0f} s behind, so it cannot tell which calls "
-                    "have succeeded since. Nothing was sent. See that `reach keeper` is running."
+                    "have succeeded since. Nothing more is sent. See that `reach keeper` is running."
                 )
             await asyncio.sleep(0.1)
             waited = time.monotonic() - began
@@ -137,7 +148,9 @@ class Replayer:
             each.may_have_run and each.req_id == row["req_id"] for each in alike
         ):
             call.req_id = row["req_id"]  # it is free, and a caller who tries again now gets this call
-        return Replay(row, call, is_write and ran, admitted.approval is not None, len(earlier))
+        return Replay(
+            row, call, is_write, is_write and ran, admitted.approval is not None, len(earlier), history
+        )
 
     def _check_parent(self, row: Row) -> None:
         """A call from a tool, a guard or a hand-off had rights and limits that a call on its own lacks."""
@@ -208,15 +221,23 @@ def _check_repeats(row: Row, alike: list[EndedCall]) -> None:
 
 
 class _History:
-    """The other calls of each caller and tool, read once."""
+    """The other calls of each caller and tool. Each row of the audit is read once."""
 
-    def __init__(self, store: AuditStore, rows: Iterable[Row], unended: list[Call]) -> None:
+    def __init__(self, store: AuditStore, rows: Iterable[Row]) -> None:
+        self.sent: set[str] = set()  # the ids of this command's own replays, which are no caller's repeats
         self._store = store
-        self._unended = defaultdict(list)
-        for call in unended:
-            self._unended[call.tool_name, call.agent_id, call.user_id].append(call)
+        self._unended: dict[tuple[str | None, ...], list[Call]] = defaultdict(list)
         self._since = min((row["at"] for row in rows), default=0) - _LOOK_BACK_MS
         self._by_caller: dict[tuple[str, ...], dict[str | bytes, list[EndedCall]]] = {}
+        self._read_to: dict[tuple[str, ...], int] = {}
+        self._current: set[tuple[str, ...]] = set()
+
+    def refresh(self, unended: list[Call]) -> None:
+        self._current.clear()
+        self._unended.clear()
+        for call in unended:
+            if call.call_id not in self.sent:
+                self._unended[call.tool_name, call.agent_id, call.user_id].append(call)
 
     def alike(self, row: Row, arguments: Any) -> list[EndedCall]:
         """Those with its req_id, or with these arguments. Two req_ids that differ mean two calls."""
@@ -239,10 +260,13 @@ class _History:
 
     def _index(self, row: Row) -> dict[str | bytes, list[EndedCall]]:
         key = row["tool_name"], row["agent_id"], row["user_id"]
-        if key not in self._by_caller:
-            index = self._by_caller[key] = defaultdict(list)
-            for each in self._store.replays.ended_like(row, self._since):
-                index[each.fingerprint].append(each)
-                if each.req_id:
-                    index[each.req_id].append(each)
-        return self._by_caller[key]
+        index = self._by_caller.setdefault(key, defaultdict(list))
+        if key not in self._current:
+            self._current.add(key)
+            for each in self._store.replays.ended_like(row, self._since, self._read_to.get(key, -1)):
+                self._read_to[key] = max(each.seq, self._read_to.get(key, -1))
+                if each.call_id not in self.sent:
+                    index[each.fingerprint].append(each)
+                    if each.req_id:
+                        index[each.req_id].append(each)
+        return index

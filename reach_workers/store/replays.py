@@ -44,11 +44,11 @@ class ReplayStore:
             row = max(connection.execute(query), key=lambda each: each.seq, default=None)
         return row and self._unsealed(row.seq, row.sealed)
 
-    def ended_like(self, call: Row, since: int) -> Iterator[EndedCall]:
-        """The calls of the same tool by the same agent and user that have ended since then."""
+    def ended_like(self, call: Row, since: int, after: int) -> Iterator[EndedCall]:
+        """The same caller's calls of the same tool that have ended since then, past the row `after`."""
         same = (_c[name] == call[name] for name in ("tool_name", "agent_id", "user_id"))
         columns = (_c.seq, _c.at, _c.call_id, _c.req_id, _c.status, _c.executed, _c.sealed)
-        query = select(*columns).where(*same, _c.event == "finished", _c.at >= since)
+        query = select(*columns).where(*same, _c.event == "finished", _c.at >= since, _c.seq > after)
         with self._database.read() as connection:
             for row in connection.execute(query).yield_per(_PAGE):
                 arguments = row.sealed and self._unsealed(row.seq, row.sealed)

@@ -177,6 +177,26 @@ def test_a_caller_who_succeeds_while_the_question_stands_is_not_doubled(fleet, s
     assert len(shop.seen("meanwhile")) == 2
 
 
+def test_a_caller_who_succeeds_while_earlier_calls_are_sent_is_not_doubled(fleet, shop, fail):
+    slow, late = fail("hal", "slow", tool="orders.get"), fail("hal", "late")
+    fleet.ledger("override", "orders.get", "root", paused=True)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            replaying = thread.submit(replay, fleet, "--user", "hal")
+            eventually(lambda: fleet.ledger("unended", {"orders.get"}), 60)
+            assert fleet.bot.call("messages.send", {"tag": "late"}, user="hal").error is None
+        finally:
+            fleet.ledger("override", "orders.get", "root", paused=False)
+        sent, left_out = replaying.result()
+    assert len(shop.seen("late")) == 2
+    assert list(sent) == [slow] and "repeated with success" in left_out[late]
+
+
+def test_one_replay_is_not_taken_for_a_repeat_of_the_next(fleet, shop, fail):
+    separate = [fail("ivy", "alike", 500, req_id=name) for name in ("i-1", "i-2")]
+    assert list(replay(fleet, "--user", "ivy", "--even-if-it-ran")[0]) == separate
+
+
 def test_a_write_whose_twin_has_not_ended_is_not_doubled(fleet, shop, fail):
     failed, other = fail("fay", "waits"), fail("fay", "another")
     fleet.ledger("override", "messages.send", "root", paused=True)
