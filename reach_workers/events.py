@@ -88,6 +88,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     wait_ms: int = 0  # on limits and workers; not on a person
     run_ms: int = 0
     stages: tuple[CallStage, ...] = ()  # on `finished`
+    run: RunFacts | None = None  # on `finished`, for an agent's run
     worker: str | None = None
     actor: str | None = None  # the person who acted; on `finished`, the approver
     detail: dict[str, Any] | None = None

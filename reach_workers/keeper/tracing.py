@@ -21,7 +21,6 @@ from reach_workers.settings import Settings
 from reach_workers.traces import Sampler, TraceContext, otlp_endpoint, span_id
 
 _LOCAL_RUN = re.compile(r"run-([0-9a-f]{32})-.+")  # the req_id of a call by an `Agent`
-_REMEMBERED_RUNS = 10_000
 _RUN_ERRORS = {"error": "UpstreamError", "stopped": "ToolError"}  # as for a run in the fleet
 
 BACKLOG_BYTES = 32 << 20
@@ -46,24 +45,14 @@ class SpanBuilder:
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._runs: dict[str, RunFacts] = {}  # by the agent's call, which is about to finish
 
     def of(self, event: Event) -> Iterator[SpanData]:
         if event.event == "finished" and (call := event.call):
-            facts = self._runs.pop(call.call_id, None)
             trace = self._sampler.trace(call.trace_id or call.call_id, call.traceparent)
             if trace.sampled:
-                yield from _CallSpans(event, call, trace, facts).all()
-        elif event.noted and (facts := event.noted.note.run):
-            if event.noted.parent_id:
-                self._remember(event.noted.parent_id, facts)
-            else:
-                yield from self._of_local_run(event.at, event.noted, facts)
-
-    def _remember(self, call_id: str, facts: RunFacts) -> None:
-        self._runs[call_id] = facts
-        if len(self._runs) > _REMEMBERED_RUNS:
-            del self._runs[next(iter(self._runs))]
+                yield from _CallSpans(event, call, trace).all()
+        elif event.noted and not event.noted.parent_id and (facts := event.noted.note.run):
+            yield from self._of_local_run(event.at, event.noted, facts)
 
     def _of_local_run(self, end: int, noted: Noted, facts: RunFacts) -> Iterator[SpanData]:
         trace = self._sampler.trace(noted.note.trace_id, facts.traceparent)
@@ -75,8 +64,8 @@ class SpanBuilder:
 
 
 class _CallSpans:
-    def __init__(self, event: Event, call: Call, trace: TraceContext, facts: RunFacts | None) -> None:
-        self._event, self._call, self._trace, self._facts = event, call, trace, facts
+    def __init__(self, event: Event, call: Call, trace: TraceContext) -> None:
+        self._event, self._call, self._trace = event, call, trace
         self._id = span_id(call.call_id)
         self._tool = call.tool_name if call.digest else UNKNOWN_TOOL  # a made-up name could hold anything
         self._is_run = self._tool.startswith(AGENT_PREFIX)
@@ -105,7 +94,7 @@ class _CallSpans:
         name = f"call {self._tool}"
         if self._is_run:
             agent = self._tool.removeprefix(AGENT_PREFIX)
-            name, attributes = f"invoke_agent {agent}", attributes | _agent_attributes(agent, self._facts)
+            name, attributes = f"invoke_agent {agent}", attributes | _agent_attributes(agent, self._event.run)
         parent = _parent_of(call) or self._trace.caller
         return SpanData(
             self._trace.id, self._id, parent, name, start, last.at, attributes, last.error, not self._is_run

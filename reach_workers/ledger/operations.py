@@ -341,7 +341,8 @@ class Ledger:
         # A run that ended in an error can be resumed.
         over = (each for each in notes if each.event == "run_ended" and each.detail.get("status") != "error")
         ended = [task_key(agent, each.user_id, each.trace_id) for each in over]
-        if not await self.operate("annotate", notes=entries, ended=ended, bounded=parent_id is None):
+        facts = [(parent_id, _json(each.run)) for each in notes if parent_id and each.run]
+        if not await self.operate("annotate", notes=entries, ended=ended, facts=facts, bounded=not run):
             raise Unavailable("The fleet is short of memory. Try again shortly.")
 
     async def begin(self, agent: str, user: str | None, trace_id: str, opening: Opening) -> None:

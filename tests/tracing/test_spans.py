@@ -300,6 +300,23 @@ def test_a_run_holds_its_calls_and_hand_offs_across_an_approval(site):
     assert run["gen_ai.usage.input_tokens"] > run["gen_ai.usage.output_tokens"] > 0
 
 
+def test_a_keeper_that_gets_only_the_last_event_of_a_run_knows_its_model(tmp_path):
+    with Collector() as collector, ScriptedModel() as model:
+        agents = {"bot": {"scopes": ["agent.*"]}, "front": {"model": "openai:small", "base_url": model.url}}
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "REACH_EMBEDDINGS": "off"}
+        with Fleet(tmp_path, {"agents.yaml": json.dumps({"agents": agents})}, env) as fleet:
+            fleet.worker()
+            model.play("Hello.")
+            result = fleet.client().call("agent.front", {"message": "Hi."})
+            # As if another keeper had taken it.
+            [note] = (key for key, entry in fleet.redis.xrange("reach:events") if "run_ended" in str(entry))
+            fleet.redis.xdel("reach:events", note)
+            fleet.keeper()
+            [run] = named(collector.trace(result.trace_id, "invoke_agent front"), "invoke_agent front")
+    assert run.attributes.get("gen_ai.request.model") == "small"
+    assert run.attributes["gen_ai.usage.input_tokens"] > 0
+
+
 @pytest.mark.parametrize("has_caller", [True, False])
 def test_a_run_in_its_own_process_holds_its_calls(site, has_caller):
     site.front.play(use("orders.get"), "It has shipped.")

@@ -34,6 +34,7 @@ function audit.about(call, name, envelope, fields)
     .. (call.detail and ',"detail":' .. call.detail or '')
     .. (call.worker and ',"worker":"' .. call.worker .. '"' or '')
     .. (call.stages and name == 'finished' and ',"stages":[' .. call.stages .. ']' or '')
+    .. (call.facts and name == 'finished' and ',"run":' .. call.facts or '')
     .. ',"wait_ms":' .. call.waited .. ',"run_ms":' .. call.ran .. (fields or '')
   audit.add(name, fields, call.shown or call.request, envelope)
 end
@@ -59,7 +60,7 @@ register('record', function()
 end)
 
 -- Appends notes to a trace. Input: notes, each {event, fields}; bounded (refuse them when memory is short).
--- Also ended: the tasks whose working memory is to go.
+-- Also ended: the tasks whose working memory is to go; and facts, each {a run's call, the `RunFacts` for its last event}.
 -- Reply: 1, or false when they were refused.
 register('annotate', function()
   for _, task in ipairs(input.ended or {}) do command('DEL', 'reach:working:' .. task) end
@@ -67,6 +68,13 @@ register('annotate', function()
   for _, note in ipairs(input.notes) do headroom = headroom - #note[2] end
   if input.bounded and headroom < 0 then return false end
   for _, note in ipairs(input.notes) do audit.add(note[1], note[2]) end
+  for _, facts in ipairs(input.facts) do
+    local call = records.get(facts[1])
+    if call then
+      call.facts = facts[2]
+      records.save(call)
+    end
+  end
   retention.set_headroom(headroom)
   commit()
   return 1
