@@ -18,6 +18,7 @@ from reach_workers.gateway.http_io import HttpProblem
 from reach_workers.gateway.services import MAX_REASON_CHARS
 
 _CHOSEN = "call:"
+_ASKED_AGAIN = "The call was approved, and now waits for another reason. Read that, and decide again."
 _TOO_LONG = f"Nothing was decided: a reason may have at most {MAX_REASON_CHARS:,} characters."
 
 
@@ -81,6 +82,10 @@ async def decide(request: PageRequest) -> Response:
     if len(reason) > MAX_REASON_CHARS:
         return await show(request, 400, problem=_TOO_LONG)
     call_id, approved = request.http.path_params["call_id"], choice == "approve"
+    # A guard may have put a new question since, which a second click or an old tab must not answer.
+    awaiting = await request.services.session.ledger.parked(call_id) if approved else None
+    if awaiting and request.form.get("asked_at") not in (None, str(awaiting.asked_at)):
+        return await show(request, 409, problem=_ASKED_AGAIN)
     try:
         await request.services.approvals.decide(request.identity, call_id, approved, reason)
     except HttpProblem:

@@ -6,8 +6,10 @@ import re
 import pytest
 from celery import Celery
 
+from tests.console.shop import Visitor
 from tests.governing.budgets import used
 from tests.support.fleet import Fleet, eventually
+from tests.support.gateway import Gateway
 from tests.support.manual import examples
 
 TOOLS = """
@@ -170,6 +172,22 @@ def test_an_approval_for_another_reason_does_not_answer_a_guard(fleet, bot):
     assert second.reasons == ("The guard guards.scripted asks for approval: It is odd.",)
     fleet.ledger("decide", first.call_id, "dana", True)
     assert bot.wait(first.call_id, timeout=20).data == "ran"
+
+
+def test_a_card_from_before_the_guard_asked_does_not_answer_it(fleet, bot):
+    call_id = bot.call("probe.fickle", user="dana", require_confirmation=True).call_id
+    dana, page = Visitor(Gateway(fleet), "dana"), f"/approvals/{call_id}"
+
+    def form():
+        hidden = re.findall(r'name="(asked_at)" value="(\d+)"', dana.get(page).text)
+        return dict(hidden, decision="approve")
+
+    dana.submit(page, old := form())
+    eventually(lambda: bot.wait(call_id, timeout=0.1).reasons)
+    again = dana.submit(page, old)
+    assert again.status_code == 409 and "guards.fickle asks for approval" in again.text
+    assert dana.submit(page, form()).status_code == 200
+    assert bot.wait(call_id, timeout=20).data == "ran"
 
 
 def test_a_guard_that_words_its_reason_anew_asks_once(fleet, bot):
