@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 
 from reach_workers.errors import ReachError
@@ -11,6 +12,9 @@ _LONG_RUNNING = {"up", "worker", "keeper", "gateway", "mcp"}
 
 
 def main() -> None:
+    # An ASCII locale cannot even name a file such as "Zürich", and Python fixes its encoding as it starts.
+    if sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if _LONG_RUNNING.isdisjoint(sys.argv[1:2]):
         # Garbage collection during imports and at exit would take a third of a short command's time.
         gc.set_threshold(200_000)

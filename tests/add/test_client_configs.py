@@ -230,3 +230,11 @@ def test_the_option_p_is_a_password_unless_it_is_a_port_or_a_path(tmp_path):
 def test_a_database_in_the_project_folder_is_told_where_to_go(tmp_path):
     said = add(tmp_path, {"a": WAITS | {"args": ["--db-path", "test.db"]}}).stdout
     assert "Change test.db to data/a/test.db" in said and "paths" not in upstream(tmp_path, "a")["mcp"]
+
+
+def test_an_ascii_locale_takes_names_and_paths_in_any_script(tmp_path):
+    (tmp_path / "Zürich").mkdir()
+    servers = json.dumps({"mcpServers": {"größe": WAITS | {"args": ["./Zürich"]}}})
+    done = reach(tmp_path, "add", stdin=servers, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.returncode == 0, done.stderr
+    assert "Zürich" in str(upstream(tmp_path, "größe")["mcp"]["paths"])

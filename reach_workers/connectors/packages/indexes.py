@@ -218,7 +218,7 @@ def source_hosts(packages: Iterable[str]) -> set[str]:
 
 def _output(command: list[str], folder: Path, env: Mapping[str, str]) -> str:
     env = {"PATH": os.environ.get("PATH", os.defpath), **env}
-    done = subprocess.run(command, cwd=folder, env=env, input="", capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=env, input="", capture_output=True, encoding="utf-8")
     if done.returncode:
         said = _LOGIN.sub("://***@", done.stderr.strip()[:500])
         raise ConfigError(f"{Path(command[0]).name} cannot read this machine's settings: {said}")

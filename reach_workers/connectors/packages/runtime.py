@@ -30,10 +30,10 @@ class InstallRuntime(Runtime[None]):
 
     def _run(self, step: InstallStep) -> str:
         folder, npmrc = Path(step.folder), Path(self.sandbox.setup.temp, ".npmrc")
-        npmrc.write_text(step.npmrc)
+        npmrc.write_text(step.npmrc, "utf-8")
         for name, text in step.inputs.items():
             (file := folder / name).parent.mkdir(exist_ok=True)
-            file.write_text(text)
+            file.write_text(text, "utf-8")
             file.chmod(0o755 if text.startswith("#!") else 0o644)
         for command in step.commands:
             done = subprocess.run(
@@ -48,7 +48,7 @@ class InstallRuntime(Runtime[None]):
             if done.returncode:
                 said = self.sandbox.scrubber.text(done.stdout.decode(errors="replace")).strip()
                 raise ConfigError(f"{Path(command[0]).name} failed:\n{said[-_SHOWN_CHARS:]}")
-        return (folder / step.output).read_text() if step.output else ""
+        return (folder / step.output).read_text("utf-8") if step.output else ""
 
     def prepare(self, operation: object) -> None:
         pass

@@ -153,6 +153,6 @@ def _resolver_option(*keys: str) -> list[str]:
 
 def _lines(path: str) -> list[list[str]]:
     with suppress(OSError):
-        lines = Path(path).read_text(errors="replace").splitlines()
+        lines = Path(path).read_text("utf-8", errors="replace").splitlines()
         return [words for line in lines if (words := line.partition("#")[0].split())]
     return []
