@@ -22,8 +22,27 @@ def adopt_orphans() -> None:
         raise OSError(ctypes.get_errno(), "The sandbox's processes cannot be kept track of")
 
 
+def _kernel_lists_children() -> bool:
+    """One that was built without CONFIG_PROC_CHILDREN does not."""
+    try:
+        open(f"/proc/self/task/{os.getpid()}/children", "rb").close()
+    except OSError as error:  # a confined process may be refused a file that exists
+        return not isinstance(error, FileNotFoundError)
+    return True
+
+
+# Decided now, since `children` runs in a signal handler, which should not import.
+_MUST_SEARCH = sys.platform == "linux" and not _kernel_lists_children()
+if _MUST_SEARCH:
+    import psutil
+
+
 def children(pid: int) -> set[int]:
     found: set[int] = set()
+    if _MUST_SEARCH:  # far slower: it reads the parent of every process
+        with suppress(psutil.NoSuchProcess):
+            found = {child.pid for child in psutil.Process(pid).children()}
+        return found
     with suppress(OSError):  # it has ended, or there is no /proc
         for thread in os.listdir(f"/proc/{pid}/task"):
             with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
