@@ -216,12 +216,14 @@ def _track_program(started: tuple[Any, Any]) -> tuple[Any, Any]:
 
 
 def _track_blocking_programs() -> None:
-    """Those that an `async def` tool starts with `subprocess`, itself or in a thread."""
+    """Labels and records those that a tool starts with `subprocess`, itself or in a thread."""
     start = subprocess.Popen.__init__
 
     @wraps(start)
     def start_and_track(program: Any, *args: Any, **kwargs: Any) -> None:
-        start(program, *args, **kwargs)
+        # Streams that are given by position stay as they are.
+        with contextlib.nullcontext(kwargs) if len(args) > 4 else labelled_streams(kwargs) as options:
+            start(program, *args, **options)
         _track_program((program, None))
 
     subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign, assignment]

@@ -13,7 +13,6 @@ import select
 import selectors
 import stat
 import struct
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -54,7 +53,7 @@ def open_streams() -> None:
 
 
 def capture_tool_code(spec: SandboxSpec) -> None:
-    """Lets through what it logs, and has the programs and thread pools of a job print under its label."""
+    """Lets through what it logs, and has the thread pools of a job print under its label."""
     # With no handler of ours in the way, a tool's own `logging.basicConfig` still takes effect.
     logging.root.setLevel(logging.INFO)
     logging.lastResort = logging.StreamHandler(sys.stderr)
@@ -62,7 +61,6 @@ def capture_tool_code(spec: SandboxSpec) -> None:
     for name in _CHATTY_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
     if not spec.exclusive:
-        _label_programs()
         _label_thread_pools()
         # A forked process may go on to serve other jobs, as that of a pool does.
         os.register_at_fork(after_in_child=_leave_job)
@@ -167,19 +165,6 @@ def labelled_streams(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield options | dict.fromkeys(inherited, writer)
     finally:
         os.close(writer)
-
-
-def _label_programs() -> None:
-    start: Callable[..., None] = subprocess.Popen.__init__
-
-    @wraps(start)
-    def start_labelled(self: Any, *arguments: Any, **options: Any) -> None:
-        if len(arguments) > 4:  # its streams are given by position
-            return start(self, *arguments, **options)
-        with labelled_streams(options) as labelled:
-            return start(self, *arguments, **labelled)
-
-    subprocess.Popen.__init__ = start_labelled  # type: ignore[method-assign]
 
 
 def _label_thread_pools() -> None:
