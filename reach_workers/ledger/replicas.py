@@ -83,7 +83,14 @@ class Replicas:
         # WAIT proves only what came before this connection's last write, and the command may have written
         # nothing, as a repeated one does. A PUBLISH is replicated too, and needs no memory.
         mark = self._send(("PUBLISH", "reach:replicated", ""))
-        _, confirmed = await asyncio.gather(mark, self._send(("WAIT", self.count, _WAIT_MS)))
+        try:
+            wait = self._send(("WAIT", self.count, _WAIT_MS))
+        except (
+            Unavailable
+        ):  # writing the mark ended the connection, and asyncio logs a failure that nobody reads
+            await mark
+            raise
+        _, confirmed = await asyncio.gather(mark, wait)
         return bool(confirmed >= self.count)
 
     async def _recount(self) -> Replication:
