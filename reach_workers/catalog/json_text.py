@@ -1,4 +1,4 @@
-"""The one reader of JSON that people type or save, and the one wording of its faults."""
+"""JSON that people type or save: its one reader, the one wording of its faults, and the texts in a value."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator

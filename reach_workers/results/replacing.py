@@ -1,6 +1,6 @@
-"""The text in a JSON value: reading all of it, and replacing parts of it as a guard asks."""
+"""Replaces parts of the text in a JSON value, as a guard asks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -10,19 +10,6 @@ from reach_workers.calls import MAX_RESULT_BYTES
 
 # A number with a fraction stays as it was written: through a float it could lose digits.
 _decode = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode())).decode
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    """Every string, key and whole number, since a phone number may be any of them."""
-    if isinstance(value, dict):
-        for key, each in value.items():
-            yield key
-            yield from texts_in(each)
-    elif isinstance(value, list):
-        for each in value:
-            yield from texts_in(each)
-    elif type(value) in (str, int):
-        yield str(value)
 
 
 class Replacer:

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from reach_workers.background import BackgroundTasks
 from reach_workers.calls import CallError, Outcome, Result
 from reach_workers.catalog.definitions import Shaping
+from reach_workers.catalog.json_text import texts_in
 from reach_workers.logs import log_bug
 from reach_workers.results.masking import Scrubber
-from reach_workers.results.replacing import Replacer, texts_in
+from reach_workers.results.replacing import Replacer
 from reach_workers.results.shaping import Shaper, offload_if_large
 from reach_workers.results.summary import ELLIPSIS, cut
 from reach_workers.worker.attempts import Attempt
