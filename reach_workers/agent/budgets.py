@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from reach_workers.agent.context import Prompt
 from reach_workers.agent.host import Host
-from reach_workers.agent.models import ModelFailed
+from reach_workers.agent.models import ModelFailed, cache_write_price
 from reach_workers.calls import CallError
 from reach_workers.catalog.budgets import Reservation
 from reach_workers.catalog.definitions import AgentConfig
@@ -26,7 +26,7 @@ class ModelBudget:
         self._host = host
         self._user = user
         self._reply_tokens = config.max_output_tokens
-        prices = config.input_price, config.cache_read_price or 0, config.cache_write_price or 0
+        prices = config.input_price, config.cache_read_price or 0, cache_write_price(config)
         self._input_price, self._output_price = max(prices) / 1e6, config.output_price / 1e6
 
     @asynccontextmanager

@@ -31,6 +31,7 @@ class ScriptedReply:
     ending: str | None = None  # any other stop reason, such as "refusal" or "content_filter"
     thinking: str = ""  # which the next request must bring back
     cached: int = 0  # of the tokens read
+    into_cache: int = 0  # likewise; only in Anthropic's format
 
 
 @dataclass(frozen=True)
@@ -185,8 +186,9 @@ def _blocks(request: ModelRequest, reply: ScriptedReply) -> Iterator[tuple[Json,
 
 def _message(request: ModelRequest, reply: ScriptedReply, written: int) -> Json:
     head: Json = {"id": "msg_1", "type": "message", "role": "assistant", "model": request.body["model"]}
-    usage = {"input_tokens": reply.tokens[0] - reply.cached, "cache_read_input_tokens": reply.cached}
-    usage |= {"cache_creation_input_tokens": 0, "output_tokens": written}
+    uncached = reply.tokens[0] - reply.cached - reply.into_cache
+    usage = {"input_tokens": uncached, "cache_read_input_tokens": reply.cached}
+    usage |= {"cache_creation_input_tokens": reply.into_cache, "output_tokens": written}
     if "block_binding" in request.body.get("thinking", {}):
         dropped = {"type": "thinking_dropped", "reason": "prefix_binding_mismatch", "path": "messages.1"}
         head |= {"input_transformations": [dropped]}

@@ -141,6 +141,22 @@ def test_cached_tokens_are_counted_once(world, model, serve, provider):
         assert (run.input_tokens, run.output_tokens, run.cost) == (1000, 20, pytest.approx(cost))
 
 
+@pytest.mark.parametrize(
+    ("options", "price"),
+    [
+        ({}, 2.5),
+        ({"model_settings": {"cache": "1h"}}, 4),
+        ({"model_settings": {"anthropic_cache": "1h"}}, 4),
+        ({"model_settings": {"cache": {"retention": "12h"}}}, 5),
+        ({"cache_write_price": 2}, 2),
+    ],
+)
+def test_writing_to_the_cache_costs_a_premium(world, model, serve, options, price):
+    model.play(ScriptedReply("Hello.", tokens=(1000, 20), into_cache=800))
+    run = agent_at(world, serve("anthropic"), "anthropic", input_price=2, **options).run("Hello")
+    assert run.cost == pytest.approx((200 * 2 + 800 * price) / 1e6)
+
+
 @each_provider
 def test_a_conversation_goes_on_with_every_provider(world, model, serve, provider):
     model.play(ScriptedReply("Which order?", thinking="No id."), "It has shipped.")

@@ -20,6 +20,14 @@ class ModelFailed(ReachError):
     may_be_billed = False
 
 
+def cache_write_price(config: AgentConfig) -> float:
+    """Unless it is given, the premium that Anthropic and OpenAI charge for the cache's lifetime."""
+    if config.cache_write_price is not None:
+        return config.cache_write_price
+    settings = repr(config.model_settings)  # each provider has keys of its own for the lifetime, some nested
+    return config.input_price * (2.5 if "'12h'" in settings else 2 if "'1h'" in settings else 1.25)
+
+
 class Usage(NamedTuple):
     read: int
     written: int
@@ -27,7 +35,7 @@ class Usage(NamedTuple):
     into_cache: int = 0  # likewise
 
     def cost(self, config: AgentConfig) -> float:
-        cached = (self.from_cache, config.cache_read_price), (self.into_cache, config.cache_write_price)
+        cached = (self.from_cache, config.cache_read_price), (self.into_cache, cache_write_price(config))
         change = sum(tokens * (price - config.input_price) for tokens, price in cached if price is not None)
         return (self.read * config.input_price + change + self.written * config.output_price) / 1e6
 
