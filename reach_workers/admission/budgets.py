@@ -95,6 +95,15 @@ def covers(budget: Budget, tool: Tool) -> bool:
     return budget.of in (COST, CALLS) or argument_schema(tool, budget.of) is not None
 
 
+def unmatched(catalog: Catalog, budget: Budget) -> list[str]:
+    """The budget's globs that match no tool, or without globs, its argument if no tool has that."""
+    models = [AGENT_PREFIX + name for name in catalog.agents if budget.of == COST]
+    names = [*models, *(name for name, tool in catalog.tools.items() if covers(budget, tool))]
+    if not budget.tools:
+        return [] if names else [budget.of]
+    return [glob for glob in budget.tools if not any(matches((glob,), name) for name in names)]
+
+
 def argument_schema(tool: Tool, path: str) -> schemas.Schema | None:
     """Of an argument, or of a field inside one such as `payment.amount`; None if the tool has none."""
     found = tool.input_schema

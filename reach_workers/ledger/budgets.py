@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from reach_workers.admission.budgets import model_sums
+from reach_workers.admission.budgets import model_sums, unmatched
 from reach_workers.calls import Call, Result
 from reach_workers.catalog.budgets import (
     DECIMAL_PLACES,
@@ -44,6 +44,7 @@ class BudgetStatus(Struct, kw_only=True):
     users: int = 0  # for each user: how many have used any
     top_users: dict[str, Decimal] = {}  # and those who have used the most; "" is the calls without a user
     team: str = ""
+    unmatched: list[str] = []  # what it names and no tool in the fleet has, such as a misspelt tool
 
     @property
     def share(self) -> float:
@@ -51,10 +52,12 @@ class BudgetStatus(Struct, kw_only=True):
 
     @property
     def state(self) -> str:
-        """Empty while it has room to spare."""
-        if self.share < _NEARLY_SPENT:
-            return ""
-        return ("spent" if self.share >= 1 else "nearly spent") + (" by a user" if self.users else "")
+        """Empty while it works and has room to spare."""
+        notes = [f"no tool matches {', '.join(self.unmatched)}"] if self.unmatched else []
+        if self.share >= _NEARLY_SPENT:
+            spent = "spent" if self.share >= 1 else "nearly spent"
+            notes.append(spent + (" by a user" if self.users else ""))
+        return "; ".join(notes)
 
 
 class SavedAmount(NamedTuple):
@@ -84,7 +87,7 @@ class BudgetLedger:
             arguments |= {"run": run.call_id} | ({} if run.via or run.under_tool else {"approver": "user"})
         outcome, *detail = await run_script(self._redis, "spend_on_model", arguments)
         if outcome == b"restoring":
-            raise Unavailable("Redis was emptied, and no keeper has restored its budgets yet.")
+            raise Unavailable("Redis is new or was emptied, and no keeper has restored its budgets yet.")
         if outcome == b"refused":
             return Allowance(error=msgspec.json.decode(b'{"call_id":"",%b}' % detail[0], type=Result).error)
         return Allowance(float(detail[0])) if detail else Allowance(paused=True)
@@ -98,7 +101,7 @@ class BudgetLedger:
                 await run_script(self._redis, "spend_on_model", arguments)
 
     async def status(self, catalog: Catalog) -> list[BudgetStatus]:
-        """The fullest first."""
+        """First those that name something unknown, then the fullest."""
         listed = [(name, each) for name, agent in sorted(catalog.agents.items()) for each in agent.budgets]
         if not listed:
             return []
@@ -109,9 +112,10 @@ class BudgetLedger:
             top = {user.decode(): _decimal(text) for user, text in zip(flat[::2], flat[1::2], strict=True)}
             used, team = max(top.values(), default=Decimal(0)), catalog.team_of_agent(name)
             found.append(BudgetStatus(agent=name, budget=budget, used=used, resets_at=ends, team=team))
+            found[-1].unmatched = unmatched(catalog, budget)
             if budget.each == "user":
                 found[-1].users, found[-1].top_users = users, top
-        return sorted(found, key=lambda each: -each.share)
+        return sorted(found, key=lambda each: (not each.unmatched, -each.share))
 
     async def unsaved(self, epoch: str, saved: list[SavedAmount]) -> tuple[list[SavedAmount], bool]:
         """Some amounts that have changed, and whether more wait. `saved` are those of the last answer."""
