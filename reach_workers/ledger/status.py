@@ -13,6 +13,9 @@ from reach_workers.ledger.encoding import read_limits
 from reach_workers.ledger.replicas import HAD_REPLICA, read_replication
 
 LATE_SECONDS = 10  # for events to wait for a keeper
+AWAITING_KEEPER = (
+    "Redis is new or was emptied. No call starts until `reach keeper` has restored any pauses and budgets."
+)
 
 BreakerState = Literal["closed", "open", "half_open"]
 
@@ -121,9 +124,7 @@ class FleetStatus(Struct, kw_only=True):
         if self.unprotected:
             notes.append("Redis is unprotected: it has no replica left, so a failover could lose calls.")
         if self.restoring:
-            notes.append(
-                "Redis was emptied. No call starts until `reach keeper` has restored limits and budgets."
-            )
+            notes.append(AWAITING_KEEPER)
         elif self.emptied:
             notes.append("Redis was emptied in the last hour. See `reach audit list --event redis_emptied`.")
         for holder in (each for each in self.memory if each.share_used >= 0.9):

@@ -14,7 +14,9 @@ from reach_workers.ledger.operations import Ledger
 def check_claim(taken: list[tuple[bytes, bytes, int]] | None) -> None:
     """Raises for a refusal by `catalog.claim`."""
     if taken is None:
-        raise Unavailable("Redis was emptied, and two teams claim one name. A keeper must say whose it is.")
+        raise Unavailable(
+            "Two teams claim one name on a new or emptied Redis. A keeper must say whose it is."
+        )
     if taken:
         raise taken_names(taken)
 

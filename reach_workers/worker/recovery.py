@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reach_workers.errors import ConfigError, Unavailable
+from reach_workers.registry.loading import Registry
 from reach_workers.settings import Settings
 
 _SQLITE = "sqlite:///"
@@ -21,14 +22,16 @@ class SavedState(NamedTuple):
     names: bool = False  # anyone's, for which calls wait as soon as a team has joined
 
 
-def saved_state(settings: Settings, limits_if_unreachable: bool = False) -> SavedState:
+def saved_state(settings: Settings, registry: Registry) -> SavedState:
+    """If it cannot look, only budgets or a team make calls wait: any other fleet may have no keeper."""
+    has_budgets = any(agent.budgets for agent in registry.access.agents.values())
     try:
         url = settings.database_url
         return _in_sqlite(Path(url.removeprefix(_SQLITE))) if url.startswith(_SQLITE) else _in_server(url)
-    except ConfigError:  # a team's worker has no database
-        return SavedState()
+    except ConfigError:  # this worker is not given one
+        return SavedState(has_budgets or bool(registry.team), names=bool(registry.team))
     except Unavailable:
-        return SavedState(limits_if_unreachable, names=True)
+        return SavedState(has_budgets, names=True)
 
 
 def _state_of(backup: Sequence[str] | None, budget: object) -> SavedState:

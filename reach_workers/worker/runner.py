@@ -12,7 +12,7 @@ from reach_workers.errors import Unavailable
 from reach_workers.ledger.celery_messages import TakenMessage, probe_tool
 from reach_workers.ledger.encoding import NOT_LOADED, AttemptReport, PublishedSource, publishable
 from reach_workers.ledger.fleet import FleetIdentity
-from reach_workers.ledger.status import WorkerStatus
+from reach_workers.ledger.status import AWAITING_KEEPER, WorkerStatus
 from reach_workers.ledger.worker_session import (
     LEASE_SECONDS,
     QueueConsumer,
@@ -203,10 +203,10 @@ class Runner:
         if await self._session.is_forgotten():
             await claim_redis(self._settings, self._loaded)
         if await self._session.awaits_keeper():
-            # A fleet serves without its database, unless it has budgets that it could then not hold.
-            has_budgets = any(agent.budgets for agent in self._loaded.registry.access.agents.values())
-            saved = await asyncio.to_thread(saved_state, self._settings, has_budgets)
+            saved = await asyncio.to_thread(saved_state, self._settings, self._loaded.registry)
             self._session.had_state, self._session.had_keeper = saved
+            if saved.limits:
+                log("keeper_awaited", AWAITING_KEEPER)
         # Set first: a reload that lands during the join must cause another.
         self._joined, self._next_tick = True, 0
         known = [*self.active.attempts, *((report.id, report.fence) for report in self.active.reports)]

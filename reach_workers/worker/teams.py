@@ -71,7 +71,7 @@ async def claim_at_start(settings: Settings, loaded: LoadedRegistry) -> None:
         teams = OtherTeams(ledger, loaded.registry.team)
         with suppress(Unavailable):  # joining checks again
             teams.version = await ledger.teams_version()
-            if teams.version and (await asyncio.to_thread(saved_state, settings)).names:
+            if teams.version and (await asyncio.to_thread(saved_state, settings, loaded.registry)).names:
                 await expect_names(ledger)
         await teams.claim(loaded)
     finally:

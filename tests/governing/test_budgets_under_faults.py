@@ -72,24 +72,22 @@ def empty_redis(fleet):
 
 
 @pytest.mark.parametrize(
-    "worker_restarts", [False, True], ids=["the same worker, SQLite", "a new worker, PostgreSQL"]
+    "new_worker", [None, "with PostgreSQL", "without a database"], ids=lambda each: each or "the same worker"
 )
-def test_budgets_outlast_an_emptied_redis_and_no_call_slips_in_before(
-    own_fleet, api, request, worker_restarts
-):
+def test_budgets_outlast_an_emptied_redis_and_no_call_slips_in_before(own_fleet, api, request, new_worker):
     fleet, bot, user = own_fleet, own_fleet.client(), "dana:\0"
-    if worker_restarts:
+    if new_worker == "with PostgreSQL":
         fleet.env["REACH_DATABASE_URL"] = request.getfixturevalue("postgres").new_database()
     keeper, worker = fleet.keeper(), fleet.worker()
     assert bot.call("pay", {"amount": 7.1}, user=user, max_wait=PATIENCE).status == "success"
     eventually(lambda: not fleet.redis.exists("reach:budgets-unsaved"), PATIENCE)
     fleet.stop(keeper)
 
-    if worker_restarts:
+    if new_worker:
         fleet.stop(worker)
     empty_redis(fleet)
-    if worker_restarts:
-        fleet.worker()
+    if new_worker:
+        fleet.worker(env={"REACH_REDIS_URL": fleet.url, "REACH_HOME": "own"})
     eventually(lambda: fleet.redis.exists("reach:catalog"))
     early = [bot.submit("pay", {"amount": each}, user=user, max_wait=PATIENCE) for each in (3, 2.9)]
     assert "no keeper has restored" in bot.call("pay", {"amount": 1}, user=user, max_wait=0.2).error.message

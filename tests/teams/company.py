@@ -94,6 +94,7 @@ class Company(Fleet):
         env = {"API": api.address, "MODEL": model.url, "REACH_EMBEDDINGS": "off"}
         super().__init__(root / "platform", {"registry.yaml": PLATFORM}, env)
         self.model = model
+        self.ledger("restore", None)  # as a keeper does first; one that ran would take the events
         self.platform = self.worker()
 
     def team(self, folder, files, **env):

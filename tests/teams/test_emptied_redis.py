@@ -1,9 +1,9 @@
-"""Who owns a name outlasts an emptied Redis."""
+"""Pauses, and who owns a name, outlast an emptied Redis."""
 
 import signal
 
-from tests.fleet.support import outcome
-from tests.support.fleet import eventually, freeze
+from tests.fleet.support import PATIENCE, outcome
+from tests.support.fleet import Fleet, eventually, freeze
 from tests.support.gateway import Gateway
 from tests.teams.company import Company
 
@@ -25,7 +25,7 @@ def test_a_team_that_is_first_on_an_emptied_redis_does_not_get_anothers_agent(tm
     with Company(tmp_path, api, WithoutAModel) as company:
         support = company.team("support", registry("support")).worker()
         helper = Gateway(company).client("helper")
-        assert outcome(helper.call("support.get")) == ("success", "yes")  # no keeper has run yet
+        assert outcome(helper.call("support.get")) == ("success", "yes")
         keeper = company.keeper()
         assert company.audit()
 
@@ -47,3 +47,22 @@ def test_a_team_that_is_first_on_an_emptied_redis_does_not_get_anothers_agent(tm
         eventually(lambda: helper.call("support.get").status == "success")
         assert company.catalog().agents["helper"].team == "support"
         assert not api.seen(path="/sales")
+
+
+def test_a_teams_worker_waits_for_a_keeper_on_a_new_redis_and_on_an_emptied_one(tmp_path, api):
+    with Fleet(tmp_path, registry("legal"), {"API": api.address}) as fleet:
+        no_database, helper = {"REACH_REDIS_URL": fleet.url, "REACH_HOME": "own"}, fleet.client("helper")
+        worker = fleet.worker(env=no_database)
+        assert "No call starts until `reach keeper`" in worker.log.read_text()
+        first, keeper = helper.submit("legal.get", max_wait=PATIENCE), fleet.keeper()
+        assert helper.wait(first, PATIENCE).status == "success"
+        fleet.ledger("override", "legal.get", "dana", paused=True)
+        assert fleet.audit("event = 'limits_changed'") and not fleet.ledger("status").redis_warnings()
+        assert [fleet.stop(each) for each in (keeper, worker)] == [0, 0]
+        fleet.redis.flushall()
+
+        fleet.worker(env=no_database)
+        assert "no keeper has restored" in helper.call("legal.get", max_wait=0.2).error.message
+        fleet.keeper()
+        eventually(lambda: fleet.tool_status("legal.get").paused)
+        assert len(api.seen(path="/legal")) == 1

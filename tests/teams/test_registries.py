@@ -84,6 +84,7 @@ def test_the_manuals_teams(tmp_path, api):
         assert "nobody" not in (checked := fleet.run("check")).stdout + checked.stderr
         assert "REACH_TEAM is 'sales'" in fleet.run("check", env={"REACH_TEAM": "sales"}).stderr
         fleet.write({"registry.yaml": support}, "support")
+        fleet.keeper()
         fleet.worker(env={"REACH_TEAM": "billing"})
         fleet.worker(env={"REACH_REGISTRY": "support", "REACH_REDIS_URL": fleet.url})
         helper = fleet.client("helper")

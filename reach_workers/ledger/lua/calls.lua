@@ -168,7 +168,7 @@ function calls.miss_deadline(call, gate, reason, opens)
     cause = 'an operator has paused the tool'
     call.detail = not call.verdict and '{"paused":true}' or nil -- so that it does not count as a failure
   end
-  if reason == 'restoring' then cause = 'Redis was emptied, and no keeper has restored its limits yet' end
+  if reason == 'restoring' then cause = 'Redis is new or was emptied, and no keeper has restored its limits yet' end
   local message = call.tool .. ' could not start in time: ' .. cause .. '. Try again later, or raise max_wait.'
   calls.give_up(call, opens and 'RateLimited' or 'Expired', message, opens or now)
 end
