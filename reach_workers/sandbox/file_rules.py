@@ -46,8 +46,9 @@ class FileRules:
         if is_python_tool and spec.code:
             self._grant_data(realpath(spec.code.folder))
         self._grant_code(root, with_data=is_python_tool)
+        in_project = [path for path in libraries - {root} if within(path, [root])]  # such as its .venv
         for path in _editable_paths():
-            if path != root and (within(path, [root]) or not within(path, libraries)):
+            if path != root and not within(path, in_project if within(path, [root]) else libraries):
                 self._grant_code(path, with_data=True)
         grant = self._grant_folder if runtime_hides_env_files else self._grant_tree
         for path in spec.read:
@@ -80,10 +81,14 @@ class FileRules:
             self._grant(path, access, {*self._private, *excluded, *_env_files(_walk(path))})
 
     def _grant_data(self, top: str) -> None:
-        """Allows the registry folder or a package of the project, except for what may be someone else's."""
-        if within(top, self._reserved):
-            return
+        """Allows the registry folder or a package of the project, except for what may be someone else's.
+
+        File by file, since a rule for a folder would also allow a database that is created in it later.
+        """
         withheld, folders, seen = self._private | self._reserved, deque([top]), 0
+        if within(top, withheld):
+            return
+        files = []
         while folders and seen < _MAX_CODE_ENTRIES:
             entries = _entries(folders.popleft())
             seen += len(entries)
@@ -97,8 +102,11 @@ class FileRules:
                     folders.append(entry.path)
                 elif entry.name.lower().endswith(_CREDENTIAL_ENDINGS) or is_database(entry.path):
                     withheld.add(entry.path)
+                else:
+                    files.append(entry.path)
         withheld.update(folders)  # those that were not searched
-        self._grant(top, "read", withheld)
+        self.rules.append((top, "list"))
+        self.rules += ((path, "read") for path in files if path not in withheld)
         if not any(within(path, [top]) for path in withheld):
             self._whole.add(top)
 

@@ -52,6 +52,16 @@ def test_private_files_stay_closed_inside_a_granted_folder(root, python_tool, ac
             assert "PermissionError" in refusal(box, code)
 
 
+@pytest.mark.parametrize("folder", ["registry", "app"])
+def test_private_files_that_appear_among_the_projects_data_stay_closed(root, python_tool, folder):
+    make(root / folder, "__init__.py", "data/prices.csv")
+    box = python_tool(EVALUATES)
+    assert box.data(code=f"open('{folder}/data/prices.csv').read()") == "TEXT = 1"
+    for name in (".env", "shop.db", "data/.env", "data/reach.db", "new/tls.key"):
+        make(root / folder, name)
+        assert "PermissionError" in refusal(box, f"open('{folder}/{name}')")
+
+
 def test_granted_paths_allow_only_what_they_say(root, python_tool):
     make(root, "in/a.txt")
     box = python_tool(EVALUATES, read=(str(root / "in"),), write=(str(root / "out"), str(root / "log.txt")))
