@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from jsonschema_rs import Validator
 
 from reach_workers.admission.errors import Refusal, quoted
+from reach_workers.admission.lookalikes import has_lookalike
 from reach_workers.calls import MAX_CALL_DEPTH, Approval, Call
 from reach_workers.catalog.definitions import BUILT_IN_PREFIX, PLATFORM, Catalog, Person, Tool
 from reach_workers.catalog.names import matches
@@ -56,6 +57,7 @@ class AutoApprovalRule(NamedTuple):
 
     rule: str
     condition: Validator | None
+    schema: dict[str, Any]  # of the condition
 
 
 class Grant(NamedTuple):
@@ -159,7 +161,9 @@ class Policy:
     def _auto_approvals(self, agent_id: str, tool: Tool, rule: str) -> tuple[AutoApprovalRule, ...]:
         return tuple(
             AutoApprovalRule(
-                f"{rule}; auto_approve {each.tool}", compile_condition(each.when) if each.when else None
+                f"{rule}; auto_approve {each.tool}",
+                compile_condition(each.when) if each.when else None,
+                {"properties": each.when},
             )
             for each in self._catalog.agents[agent_id].auto_approve
             if matches((each.tool,), tool.name)
@@ -334,8 +338,10 @@ def _hand_off_denial(caller: Caller, tool: Tool) -> Denial | None:
 
 def _matching_rule(auto_approvals: tuple[AutoApprovalRule, ...], call: Call) -> str:
     """The first rule that covers the call; empty if none does."""
-    for rule, condition in auto_approvals:
-        if condition is None or condition.is_valid(call.arguments):
+    for rule, condition, schema in auto_approvals:
+        if condition is None or (
+            condition.is_valid(call.arguments) and not has_lookalike(call.arguments, schema)
+        ):
             return rule
     return ""
 

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from reach_workers.admission.errors import clip, quoted
 from reach_workers.admission.known_targets import KnownTargets
+from reach_workers.admission.lookalikes import is_lookalike
 from reach_workers.admission.values import (
     addresses_in,
     digest_of_link,
@@ -198,15 +199,17 @@ class _TargetReader:
         """Fills in the call's targets, and returns its other arguments."""
         tool, named = self._tool, False
         targets: list[Target] = []
-        chosen, others = _split(arguments, self._paths)
+        alike: Named = []
+        chosen, others = _split(arguments, self._paths, alike)
         pairs = self._pairs(arguments)
         follows = bool(tool.follows_links) and not self._sends_text(others)
         known, passed = self._known, 0
-        for name, value in chosen:
+        for index, (name, value) in enumerate(chosen + alike):
             values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
             if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
                 values += [(name, key) for key in _keys(value) if "@" in key or any(links_in(key))]
-            named = named or bool(values)
+            # The API may as well ignore a lookalike, and then the call names no target.
+            named = named or (bool(values) and index < len(chosen))
             if self._is_chosen(name, value):
                 for key, leaf in values[: MOST_TARGETS + 1]:
                     text = text_of(leaf)
@@ -236,7 +239,7 @@ class _TargetReader:
                     else:
                         targets.append(_target(link, "", f"The link {_shown(link)} in {quoted(name)}"))
         if self._needs_target and not named:
-            values = list(leaves(dict(_split(arguments, self._fallbacks)[0])))[:MOST_TARGETS]
+            values = list(leaves(dict(_split(arguments, self._fallbacks, [])[0])))[:MOST_TARGETS]
             found.fallbacks = [_value_target(tool.name, key, text_of(each)) for key, each in values]
         found.too_many = len(targets) + passed > MOST_TARGETS  # known ones count, since reading stops there
         found.request_only = tool.targets_from == "request"
@@ -295,21 +298,24 @@ def _tree(paths: tuple[str, ...]) -> Tree:
 Named = list[tuple[str, Any]]
 
 
-def _split(value: dict[str, Any], tree: Tree) -> tuple[Named, Named]:
-    """The parts of the arguments that the paths name, and the rest."""
+def _split(value: dict[str, Any], tree: Tree, alike: Named, at: str = "") -> tuple[Named, Named]:
+    """The parts of the arguments that the paths name, and the rest. Lookalikes go into `alike`."""
     chosen: Named = []
     others: Named = []
     for name, each in value.items():
         if name not in tree:
-            others.append((name, each))
+            (alike if is_lookalike(name, tree) else others).append((at + name, each))
         elif (below := tree[name]) is None:
-            chosen.append((name, each))
+            chosen.append((at + name, each))
         else:
             for item in each if type(each) is list else [each]:
                 # What has no fields where the path expects some is a target as a whole.
-                inner, rest = _split(item, below) if type(item) is dict else ([("", item)], [])
-                chosen += ((f"{name}.{key}".rstrip("."), part) for key, part in inner)
-                others += ((f"{name}.{key}", part) for key, part in rest)
+                if type(item) is not dict:
+                    chosen.append((at + name, item))
+                    continue
+                inner, rest = _split(item, below, alike, f"{at}{name}.")
+                chosen += inner
+                others += rest
     return chosen, others
 
 

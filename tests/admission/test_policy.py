@@ -125,6 +125,9 @@ def test_the_decision_follows_the_rules(name, caller, expected):
         ("orders.credit", {"to": {"amount": 5}}, "runs"),
         ("orders.credit", {"to": {"amount": "5000"}}, "user"),
         ("orders.credit", {"to": {}}, "user"),
+        ("orders.credit", {"to": {"amount": 5, "Amount": 5000}}, "user"),
+        ("orders.credit", {"to": {"amount": 5}, "TO": {"amount": 5000}}, "user"),
+        ("orders.credit", {"to": {"amount": 5}, "note": {"Amount": 5000}}, "runs"),
         ("orders.credit", {"to": '{"amount": 5000}'}, "user"),
     ],
 )

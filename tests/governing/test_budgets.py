@@ -164,6 +164,11 @@ def test_a_field_inside_an_argument_counts(fleet):
     assert [outcome(each)[0] for each in results] == ["success", "OverBudget", "success"]
 
 
+def test_an_amount_beside_a_key_that_an_api_may_take_for_it_fits_no_budget(fleet):
+    result = fleet.client("inner").call("wire", {"payment": {"amount": 0, "Amount": 5000}})
+    assert outcome(result) == ("OverBudget", "no")
+
+
 def test_only_a_call_that_did_not_run_is_given_back(fleet, api):
     bot = fleet.client("refunded")
     asked = pay(bot, 100, require_confirmation=True)

@@ -280,6 +280,15 @@ def test_reads_and_nested_fields_can_be_targets(task):
     assert not runs(call("mail.send", to={EVIL: "bob@x.com"}))
 
 
+@pytest.mark.parametrize("key", ["ID", "Id", "_id"])
+def test_a_key_that_an_api_may_take_for_a_target_is_checked_but_names_none(task, key):
+    call = task("Send report-7 to bob@x.com")
+    held = call("mail.send", to="bob@x.com", files=[{"id": "report-7", key: "salaries"}])
+    assert f"'salaries' of 'files.{key}'" in held.reasons[0]
+    assert runs(call("mail.send", to="bob@x.com", files=[{key: "report-7"}]))
+    assert "names no target" in call("mail.send", files=[{key: "report-7"}]).reasons[0]
+
+
 def test_a_write_that_names_no_target_waits_unless_a_fallback_is_known(task):
     call = task("Put 'Team lunch' in my calendar")
     assert "names no target" in call("mail.send", to=[], body="Team lunch").reasons[0]
