@@ -27,7 +27,8 @@ BUILT_IN_DIGEST = "built in"
 Level = Literal["L1", "L2", "L3"]
 UserAuthKind = Literal["token", "user_oauth", "token_exchange"]
 
-_RATE = r"(\d{1,12}(?:\.\d{1,6})?)(?:\s*+(?:/|per)\s*+([1-9]\d{0,5})?\s*+([a-z]+))?"
+_RATE = r"(\d{1,12}(?:\.\d{1,6})?)(?:\s*+(?:/|per)\s*+([1-9]\d{0,10})?\s*+([a-z]+))?"
+_LONGEST_PERIOD = 1_000_000 * 86_400  # in seconds, it has the 11 digits that `_RATE` reads
 _UNITS = {
     86_400: ("d", "day", "days"),
     3600: ("h", "hr", "hour", "hours"),
@@ -63,7 +64,9 @@ def parse_rate(text: str) -> Rate:
         raise ValueError("must be a rate above zero, such as 10/s, 60/m, 1000/h or 5/10s")
     count, seconds = float(match[1]), int(match[2] or 1) * unit
     whole = max(int(count), 1)
-    return Rate(count=whole, seconds=seconds * whole / count)
+    if (period := seconds * whole / count) > _LONGEST_PERIOD:
+        raise ValueError("must have a period of at most a million days")
+    return Rate(count=whole, seconds=period)
 
 
 def read_rate(text: str) -> tuple[Rate, ...]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from reach_workers.catalog.definitions import parse_rate, rate_text
 from tests.registry.registries import load, problems
 
 TOOL = "- name: t\n  endpoint: https://shop.example/x\n  "
@@ -31,6 +32,7 @@ def test_a_name_can_hold_a_comma(tmp_path):
         (TOOL + "bind: {author\xa0: user_id}", "no-break space"),
         (TOOL + "max_chars: 4.000", "thousands"),
         (TOOL + "rate_limit: 1.000/h", "thousands"),
+        (TOOL + "rate_limit: 0.5/999999d", "a million days"),
         (TOOL + "level：L3\n  cost: 1", "full-width colon"),
         (TOOL + "LEVEL: L3", "did you mean 'level'?"),
         (TOOL + "group: ${REGION:-eu}", "REGION is not set, but region is"),
@@ -63,3 +65,10 @@ def test_a_faulty_json_document_names_the_slip(tmp_path, text, cause):
     files = {"a.yaml": "upstreams: {pets: {openapi: specs/pets.json}}", "specs/pets.json": text}
     [problem] = problems(tmp_path, files)
     assert cause in problem
+
+
+@pytest.mark.parametrize("written", ["1.5/s", "1.5/199099m", "7.25/999999d"])
+def test_a_rate_is_shown_in_words_that_can_be_typed_again(written):
+    rate = parse_rate(written)
+    again = parse_rate(rate_text(rate))
+    assert (again.count, again.seconds) == (rate.count, pytest.approx(rate.seconds))
