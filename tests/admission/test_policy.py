@@ -197,6 +197,7 @@ def test_bound_arguments_come_from_the_caller():
     assert call.arguments == {"owner": "dana", "by": "bot"}
     assert decision("orders.mine", call.arguments, user="dana") == "runs"
     assert decision("orders.mine", {"owner": "rita"}, user="dana") == "Forbidden"
+    assert decision("orders.mine", {"Owner": "rita"}, user="dana") == "Forbidden"
     assert admit("orders.mine", {"x": 1}, user="dana")[1].support_fields == []
 
 
