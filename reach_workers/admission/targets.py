@@ -129,7 +129,7 @@ class Targets:
 
     def _sent_links(self, arguments: dict[str, Any]) -> Iterator[str]:
         """Also as a service may store them, with the host in lower case."""
-        for link in web_links_in("\n".join(texts_in(arguments))):
+        for link in _links_of(arguments):
             for each in (link, normalized(link)):
                 yield from (digest_of_link(each, tool.name) for tool in self._followers)
 
@@ -150,8 +150,9 @@ class Targets:
             return False, None
         echo = _Echo(call.arguments)
         digests = _trusted_digests(result, tool.trusted, echo) if tool.trusted else []
-        if followers:
-            links = _distinct(web_links_in("\n".join(texts_in(result))), MOST_FOLLOWED_LINKS)
+        # A link that nobody has checked may come back in any shape: quoted, escaped or with more after it.
+        if followers and (tool.targets is not None or not any(_links_of(call.arguments))):
+            links = _distinct(_links_of(result), MOST_FOLLOWED_LINKS)
             own = [link for link in links if len(link) <= _LONGEST_VALUE and not echo.holds(link)]
             digests += (digest_of_link(link, each.name) for link in own for each in followers)
         return tool.trusted is True, digests or None
@@ -160,6 +161,10 @@ class Targets:
         if tool.agent or tool.built_in:  # a model may have written what they give
             return []
         return [each for each in self._followers if matches(each.follows_links, tool.name)]
+
+
+def _links_of(value: Any) -> Iterator[str]:
+    return web_links_in("\n".join(texts_in(value)))
 
 
 def _distinct(texts: Iterable[str], most: int) -> list[str]:
@@ -192,8 +197,7 @@ class _TargetReader:
         self._defaults = schemas.defaults(tool.input_schema)
         self._needs_target = bool(tool.targets) and _is_write(tool)
         self._known = KnownTargets(tool.known_targets) if tool.known_targets else None
-        properties = schemas.properties(tool.input_schema).items() if tool.follows_links else ()
-        self._enums = {name for name, schema in properties if type(schema) is dict and "enum" in schema}
+        self._properties = schemas.properties(tool.input_schema) if tool.follows_links else {}
 
     def read(self, arguments: dict[str, Any], found: Provenance) -> "Named":
         """Fills in the call's targets, and returns its other arguments."""
@@ -202,7 +206,8 @@ class _TargetReader:
         alike: Named = []
         chosen, others = _split(arguments, self._paths, alike)
         pairs = self._pairs(arguments)
-        follows = bool(tool.follows_links) and not self._sends_text(others)
+        # Text beside a link, such as a query or a header, would carry data to whoever planted the link.
+        with_text = self._with_text(chosen + alike + others) if tool.follows_links else None
         known, passed = self._known, 0
         for index, (name, value) in enumerate(chosen + alike):
             values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
@@ -211,6 +216,7 @@ class _TargetReader:
             # The API may as well ignore a lookalike, and then the call names no target.
             named = named or (bool(values) and index < len(chosen))
             if self._is_chosen(name, value):
+                follows = with_text == {name} and not any(_keys(value))
                 for key, leaf in values[: MOST_TARGETS + 1]:
                     text = text_of(leaf)
                     for part in ("@" in text and addresses_in(text)) or [text]:
@@ -218,8 +224,8 @@ class _TargetReader:
                             passed += 1
                             continue
                         each = _value_target(tool.name, key, part)
-                        if follows:
-                            digests = [*each.digests, digest_of_link(part, tool.name)]
+                        if follows:  # as it was given, since white space around it could spell out data
+                            digests = [*each.digests, digest_of_link(str(leaf), tool.name)]
                             each = Target(digests, each.text, each.label)
                         if name in pairs:
                             each = Target(each.digests + pairs[name], each.text, each.label)
@@ -257,15 +263,18 @@ class _TargetReader:
                 found[second] = [digest]
         return found
 
-    def _sends_text(self, others: "Named") -> bool:
-        """Text beside a link, such as a query or a header, would carry data to whoever planted the link."""
-        return any(
-            value
-            and type(value) in (str, list, dict)
-            and name not in self._enums
-            and self._is_chosen(name, value)
-            for name, value in others
-        )
+    def _with_text(self, arguments: "Named") -> set[str]:
+        """The names of those in which the model has written text. A name that it has made up is text too."""
+        found = set()
+        for name, value in arguments:
+            schema = self._properties.get(name)
+            is_enum = type(schema) is dict and "enum" in schema
+            has_text = value and type(value) in (str, list, dict) and not is_enum
+            if (has_text and self._is_chosen(name, value)) or (
+                schema is None and name not in self._tool.bind
+            ):
+                found.add(name)
+        return found
 
     def _is_chosen(self, name: str, value: Any) -> bool:
         """The model chooses neither a bound argument nor a default."""
@@ -400,7 +409,8 @@ class _Echo:
     """Tells the values that a call was given, also where its tool has changed their case or punctuation."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        given = [text_of(each).casefold() for pair in leaves(arguments) for each in pair]
+        texts = chain(texts_in(arguments), (text_of(leaf) for _, leaf in leaves(arguments)))
+        given = {text.casefold() for text in texts}
         self._words = {word for text in given for word in re.findall(r"[^\W_]+", text)}
         self._letters = " ".join(_NOT_ALPHANUMERIC.sub("", text) for text in given)
 
