@@ -1,11 +1,13 @@
 """What a budget and targets cost: `python -m benchmarks.governed`.
 
-Each fleet serves the same write, in turns, so that a change in the machine's speed touches all alike.
+Each fleet serves the same write, in turns, so that a change in the machine's speed touches all alike. It is a
+bare one on one worker, or with `--headline` the write of `benchmarks.spine`.
 """
 
 import argparse
 import statistics
 import tempfile
+import time
 from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
@@ -13,9 +15,9 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.measure import measure_load
+from benchmarks.spine import IN_FLIGHT, SECRETS, WORKERS
 from tests.support.fleet import Fleet
 
-IN_FLIGHT = 32
 GOAL = 0.8
 ADDRESS = "bob@example.com"
 BUDGET = """
@@ -27,7 +29,7 @@ SECOND_BUDGET = """\
 """
 
 
-def registry(budgets, targets):
+def registry(budgets, targets, headline):
     access = """
         agents:
           bot:
@@ -35,7 +37,8 @@ def registry(budgets, targets):
             acts_for: ["*"]
             auto_approve: [bench.pay]
     """
-    fields = 'targets=["to"]' if targets else ""
+    fields = 'targets=["to"], ' if targets else ""
+    fields += 'user_rate_limit="1000/s", secrets=["BENCH_TOKEN"]' if headline else ""
     tools = f'''
         from reach_workers import tool
 
@@ -47,16 +50,16 @@ def registry(budgets, targets):
     return {"access.yaml": access.rstrip() + budgets, "tools.py": tools}
 
 
-REGISTRIES = {
-    "neither": registry("", False),
-    "a budget": registry(BUDGET, False),
-    "targets": registry("", True),
-    "both": registry(BUDGET, True),
-    "two budgets and targets": registry(BUDGET + SECOND_BUDGET, True),
+SETUPS = {
+    "neither": ("", False),
+    "a budget": (BUDGET, False),
+    "targets": ("", True),
+    "both": (BUDGET, True),
+    "two budgets and targets": (BUDGET + SECOND_BUDGET, True),
 }
 
 
-async def measure(fleet, pids, seconds, users, calls_per_trace):
+async def measure(fleet, pids, seconds, users, calls_per_trace, headline):
     """Returns the load, and how many calls were made. Beginning the traces is part of the work."""
     made, traces = 0, []
     async with fleet.async_client() as reach:
@@ -70,7 +73,8 @@ async def measure(fleet, pids, seconds, users, calls_per_trace):
                 trace = await reach.begin(request, user=user) if fleet.has_targets else f"trace-{number}"
             # From the second call of a trace on, it has seen an untrusted result.
             arguments = {"to": ADDRESS, "amount": 0.1, "note": f"invoice {number}"}
-            result = await reach.call("bench.pay", arguments, user=user, trace_id=trace)
+            req_id = f"{number}-{time.monotonic_ns()}" if headline else None
+            result = await reach.call("bench.pay", arguments, user=user, trace_id=trace, req_id=req_id)
             assert result.data == {"note": f"invoice {number}"}, result
             if left > 1:
                 traces.append((user, trace, left - 1))
@@ -78,21 +82,23 @@ async def measure(fleet, pids, seconds, users, calls_per_trace):
         return await measure_load(call, IN_FLIGHT, seconds, pids), made
 
 
-def compare(seconds, rounds, users, calls_per_trace):
-    loads, made, running = {name: [] for name in REGISTRIES}, dict.fromkeys(REGISTRIES, 0), {}
+def compare(seconds, rounds, users, calls_per_trace, headline):
+    loads, made, running = {name: [] for name in SETUPS}, dict.fromkeys(SETUPS, 0), {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        for name, files in REGISTRIES.items():
-            fleet = stack.enter_context(Fleet(Path(folder, name), files))
-            fleet.has_targets = "targets=" in files["tools.py"]
+        for name, (budgets, targets) in SETUPS.items():
+            fleet = stack.enter_context(
+                Fleet(Path(folder, name), registry(budgets, targets, headline), SECRETS)
+            )
+            fleet.has_targets = targets
             pids = {
                 "redis": fleet.server.process.pid,
                 "keeper": fleet.keeper().pid,
-                "worker": fleet.worker().pid,
+                "worker": [each.pid for each in fleet.workers(WORKERS if headline else 1)],
             }
             running[name] = fleet, pids
         for _ in range(rounds):
             for name, (fleet, pids) in running.items():
-                load, count = uvloop.run(measure(fleet, pids, seconds, users, calls_per_trace))
+                load, count = uvloop.run(measure(fleet, pids, seconds, users, calls_per_trace, headline))
                 loads[name].append(load)
                 made[name] += count
                 fleet.audit("0")  # its keeper must not work in the next fleet's turn
@@ -117,4 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--users", type=int, default=1000)
     parser.add_argument("--calls-per-trace", type=int, default=10)
+    parser.add_argument(
+        "--headline", action="store_true", help="Three workers, a req_id and a rate per user."
+    )
     compare(**vars(parser.parse_args()))
