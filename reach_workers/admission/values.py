@@ -50,6 +50,7 @@ _LINK_START = re.compile(
 )
 _LINK_REST = re.compile(r"(?:(?!\]\()[^\s<>\"`\u3000-\u303f\uff01-\uff20])*+")
 _USER_INFO = re.compile(r"(?<=//)[^\s/?#]*@")  # the real host follows it, whatever marks it holds
+_STEP_UP = re.compile(r"[/\\.](?:\.|%2e){2}[/\\]\S*", re.I)
 _opens_path = re.compile(r"\.?(?:[/\\]|[?#]\w|:\d)").match
 may_hold_link = re.compile(r"[.:。．｡]\S|//|&#?\w+;").search  # much faster than looking for one
 _ESCAPE = re.compile(r"&#?\w{1,30};|\\(?=[.:])")  # Markdown and HTML undo these within a link
@@ -86,7 +87,7 @@ def links_in(text: str) -> Iterator[str]:
     text = _ESCAPE.sub(lambda found: html.unescape(found[0].removeprefix("\\")), text)
     if not text.isascii():
         text = _WIDE_DOT.sub(".", _INVISIBLE.sub("", text))
-    at = 0
+    at = first_end = 0
     while found := _LINK_START.search(text, at):
         start, at = found.span()
         host = (found["host"] or "").strip("_")
@@ -96,9 +97,13 @@ def links_in(text: str) -> Iterator[str]:
             if user_info := _USER_INFO.match(text, at):
                 at = user_info.end()
             at += len(_LINK_REST.match(text, at)[0])  # type: ignore[index]  # it matches nothing too
+            first_end = first_end or at
             yield text[start:at].rstrip(".,;:!?')]}*’”")
         elif text[start - 1 : start] != "@" and host.rpartition(".")[2].lower() not in _FILE_ENDINGS:
             yield host  # neither the end of an email address nor the name of a file
+    # In Markdown or HTML a link can go on past a quote or a space, and climb out of the checked path.
+    if first_end and (step_up := _STEP_UP.search(text, first_end)):
+        yield step_up[0]
 
 
 def web_links_in(text: str) -> Iterator[str]:
