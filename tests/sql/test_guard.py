@@ -131,6 +131,8 @@ NOT_A_READ = cases(
         ('SELECT t.f FROM (SELECT 1 AS f) "T", teams t', "has no column"),
         ("SELECT 'salaries'::regclass", "built-in types"),
         ("SELECT NULL::salaries", "built-in types"),
+        ("SELECT id FROM : main.staff", "parameter"),
+        ("SELECT (ARRAY[1, 2])[: pay] FROM staff", "parameter"),
         ("SELECT 'a\\'; DELETE FROM teams; --'", "several statements"),
         ("SELECT 1 /* /* */ ' */ ; DELETE FROM teams; --'", "not closed"),
         ("SELECT 1 AS a$$; DELETE FROM teams; --$$", "several statements"),

@@ -50,6 +50,9 @@ class ParsedQuery:
         self._by_kind: dict[type, list[Any]] = {}
         if self.nodes[-1].depth > _DEEPEST or len(self.all(exp.Join)) > _MOST_JOINS:
             raise QueryRefused(TOO_COMPLEX)
+        # The parser takes `:name` for a parameter, also where PostgreSQL would read a column.
+        if self.all(exp.Placeholder):
+            raise QueryRefused("A parameter is not allowed. Write values as literals, and [:n] as [1:n].")
         for name in self.all(exp.Identifier):
             if name.quoted and (token := self.token(name)).kind == "name":
                 name.set("this", token.value)
