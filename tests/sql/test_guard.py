@@ -132,7 +132,7 @@ NOT_A_READ = cases(
         ("SELECT 'salaries'::regclass", "built-in types"),
         ("SELECT NULL::salaries", "built-in types"),
         ("SELECT id FROM : main.staff", "parameter"),
-        ("SELECT (ARRAY[1, 2])[: pay] FROM staff", "parameter"),
+        ("SELECT (ARRAY[1, 2])[: phone] FROM employees", "parameter"),
         ("SELECT 'a\\'; DELETE FROM teams; --'", "several statements"),
         ("SELECT 1 /* /* */ ' */ ; DELETE FROM teams; --'", "not closed"),
         ("SELECT 1 AS a$$; DELETE FROM teams; --$$", "several statements"),
