@@ -7,7 +7,7 @@ import msgspec
 
 from reach_workers.admission.coercion import Coercer, Subschema, unexplained
 from reach_workers.admission.errors import Refusal, invalid_arguments, quoted
-from reach_workers.admission.lookalikes import is_lookalike
+from reach_workers.admission.lookalikes import holds_lookalike
 from reach_workers.admission.plain import check_size, plain_arguments, too_deep
 from reach_workers.calls import Call
 from reach_workers.catalog import schemas
@@ -70,8 +70,7 @@ class ArgumentCheck:
         bound = {name: getattr(call, source) for name, source in self._tool.bind.items()}
         for name, own in bound.items():
             # The caller's own value passes, because the worker checks an admitted call again.
-            chosen = call.arguments.get(name) not in (None, own)
-            if chosen or any(is_lookalike(key, (name,)) for key in call.arguments):
+            if call.arguments.get(name) not in (None, own) or holds_lookalike(call.arguments, name):
                 message = (
                     f"{name!r} is filled in from the caller's identity and cannot be chosen. Leave it out."
                 )

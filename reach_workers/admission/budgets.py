@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from reach_workers.admission.guards import guards_of, named_guards
-from reach_workers.admission.lookalikes import is_lookalike
+from reach_workers.admission.lookalikes import holds_lookalike
 from reach_workers.admission.policy import approver_of
 from reach_workers.calls import Approval, Call, Charge
 from reach_workers.catalog import schemas
@@ -118,7 +118,7 @@ def argument_schema(tool: Tool, path: str) -> schemas.Schema | None:
 
 def _argument(value: Any, path: str) -> Any:
     for step in path.split("."):
-        if not isinstance(value, dict) or any(is_lookalike(key, (step,)) for key in value):
+        if not isinstance(value, dict) or holds_lookalike(value, step):
             return None
         value = value.get(step)
     return value

@@ -16,6 +16,11 @@ def is_lookalike(key: str, names: Collection[str]) -> bool:
     return key not in names and _folded(key) in map(_folded, names)
 
 
+def holds_lookalike(keys: Collection[str], name: str) -> bool:
+    """Whether one of the keys is a lookalike of this name. They are folded at once, since each call asks."""
+    return _folded("\n".join(keys)).split("\n").count(_folded(name)) > (name in keys)
+
+
 def has_lookalike(value: Any, schema: Any) -> bool:
     """Whether the value has a lookalike of a property that the schema names at that place."""
     if isinstance(schema, list):

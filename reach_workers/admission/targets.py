@@ -193,6 +193,7 @@ class _TargetReader:
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
         self._paths = _tree(tool.targets or ())
+        self._neighbours = list(pairwise(tool.targets or ()))
         self._fallbacks = _tree(tool.fallback_targets)
         self._defaults = schemas.defaults(tool.input_schema)
         self._needs_target = bool(tool.targets) and _is_write(tool)
@@ -201,62 +202,73 @@ class _TargetReader:
 
     def read(self, arguments: dict[str, Any], found: Provenance) -> "Named":
         """Fills in the call's targets, and returns its other arguments."""
-        tool, named = self._tool, False
-        targets: list[Target] = []
+        tool = self._tool
+        targets: list[Target | None] = []  # None for a known one: it counts towards the limit, and passes
         alike: Named = []
         chosen, others = _split(arguments, self._paths, alike)
-        pairs = self._pairs(arguments)
+        pairs = self._pairs(arguments) if self._neighbours else {}
         # Text beside a link, such as a query or a header, would carry data to whoever planted the link.
         with_text = self._with_text(chosen + alike + others) if tool.follows_links else None
-        known, passed = self._known, 0
-        for index, (name, value) in enumerate(chosen + alike):
-            values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
-            if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
-                values += [(name, key) for key in _keys(value) if "@" in key or any(links_in(key))]
-            # The API may as well ignore a lookalike, and then the call names no target.
-            named = named or (bool(values) and index < len(chosen))
-            if self._is_chosen(name, value):
-                follows = with_text == {name} and not any(_keys(value))
-                for key, leaf in values[: MOST_TARGETS + 1]:
-                    text = text_of(leaf)
-                    for part in ("@" in text and addresses_in(text)) or [text]:
-                        if known and part in known:
-                            passed += 1
-                            continue
-                        each = _value_target(tool.name, key, part)
-                        if follows:  # as it was given, since white space around it could spell out data
-                            digests = [*each.digests, digest_of_link(str(leaf), tool.name)]
-                            each = Target(digests, each.text, each.label)
-                        if name in pairs:
-                            each = Target(each.digests + pairs[name], each.text, each.label)
-                        targets.append(each)
+        named = False
+        for name, value in chosen:
+            named |= self._add_values(targets, name, value, pairs.get(name), with_text)
+        for name, value in alike:  # the API may as well ignore one, so it does not count as naming a target
+            self._add_values(targets, name, value, None, with_text)
         for name, value in others:
-            text = (
-                value
-                if type(value) is str
-                else "\n".join(texts_in(value))
-                if type(value) in (list, dict)
-                else ""
-            )
-            if may_hold_link(text) and self._is_chosen(name, value):
-                for link in islice(links_in(text), MOST_TARGETS + 1):
-                    if known and link in known:
-                        passed += 1
-                    else:
-                        targets.append(_target(link, "", f"The link {_shown(link)} in {quoted(name)}"))
+            if type(value) in (list, dict) or (type(value) is str and may_hold_link(value)):
+                self._add_links(targets, name, value)
         if self._needs_target and not named:
             values = list(leaves(dict(_split(arguments, self._fallbacks, [])[0])))[:MOST_TARGETS]
             found.fallbacks = [_value_target(tool.name, key, text_of(each)) for key, each in values]
-        found.too_many = len(targets) + passed > MOST_TARGETS  # known ones count, since reading stops there
-        found.request_only = tool.targets_from == "request"
-        if targets and not found.too_many:
-            found.targets = list({each.label + each.text: each for each in targets}.values())
+        found.too_many, found.request_only = len(targets) > MOST_TARGETS, tool.targets_from == "request"
+        if len(targets) == 1 and targets[0]:
+            found.targets = [targets[0]]
+        elif not found.too_many:
+            found.targets = list({(each.label, each.text): each for each in targets if each}.values()) or None
         return others
+
+    def _add_values(
+        self,
+        targets: list[Target | None],
+        name: str,
+        value: Any,
+        pair_digests: list[str] | None,
+        with_text: set[str] | None,
+    ) -> bool:
+        """Adds the targets within one argument, and says whether it has any."""
+        values = [(name, value)] if value and type(value) is str else list(leaves(value, name))
+        if type(value) in (list, dict):  # as in {"bob@x.com": "editor"}
+            values += [(name, key) for key in _keys(value) if "@" in key or any(links_in(key))]
+        follows = with_text and with_text == {name} and not any(_keys(value))
+        for key, leaf in values[: MOST_TARGETS + 1] if self._is_chosen(name, value) else ():
+            text = text_of(leaf)
+            for part in ("@" in text and addresses_in(text)) or [text]:
+                if self._known and part in self._known:
+                    targets.append(None)
+                    continue
+                each = _value_target(self._tool.name, key, part)
+                if follows:  # as it was given, since white space around it could spell out data
+                    link = digest_of_link(str(leaf), self._tool.name)
+                    each = Target([*each.digests, link], each.text, each.label)
+                if pair_digests:
+                    each = Target(each.digests + pair_digests, each.text, each.label)
+                targets.append(each)
+        return bool(values)
+
+    def _add_links(self, targets: list[Target | None], name: str, value: Any) -> None:
+        if not self._is_chosen(name, value):
+            return
+        text = value if type(value) is str else "\n".join(texts_in(value))
+        for link in islice(links_in(text), MOST_TARGETS + 1):
+            is_known = self._known and link in self._known
+            targets.append(
+                None if is_known else _target(link, "", f"The link {_shown(link)} in {quoted(name)}")
+            )
 
     def _pairs(self, arguments: dict[str, Any]) -> dict[str, list[str]]:
         """For neighbours in `targets`, such as `owner` and `repo`: the digests of the two written as one."""
         found: dict[str, list[str]] = {}
-        for first, second in pairwise(self._tool.targets or ()):
+        for first, second in self._neighbours:
             if type(arguments.get(first)) is str and type(arguments.get(second)) is str:
                 digest = digest_of_pair(arguments[first], arguments[second])
                 found.setdefault(first, []).append(digest)
