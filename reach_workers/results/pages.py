@@ -48,20 +48,18 @@ def _read_page(data: bytes, path: str | None, page: int, max_chars: int) -> dict
 
 
 def _selected(value: Any, path: str) -> Any:
-    pass
-
     advice = 'Use JMESPath, such as rows[0:10], rows[].name or "a key with spaces".'
     if len(path) > MAX_PATH_CHARS:
         raise ToolError(f"The path is longer than {MAX_PATH_CHARS} characters. {advice}")
     try:
-        selected = _metered_search(value, path)
+        selected = msgspec.json.decode(_metered_search(value, path))
     except ValueError as error:
         raise ToolError(f"The path cannot be used: {cut(str(error), 200)}\n{advice}") from None
     if selected is None:
         shape = outline(list(value) if isinstance(value, dict) else value, 300)
         has = "Its keys are" if isinstance(value, dict) else "It is"
         raise ToolError(f"The path selects null or nothing in the result. {has} {shape}.")
-    return msgspec.json.decode(encode(selected))
+    return selected
 
 
 def _paged(value: Any, max_chars: int) -> tuple[str, Pages]:
@@ -122,10 +120,10 @@ _STEP = 32
 _BUDGET = 4 * MAX_RESULT_BYTES
 
 
-def _metered_search(value: Any, path: str) -> Any:
-    """Raises ValueError for a path that is not valid, does not fit the value, or costs too much."""
+def _metered_search(value: Any, path: str) -> bytes:
+    """As JSON. Raises ValueError for a path that is not valid, does not fit the value, or costs too much."""
     try:
-        return _Metered().visit(jmespath.compile(path).parsed, value)
+        return encode(_Metered().visit(jmespath.compile(path).parsed, value))
     except (TypeError, ArithmeticError, RecursionError) as error:
         raise ValueError(str(error)) from None
 

@@ -135,6 +135,7 @@ def test_a_page_never_holds_a_blobs_base64():
         ("rows[", 1, "Use JMESPath"),
         ("rows[::0]", 1, "Use JMESPath"),
         ("abs(rows)", 1, "Use JMESPath"),
+        ("rows | &[0:2]", 1, "Use JMESPath"),
         ("orders", 1, '["total","rows"]'),
         ("total", 2, "1 to 1"),
         (None, 0, "no page 0"),
