@@ -199,7 +199,7 @@ class LedgerClient:
             return unreadable(result.call_id, error)
 
 
-_SMALL_BATCH_CALLS, _BATCH_CALLS = 12, 256
+_SMALL_BATCH_CALLS, _BATCH_CALLS = 16, 256
 _BATCH_BYTES = 1 << 20  # Redis holds a batch twice over while it decides whether there is room for it
 # A call that may have arrived is sent again for less time than the ledger remembers an ended one.
 _RESEND_SECONDS = 20
