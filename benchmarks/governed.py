@@ -1,7 +1,6 @@
 """What a budget and targets cost: `python -m benchmarks.governed`.
 
-Each fleet serves the same write, in turns, so that a change in the machine's speed touches all alike. It is a
-bare one on one worker, or with `--headline` the write of `benchmarks.spine`.
+Each fleet serves the same write, in turns, so that a change in the machine's speed touches all alike.
 """
 
 import argparse
@@ -19,6 +18,11 @@ from benchmarks.spine import IN_FLIGHT, SECRETS, WORKERS
 from tests.support.fleet import Fleet
 
 GOAL = 0.8
+SHAPES = {
+    "bare": "an async def on one worker",
+    "headline": "the write of benchmarks.spine: three workers, a req_id and a rate for each user",
+    "plain": "the same as a plain def",
+}
 ADDRESS = "bob@example.com"
 BUDGET = """
             budgets:
@@ -29,7 +33,7 @@ SECOND_BUDGET = """\
 """
 
 
-def registry(budgets, targets, headline):
+def registry(budgets, targets, shape):
     access = """
         agents:
           bot:
@@ -38,12 +42,12 @@ def registry(budgets, targets, headline):
             auto_approve: [bench.pay]
     """
     fields = 'targets=["to"], ' if targets else ""
-    fields += 'user_rate_limit="1000/s", secrets=["BENCH_TOKEN"]' if headline else ""
+    fields += 'user_rate_limit="1000/s", secrets=["BENCH_TOKEN"]' if shape != "bare" else ""
     tools = f'''
         from reach_workers import tool
 
         @tool(name="bench.pay", level="L2", concurrency=500, cost=0.001, {fields})
-        async def pay(to: str, amount: float, note: str) -> dict:
+        {"" if shape == "plain" else "async "}def pay(to: str, amount: float, note: str) -> dict:
             """Pay someone."""
             return {{"note": note}}
     '''
@@ -59,7 +63,7 @@ SETUPS = {
 }
 
 
-async def measure(fleet, pids, seconds, users, calls_per_trace, headline):
+async def measure(fleet, pids, seconds, users, calls_per_trace, shape):
     """Returns the load, and how many calls were made. Beginning the traces is part of the work."""
     made, traces = 0, []
     async with fleet.async_client() as reach:
@@ -73,7 +77,7 @@ async def measure(fleet, pids, seconds, users, calls_per_trace, headline):
                 trace = await reach.begin(request, user=user) if fleet.has_targets else f"trace-{number}"
             # From the second call of a trace on, it has seen an untrusted result.
             arguments = {"to": ADDRESS, "amount": 0.1, "note": f"invoice {number}"}
-            req_id = f"{number}-{time.monotonic_ns()}" if headline else None
+            req_id = f"{number}-{time.monotonic_ns()}" if shape != "bare" else None
             result = await reach.call("bench.pay", arguments, user=user, trace_id=trace, req_id=req_id)
             assert result.data == {"note": f"invoice {number}"}, result
             if left > 1:
@@ -82,23 +86,21 @@ async def measure(fleet, pids, seconds, users, calls_per_trace, headline):
         return await measure_load(call, IN_FLIGHT, seconds, pids), made
 
 
-def compare(seconds, rounds, users, calls_per_trace, headline):
+def compare(seconds, rounds, users, calls_per_trace, shape):
     loads, made, running = {name: [] for name in SETUPS}, dict.fromkeys(SETUPS, 0), {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for name, (budgets, targets) in SETUPS.items():
-            fleet = stack.enter_context(
-                Fleet(Path(folder, name), registry(budgets, targets, headline), SECRETS)
-            )
+            fleet = stack.enter_context(Fleet(Path(folder, name), registry(budgets, targets, shape), SECRETS))
             fleet.has_targets = targets
             pids = {
                 "redis": fleet.server.process.pid,
                 "keeper": fleet.keeper().pid,
-                "worker": [each.pid for each in fleet.workers(WORKERS if headline else 1)],
+                "worker": [each.pid for each in fleet.workers(WORKERS if shape != "bare" else 1)],
             }
             running[name] = fleet, pids
         for _ in range(rounds):
             for name, (fleet, pids) in running.items():
-                load, count = uvloop.run(measure(fleet, pids, seconds, users, calls_per_trace, headline))
+                load, count = uvloop.run(measure(fleet, pids, seconds, users, calls_per_trace, shape))
                 loads[name].append(load)
                 made[name] += count
                 fleet.audit("0")  # its keeper must not work in the next fleet's turn
@@ -123,7 +125,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--users", type=int, default=1000)
     parser.add_argument("--calls-per-trace", type=int, default=10)
-    parser.add_argument(
-        "--headline", action="store_true", help="Three workers, a req_id and a rate per user."
-    )
+    shapes = "; ".join(f"{name}: {text}" for name, text in SHAPES.items())
+    parser.add_argument("--shape", choices=SHAPES, default="bare", help=shapes)
     compare(**vars(parser.parse_args()))
