@@ -39,6 +39,8 @@ def listen():
             server = stack.enter_context(
                 socket.socket(socket.AF_UNIX if type(address) is str else family, kind)
             )
+            if kind == socket.SOCK_STREAM:
+                server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # see `port`
             server.bind(address)
             if kind == socket.SOCK_STREAM:
                 server.listen(4096)
@@ -46,6 +48,16 @@ def listen():
             return server
 
         yield listen
+
+
+@pytest.fixture
+def port():
+    """A TCP port kept for `listen` on every address: one that is free on one may be taken on another."""
+    with socket.socket(socket.AF_INET6) as holder:
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("::", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture
@@ -96,9 +108,8 @@ def test_a_tool_with_no_network_reaches_nothing_by_any_protocol(python_tool, lis
     assert all(map(untouched, (tcp, udp, unix, abstract, datagrams)))
 
 
-def test_a_declared_port_is_open_on_the_declared_host_only(python_tool, listen):
-    declared = listen(("127.0.0.2", 0))
-    port = declared.getsockname()[1]
+def test_a_declared_port_is_open_on_the_declared_host_only(python_tool, listen, port):
+    declared = listen(("127.0.0.2", port))
     others = [listen((host, port)) for host in ("127.0.0.3", "127.0.0.1", "::1")]
     box = python_tool(RUNS, network=(f"127.0.0.2:{port}",))
     for host in ("127.0.0.2", "::ffff:127.0.0.2"):
@@ -118,9 +129,8 @@ def test_ipv6(python_tool, listen, host):
     assert box.data(code=f"result = socket.create_connection(('::1', {port})).getpeername()[0]") == "::1"
 
 
-def test_changing_the_address_in_another_thread_gains_nothing(python_tool, listen):
-    declared = listen(("127.0.0.2", 0))
-    port = declared.getsockname()[1]
+def test_changing_the_address_in_another_thread_gains_nothing(python_tool, listen, port):
+    listen(("127.0.0.2", port))
     other = listen(("127.0.0.3", port))
     box = python_tool(RUNS, network=(f"127.0.0.2:{port}",))
     code = f"""if True:
