@@ -73,12 +73,14 @@ def copy_until(database: StoreDatabase, seed: int, count: int) -> None:
         indexes, last = run(INDEXES[connection.dialect.name]).fetchall(), seed
         for name, _ in indexes:
             run(f"DROP INDEX {name}")
+        names = events.c.keys()
+        insert = f"INSERT INTO audit_events ({', '.join(names)})"
         while last < count:
             moved = {"seq": f"seq + {last}", "at": f"at + {last // EVENTS_PER_MS}"}
             moved |= {name: f"'{last:08x}' || substr({name}, 9)" for name in ("call_id", "trace_id")}
-            columns = ", ".join(moved.get(name, name) for name in events.c.keys())  # noqa: SIM118
+            columns = ", ".join(moved.get(name, name) for name in names)
             rows = min(seed, count - last)
-            run(f"INSERT INTO audit_events SELECT {columns} FROM audit_events WHERE seq <= {rows}")
+            run(f"{insert} SELECT {columns} FROM audit_events WHERE seq <= {rows}")
             last += rows
         for _, definition in indexes:
             run(definition)
