@@ -176,8 +176,9 @@ def test_only_a_call_that_did_not_run_is_given_back(fleet, api):
     fleet.ledger("decide", asked.call_id, "root", False)
 
     fleet.ledger("override", "pay", "root", paused=True)
+    expired = bot.submit("pay", {"amount": 40}, max_wait=0.05)  # first in line, or it could be shed
     cancelled = bot.submit("pay", {"amount": 60})
-    assert (outcome(pay(bot, 40, max_wait=0.05)), used(fleet, "refunded")) == (("Expired", "no"), 60)
+    assert (outcome(bot.wait(expired, PATIENCE)), used(fleet, "refunded")) == (("Expired", "no"), 60)
     assert (outcome(bot.cancel(cancelled)), used(fleet, "refunded")) == (("Cancelled", "no"), 0)
     fleet.ledger("override", "pay", "root", paused=False)
 

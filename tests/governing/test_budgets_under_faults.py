@@ -89,8 +89,9 @@ def test_budgets_outlast_an_emptied_redis_and_no_call_slips_in_before(own_fleet,
     if new_worker:
         fleet.worker(env={"REACH_REDIS_URL": fleet.url, "REACH_HOME": "own"})
     eventually(lambda: fleet.redis.exists("reach:catalog"))
-    early = [bot.submit("pay", {"amount": each}, user=user, max_wait=PATIENCE) for each in (3, 2.9)]
+    # This one goes first: behind waiting calls, so short a max_wait could be refused as Overloaded.
     assert "no keeper has restored" in bot.call("pay", {"amount": 1}, user=user, max_wait=0.2).error.message
+    early = [bot.submit("pay", {"amount": each}, user=user, max_wait=PATIENCE) for each in (3, 2.9)]
 
     fleet.keeper()
     fleet.keeper()
